@@ -1,0 +1,102 @@
+//! Reads of kernel structures and of the current process's memory. A failed read gives zero.
+
+use aya_ebpf::Global;
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
+use leakwatch_common::KernelLayout;
+use leakwatch_common::arch::Registers;
+
+#[unsafe(no_mangle)]
+// SAFETY: the layout is made of integers.
+static LAYOUT: Global<KernelLayout> = Global::new(unsafe { core::mem::zeroed() });
+
+/// One field of [`LAYOUT`], without copying the rest to the stack.
+macro_rules! layout {
+    ($field:ident) => {
+        $crate::kernel::layout_word(core::mem::offset_of!(leakwatch_common::KernelLayout, $field))
+    };
+}
+pub(crate) use layout;
+
+#[inline(always)]
+pub fn layout_word(offset: usize) -> u32 {
+    // SAFETY: `Global` is transparent, and `layout!` passes the offset of a `u32` field.
+    unsafe { (&raw const LAYOUT).byte_add(offset).cast::<u32>().read_volatile() }
+}
+
+#[inline(always)]
+pub fn read<T: Default>(base: u64, offset: u32) -> T {
+    // SAFETY: the helper checks the address, and only integers are read.
+    unsafe { bpf_probe_read_kernel((base + u64::from(offset)) as *const T) }.unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn read_user<T: Default>(base: u64, offset: u32) -> T {
+    // SAFETY: the helper checks the address, and only integers are read.
+    unsafe { bpf_probe_read_user((base + u64::from(offset)) as *const T) }.unwrap_or_default()
+}
+
+#[inline(always)]
+pub fn current_task() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_current_task() }
+}
+
+/// The registers with which the current thread entered the kernel.
+#[inline(always)]
+pub fn user_registers() -> Option<Registers> {
+    // SAFETY: the helpers check their arguments, and the registers are integers.
+    unsafe {
+        let saved = bpf_task_pt_regs(bpf_get_current_task_btf());
+        bpf_probe_read_kernel(saved as *const Registers).ok()
+    }
+}
+
+/// The current process's id in the daemon's PID namespace, or 0 if it has none there.
+#[inline(always)]
+pub fn current_pid() -> u32 {
+    if layout!(pid_namespace) == 0 { (bpf_get_current_pid_tgid() >> 32) as u32 } else { namespaced_pid(current_task()) }
+}
+
+#[inline(always)]
+pub fn pid_of(task: u64) -> u32 {
+    if layout!(pid_namespace) == 0 { read(task, layout!(task_tgid)) } else { namespaced_pid(task) }
+}
+
+#[inline(never)]
+fn namespaced_pid(task: u64) -> u32 {
+    // `struct upid { int nr; struct pid_namespace *ns; }`, one for each level of nesting.
+    const UPID_BYTES: u32 = 16;
+    const MAX_NESTING: u32 = 8;
+    let leader: u64 = read(task, layout!(task_group_leader));
+    let pid: u64 = read(leader, layout!(task_thread_pid));
+    let depth: u32 = read(pid, layout!(pid_level));
+    for level in 1..MAX_NESTING {
+        if level > depth {
+            break;
+        }
+        let entry = layout!(pid_numbers) + level * UPID_BYTES;
+        let namespace: u64 = read(pid, entry + 8);
+        if read::<u32>(namespace, layout!(namespace_inode)) == layout!(pid_namespace) {
+            return read(pid, entry);
+        }
+    }
+    0
+}
+
+/// The inode and device behind a descriptor of the current process, if it is a file in tmpfs.
+#[inline(always)]
+pub fn tmpfs_file(descriptor: u64) -> Option<(u64, u32)> {
+    const TMPFS_MAGIC: u64 = 0x0102_1994;
+    const FILE_TYPE: u16 = 0o170_000;
+    const REGULAR: u16 = 0o100_000;
+    let files: u64 = read(current_task(), layout!(task_files));
+    let table: u64 = read(files, layout!(files_table));
+    let descriptors: u64 = read(table, layout!(table_descriptors));
+    let file: u64 = read(descriptors + u64::from(descriptor as u32) * 8, 0);
+    let inode: u64 = read(file, layout!(file_inode));
+    let superblock: u64 = read(inode, layout!(inode_superblock));
+    let is_tmpfs_file = read::<u64>(superblock, layout!(superblock_magic)) == TMPFS_MAGIC
+        && read::<u16>(inode, layout!(inode_mode)) & FILE_TYPE == REGULAR;
+    is_tmpfs_file.then(|| (read(inode, layout!(inode_number)), read(superblock, layout!(superblock_device))))
+}

@@ -1,0 +1,87 @@
+//! The maps, and safe access to them.
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use leakwatch_common::*;
+
+const NO_PREALLOC: u32 = 1;
+const THREAD_SLOTS: u32 = 8192;
+
+#[map]
+pub static WATCHED: HashMap<u32, Watched> = HashMap::with_max_entries(MAX_PROCESSES, NO_PREALLOC);
+#[map]
+pub static SAMPLED: HashMap<u32, Sampling> = HashMap::with_max_entries(MAX_SAMPLED_PROCESSES, 0);
+#[map]
+pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(MAX_TRACKED_BLOCKS, 0);
+#[map]
+pub static WINDOW: Array<Window> = Array::with_max_entries(1, 0);
+#[map]
+static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static THREADS: Array<Thread> = Array::with_max_entries(THREAD_SLOTS, 0);
+#[map]
+pub static LIFECYCLE: RingBuf = RingBuf::with_byte_size(LIFECYCLE_RING_BYTES, 0);
+#[map]
+pub static SAMPLES: RingBuf = RingBuf::with_byte_size(SAMPLE_RING_BYTES, 0);
+
+/// What one probe leaves for the next on the same thread.
+#[repr(C)]
+pub struct Thread {
+    id: u32,
+    /// The window in which the allocator call below began; 0 once it has returned.
+    pub call_window: u32,
+    pub call_return_slot: u64,
+    pub call_return_address: u64,
+    pub call_size: u64,
+    /// 0 if the call is not sampled.
+    pub call_weight: u64,
+    /// Where posix_memalign stores its result; 0 for the other functions.
+    pub call_result_slot: u64,
+    /// 0 once the fault has been given its page.
+    pub fault_address: u64,
+    pub fault_code: u32,
+    pub fault_in_user_mode: u32,
+}
+
+/// The current thread's slot. Threads rarely share one; the newcomer then takes it over.
+#[inline(always)]
+pub fn thread() -> Option<&'static mut Thread> {
+    let id = bpf_get_current_pid_tgid() as u32;
+    // SAFETY: an array's values live as long as the map, and any bit pattern is valid.
+    let slot = unsafe { &mut *THREADS.get_ptr_mut(id % THREAD_SLOTS)? };
+    if slot.id != id {
+        slot.id = id;
+        slot.call_window = 0;
+        slot.fault_address = 0;
+    }
+    Some(slot)
+}
+
+#[inline(always)]
+pub fn count(update: impl FnOnce(&mut Counters)) {
+    if let Some(counters) = COUNTERS.get_ptr_mut(0) {
+        // SAFETY: the value is this CPU's own, and lives as long as the map.
+        update(unsafe { &mut *counters });
+    }
+}
+
+#[inline(always)]
+pub fn watched(pid: u32) -> Option<&'static mut Watched> {
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    WATCHED.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn sampled(pid: u32) -> Option<&'static mut Sampling> {
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    SAMPLED.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+}
+
+/// Adds to a value that the process's other threads add to as well.
+#[inline(always)]
+pub fn add(total: &mut u64, amount: u64) {
+    use core::intrinsics::{AtomicOrdering, atomic_xadd};
+    // SAFETY: the reference is valid and aligned.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(total, amount) };
+}

@@ -1,0 +1,108 @@
+//! Sends events to the daemon, with or without a stack, and counts what does not fit.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_probe_read_user};
+use aya_ebpf::maps::RingBuf;
+use leakwatch_common::arch::PAGE_SIZE;
+use leakwatch_common::*;
+
+use crate::maps::{self, LIFECYCLE, SAMPLES};
+use crate::{kernel, python};
+
+#[repr(C)]
+struct WithStack {
+    event: Event,
+    stack: StackCapture,
+}
+
+#[inline(always)]
+pub fn event(kind: u32, pid: u32) -> Event {
+    // SAFETY: an event is made of integers, and the helper has no preconditions.
+    let (blank, nanoseconds) = unsafe { (core::mem::zeroed(), bpf_ktime_get_ns()) };
+    Event { kind, pid, thread: bpf_get_current_pid_tgid() as u32, nanoseconds, ..blank }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+fn backlog(ring: &RingBuf) -> u64 {
+    ring.query(BPF_RB_AVAIL_DATA.into())
+}
+
+/// Waking the daemon costs the job an interrupt, so it is left to its timer until a backlog forms.
+#[inline(always)]
+fn wakeup(ring: &RingBuf, capacity: u32) -> u64 {
+    let filling = backlog(ring) > u64::from(capacity / 16);
+    if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
+}
+
+#[inline(always)]
+pub fn send_lifecycle(event: &Event) {
+    if LIFECYCLE.output::<Event>(event, wakeup(&LIFECYCLE, LIFECYCLE_RING_BYTES)).is_err() {
+        maps::count(|counters| counters.lifecycle_lost += 1);
+    }
+}
+
+#[inline(always)]
+pub fn send(event: &Event) {
+    if SAMPLES.output::<Event>(event, wakeup(&SAMPLES, SAMPLE_RING_BYTES)).is_err() {
+        maps::count(|counters| counters.samples_lost += 1);
+    }
+}
+
+/// For events that are all needed but whose stacks the budget may ration.
+#[inline(always)]
+pub fn send_with_stack_by_chance(event: &Event, sampling: &Sampling) {
+    if random() <= sampling.stack_chance { send_with_stack(event, sampling) } else { send(event) }
+}
+
+#[inline(never)]
+pub fn send_with_stack(event: &Event, sampling: &Sampling) {
+    // The last eighth is kept for bare events: a lost stack costs a name, a lost event a count.
+    let has_room = backlog(&SAMPLES) < u64::from(SAMPLE_RING_BYTES / 8 * 7);
+    if has_room && let Some(mut entry) = SAMPLES.reserve::<WithStack>(0) {
+        // SAFETY: the reservation is ours, and any bit pattern is a valid record.
+        let record = unsafe { entry.assume_init_mut() };
+        record.event = *event;
+        copy_native_stack(&mut record.stack);
+        python::walk(&sampling.python, &mut record.stack);
+        entry.submit(wakeup(&SAMPLES, SAMPLE_RING_BYTES));
+    } else {
+        maps::count(|counters| counters.stacks_lost += 1);
+        send(event);
+    }
+}
+
+#[inline(always)]
+fn copy_native_stack(stack: &mut StackCapture) {
+    stack.pages = 0;
+    stack.instruction_pointer = 0;
+    stack.replaced_slot = 0;
+    let Some(registers) = kernel::user_registers() else { return };
+    stack.instruction_pointer = registers.instruction_pointer();
+    stack.stack_pointer = registers.stack_pointer();
+    stack.frame_pointer = registers.frame_pointer();
+    if let Some(thread) = maps::thread()
+        && thread.call_window != 0
+    {
+        stack.replaced_slot = thread.call_return_slot;
+        stack.replaced_return = thread.call_return_address;
+    }
+    // Whole pages: one large read fails on a short stack, and the verifiers of Linux 6.1 and 6.12
+    // refuse a variable length.
+    let mut address = registers.stack_pointer() & !(PAGE_SIZE - 1);
+    for page in stack.memory.chunks_exact_mut(PAGE_SIZE as usize) {
+        // SAFETY: the destination is one page long, and the helper checks the source.
+        let failed = unsafe { bpf_probe_read_user(page.as_mut_ptr().cast(), PAGE_SIZE as u32, address as _) } != 0;
+        if failed {
+            break;
+        }
+        stack.pages += 1;
+        address += PAGE_SIZE;
+    }
+}

@@ -1,0 +1,66 @@
+//! Records the current thread's Python frames, which are gone by the time the daemon could look.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use leakwatch_common::{ABSENT, PythonFrame, PythonLayout, StackCapture, code_identity};
+
+use crate::kernel::{self, layout};
+
+const MAX_THREADS_SEARCHED: u32 = 64;
+/// CPython 3.14 keeps flags in the low bits of a frame's code pointer.
+const POINTER_TAG: u64 = 0b111;
+
+/// Unlike `kernel::read_user` this has no branch, which the verifier would follow for each frame.
+#[inline(always)]
+fn word(base: u64, offset: u32) -> u64 {
+    let mut value = 0_u64;
+    // SAFETY: the destination holds eight bytes, which the helper zeroes if the source is bad.
+    unsafe { bpf_probe_read_user((&raw mut value).cast(), 8, (base + u64::from(offset)) as _) };
+    value
+}
+
+/// The thread's own state, not the GIL holder's: torch allocates with the GIL released.
+#[inline(always)]
+fn thread_state(python: &PythonLayout) -> u64 {
+    let thread_pointer: u64 = kernel::read(kernel::current_task(), layout!(task_thread_pointer));
+    if python.state_slot != ABSENT {
+        return word(thread_pointer, python.state_slot);
+    }
+    let mut state = word(python.thread_list, 0);
+    for _ in 0..MAX_THREADS_SEARCHED {
+        if state == 0 || word(state, python.state_thread_id) == thread_pointer {
+            return state;
+        }
+        state = word(state, python.state_next);
+    }
+    0
+}
+
+#[inline(never)]
+fn innermost_frame(python: &PythonLayout) -> u64 {
+    if python.thread_list == 0 {
+        return 0;
+    }
+    let frame = word(thread_state(python), python.state_frame);
+    if python.cframe_frame == ABSENT { frame } else { word(frame, python.cframe_frame) }
+}
+
+#[inline(always)]
+pub fn walk(python: &PythonLayout, stack: &mut StackCapture) {
+    let mut frame = innermost_frame(python);
+    stack.python_depth = 0;
+    for slot in &mut stack.python {
+        if frame == 0 {
+            break;
+        }
+        let code = word(frame, python.frame_code) & !POINTER_TAG;
+        *slot = PythonFrame {
+            code,
+            instruction: word(frame, python.frame_instruction),
+            identity: code_identity(word(code, python.code_filename), word(code, python.code_line_table)),
+            marker: word(frame, python.frame_marker) as u32 & 0xff,
+        };
+        stack.python_depth += 1;
+        frame = word(frame, python.frame_previous);
+    }
+    stack.python_cut = (frame != 0).into();
+}

@@ -1,0 +1,312 @@
+//! Divides a job's growth into portions, each with one kind and one stack.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::accounting::Accounting;
+use super::blocks::Survivor;
+use super::dossier::Dossier;
+use super::heap::{Fragmentation, HeapGrowth};
+use super::lives::{self, Life};
+use super::pages::Page;
+use super::segments::Record;
+use super::site::{Names, site_of};
+use super::tasks::{Pile, Task};
+use super::trend;
+use crate::observation::{MapPurpose, Pid, Place, Seconds, StackId};
+use crate::report::{Evidence, Kind, SharedUse, Site};
+
+#[derive(Clone)]
+pub struct Portion {
+    pub kind: Kind,
+    pub evidence: Evidence,
+    pub pid: Pid,
+    pub stack: Option<StackId>,
+    /// Bytes a second.
+    pub rate: f64,
+    pub samples: u64,
+    pub blocks_per_second: Option<f64>,
+    pub block_bytes: Option<u64>,
+    pub started_per_second: Option<f64>,
+    pub fragmentation: Option<Fragmentation>,
+    pub shared: Option<std::rc::Rc<SharedUse>>,
+}
+
+impl Portion {
+    pub fn new(kind: Kind, evidence: Evidence, pid: Pid, stack: Option<StackId>, rate: f64) -> Self {
+        let (blocks_per_second, block_bytes, started_per_second, fragmentation, shared) = Default::default();
+        Self {
+            kind,
+            evidence,
+            pid,
+            stack,
+            rate,
+            samples: 1,
+            blocks_per_second,
+            block_bytes,
+            started_per_second,
+            fragmentation,
+            shared,
+        }
+    }
+}
+
+/// Shares a positive `rate` among `items` by weight.
+pub fn spread<T>(rate: f64, items: &[T], weight: impl Fn(&T) -> f64) -> impl Iterator<Item = (&T, f64)> {
+    let total: f64 = items.iter().map(&weight).sum();
+    items.iter().filter(move |_| rate > 0.0 && total > 0.0).map(move |item| (item, rate * weight(item) / total))
+}
+
+/// A sampled page, with whom it is blamed on.
+struct Blamed<'a> {
+    page: &'a Page,
+    evidence: Evidence,
+    stack: Option<StackId>,
+    block_bytes: Option<u64>,
+}
+
+pub struct Attribution<'a> {
+    dossier: &'a Dossier,
+    names: &'a Names,
+    /// The start of the time that counts: what came before was warm-up.
+    since: Seconds,
+    pub survivors: Vec<Survivor>,
+}
+
+impl<'a> Attribution<'a> {
+    pub fn new(dossier: &'a Dossier, names: &'a Names, since: Seconds) -> Self {
+        let end = dossier.pages.checks.last().copied().unwrap_or(since);
+        Self { dossier, names, since, survivors: dossier.blocks.survivors(names, end) }
+    }
+
+    fn counted<'m>(&self, moments: &'m [Seconds]) -> &'m [Seconds] {
+        &moments[moments.partition_point(|moment| *moment <= self.since).saturating_sub(1)..]
+    }
+
+    fn net_rate(&self, lives: impl Iterator<Item = Life>) -> f64 {
+        lives::net_rate(&lives.collect::<Vec<_>>(), self.counted(&self.dossier.pages.checks), self.dossier.started)
+    }
+
+    pub fn portions(&self, accounting: &Accounting) -> Vec<Portion> {
+        let (checks, started) = (self.counted(&self.dossier.pages.checks), self.dossier.started);
+        let thread_piles = self.dossier.threads.piles(self.names, checks, started);
+        let process_piles = self.dossier.processes.piles(self.names, checks, started);
+        let piled_pids = with_descendants(
+            process_piles.iter().flat_map(|pile| &pile.alive).map(|task| task.id).collect(),
+            accounting,
+        );
+        let pile_of_thread: HashMap<_, _> = thread_piles
+            .iter()
+            .enumerate()
+            .flat_map(|(index, pile)| pile.alive.iter().map(move |task| (task.id, index)))
+            .collect();
+        let places = self.places_by_stack();
+
+        let mut by_pile: Vec<Vec<&Page>> = vec![Vec::new(); thread_piles.len()];
+        let mut by_heap: HashMap<_, Vec<&Page>> = HashMap::new();
+        let mut by_site: HashMap<(Kind, Option<&Site>), Vec<Blamed>> = HashMap::new();
+        for page in self.dossier.pages.all().filter(|page| !piled_pids.contains(&page.pid)) {
+            let Some(place) = page.place.or_else(|| places.get(&(page.toucher?, page.copied)).copied()) else {
+                continue;
+            };
+            let is_stack = page.mapping.is_some_and(|mapping| mapping.purpose == MapPurpose::ThreadStack);
+            let started_here = |pile: &Pile| pile.alive.iter().any(|task| task.starter == page.pid);
+            let pile = pile_of_thread
+                .get(&page.thread)
+                .copied()
+                .or_else(|| thread_piles.iter().position(started_here).filter(|_| is_stack));
+            if page.copied && process_piles.iter().any(started_here) {
+                // The parent's copies exist because the pile holds the originals, and count there.
+            } else if let Some(index) = pile {
+                by_pile[index].push(page);
+            } else if place == Place::Heap && !page.copied {
+                by_heap
+                    .entry(self.dossier.profiles.get(&page.pid).map(|profile| &profile.peer_group))
+                    .or_default()
+                    .push(page);
+            } else {
+                let (kind, blamed) = self.blame(page, if is_stack { Place::Stack } else { place });
+                by_site.entry((kind, site_of(self.names, blamed.stack))).or_default().push(blamed);
+            }
+        }
+
+        let mut portions: Vec<_> =
+            by_site.iter().flat_map(|((kind, _), blamed)| self.site_portions(*kind, blamed)).collect();
+        portions.extend(by_heap.into_values().flat_map(|pages| self.heap_portions(pages)));
+        for (pile, pages) in thread_piles.iter().zip(by_pile) {
+            let rate = self.net_rate(pages.iter().map(|page| self.dossier.pages.life(page)));
+            portions.extend(pile_portions(Kind::Threads, Evidence::FirstTouch, pile, rate, |task| task.starter));
+        }
+        portions.extend(self.process_portions(&process_piles, &piled_pids, accounting));
+        portions.extend(self.shared_portions());
+        portions
+    }
+
+    /// A page that went before a check reached it lay where its stack's other pages do.
+    fn places_by_stack(&self) -> HashMap<(StackId, bool), Place> {
+        self.dossier.pages.all().filter_map(|page| Some(((page.toucher?, page.copied), page.place?))).collect()
+    }
+
+    fn blame(&self, page: &'a Page, place: Place) -> (Kind, Blamed<'a>) {
+        let profile = self.dossier.profiles.get(&page.pid);
+        let mapper = page.mapping.and_then(|mapping| mapping.stack);
+        let touched =
+            |block_bytes| Blamed { page, evidence: Evidence::FirstTouch, stack: page.toucher.or(mapper), block_bytes };
+        let mapped = |block_bytes| match mapper {
+            Some(_) => Blamed { page, evidence: Evidence::Mapping, stack: mapper, block_bytes },
+            None => touched(block_bytes),
+        };
+        let is_allocators_pool = match mapper.and_then(|stack| self.names.get(&stack)) {
+            Some(stack) => stack.passes_through_allocator(),
+            None => profile.is_some_and(|profile| !profile.uses_glibc_malloc),
+        };
+        match place {
+            _ if page.copied && profile.is_some_and(|profile| profile.has_shared_pages) => {
+                (Kind::CopyOnWrite, touched(None))
+            }
+            Place::LargeBlock { bytes } => (Kind::Heap, mapped(Some(bytes))),
+            Place::PythonObjects { bytes } => (Kind::PythonObjects, touched(Some(bytes))),
+            Place::Anonymous if is_allocators_pool => (Kind::Heap, touched(None)),
+            Place::Anonymous => (Kind::Mmap, mapped(page.mapping.map(|mapping| mapping.bytes))),
+            Place::Heap | Place::Stack | Place::Segment(_) => (Kind::Unknown, touched(None)),
+        }
+    }
+
+    fn site_portions(&self, kind: Kind, all: &[Blamed]) -> Vec<Portion> {
+        let life = |blamed: &Blamed| self.dossier.pages.life(blamed.page);
+        let rate = self.net_rate(all.iter().map(life));
+        let alive: Vec<_> = all.iter().filter(|blamed| blamed.page.died.is_none()).collect();
+        // A buffer that is replaced by a larger one gains bytes but no blocks.
+        let blocks_per_byte = alive.last().and_then(|blamed| blamed.block_bytes).map(|typical| {
+            let as_typical = |blamed: &Blamed| typical as f64 / blamed.block_bytes.unwrap_or(typical) as f64;
+            let lives =
+                all.iter().map(|blamed| Life { weight: life(blamed).weight * as_typical(blamed), ..life(blamed) });
+            self.net_rate(lives).max(0.0) / typical as f64 / rate
+        });
+        let portion = |(blamed, rate): (&&Blamed, f64)| Portion {
+            blocks_per_second: blocks_per_byte.map(|per_byte| per_byte * rate),
+            block_bytes: blamed.block_bytes,
+            ..Portion::new(kind, blamed.evidence, blamed.page.pid, blamed.stack, rate)
+        };
+        spread(rate, &alive, |blamed| life(blamed).weight).map(portion).collect()
+    }
+
+    fn heap_portions(&self, mut pages: Vec<&Page>) -> Vec<Portion> {
+        let rate = self.net_rate(pages.iter().map(|page| self.dossier.pages.life(page)));
+        pages.retain(|page| page.died.is_none() && page.born >= self.since);
+        let pids: Vec<_> = pages.iter().map(|page| page.pid).collect::<BTreeSet<_>>().into_iter().collect();
+        let survivors = self.survivors.iter().filter(|survivor| pids.contains(&survivor.pid)).collect();
+        HeapGrowth { dossier: self.dossier, rate, pids, pages, survivors }.apportion(self.names)
+    }
+
+    /// What piled-up processes add is the job's growth less that of all its other processes.
+    fn process_portions(&self, piles: &[Pile], piled_pids: &BTreeSet<Pid>, accounting: &Accounting) -> Vec<Portion> {
+        let rate_since = |mut points: Vec<trend::Point>| {
+            points.retain(|point| point.0 >= self.since);
+            trend::net_rate(&points).unwrap_or(0.0)
+        };
+        let others = accounting.members.iter().filter(|(pid, _)| !piled_pids.contains(pid));
+        let of_others: f64 = others
+            .map(|(_, member)| rate_since(member.series.project(|c| (c.anonymous + c.swap) as f64)).max(0.0))
+            .sum();
+        let rate =
+            rate_since(accounting.series.project(|reading| (reading.bytes.anonymous + reading.bytes.swap) as f64))
+                - of_others;
+        let resident = |task: &Task| {
+            accounting
+                .members
+                .get(&task.id)
+                .and_then(|member| member.series.points().last())
+                .map_or(1.0, |(_, c)| c.anonymous as f64)
+        };
+        let shares = spread(rate, piles, |pile| pile.alive.iter().map(resident).sum());
+        shares
+            .flat_map(|(pile, rate)| pile_portions(Kind::Processes, Evidence::Counters, pile, rate, |task| task.id))
+            .collect()
+    }
+
+    fn shared_portions(&self) -> Vec<Portion> {
+        let segments = &self.dossier.segments;
+        let creator = |record: &Record| record.creator.and_then(|(_, stack)| stack);
+        // A segment too small to be sampled was filled as its siblings were.
+        let siblings: HashMap<_, _> =
+            segments.grown().filter_map(|record| Some((creator(record)?, record.toucher?))).collect();
+        let toucher = |record: &Record| record.toucher.or_else(|| siblings.get(&creator(record)?).copied());
+        let mut by_site: HashMap<Option<&Site>, Vec<&Record>> = HashMap::new();
+        for record in segments.grown() {
+            by_site.entry(site_of(self.names, toucher(record).or(creator(record)))).or_default().push(record);
+        }
+        let mut portions = Vec::new();
+        for mut records in by_site.into_values() {
+            let lives: Vec<_> = records.iter().flat_map(|record| &record.lives).copied().collect();
+            let rate = lives::net_rate(&lives, self.counted(&segments.readings), self.dossier.started);
+            records.retain(|record| record.lives.iter().all(|life| life.died.is_none()));
+            let shared = Some(self.shared_use(&records).into());
+            for (record, rate) in
+                spread(rate, &records, |record| record.lives.iter().map(|life| life.weight).sum::<f64>().max(0.0))
+            {
+                let Some(segment) = &record.latest else { continue };
+                let Some(pid) = record.creator.map(|(pid, _)| pid).or(segment.holders.first().copied()) else {
+                    continue;
+                };
+                let evidence = match (toucher(record), creator(record)) {
+                    (Some(_), _) => Evidence::FirstTouch,
+                    (None, Some(_)) => Evidence::Mapping,
+                    (None, None) => Evidence::Counters,
+                };
+                let portion =
+                    Portion::new(Kind::SharedMemory, evidence, pid, toucher(record).or(creator(record)), rate);
+                portions.push(Portion {
+                    samples: record.samples,
+                    block_bytes: Some(segment.bytes),
+                    shared: shared.clone(),
+                    ..portion
+                });
+            }
+        }
+        portions
+    }
+
+    fn shared_use(&self, records: &[&Record]) -> SharedUse {
+        let segments = || records.iter().filter_map(|record| record.latest.as_ref());
+        let creators = || records.iter().filter_map(|record| record.creator);
+        let mut orphaned: Vec<_> =
+            segments().filter(|segment| segment.holders.is_empty()).filter_map(|s| s.path.clone()).collect();
+        orphaned.sort();
+        SharedUse {
+            creator: creators().find_map(|(_, stack)| site_of(self.names, stack)).cloned(),
+            creator_pids: Vec::from_iter(creators().map(|(pid, _)| pid).collect::<BTreeSet<_>>()),
+            holder_pids: Vec::from_iter(
+                segments().flat_map(|segment| segment.holders.clone()).collect::<BTreeSet<_>>(),
+            ),
+            segments: segments().count() as u64,
+            descriptors: segments().map(|segment| u64::from(segment.descriptors)).sum(),
+            orphaned: orphaned.len() as u64,
+            orphaned_paths: orphaned.into_iter().take(3).collect(),
+        }
+    }
+}
+
+fn pile_portions(
+    kind: Kind,
+    evidence: Evidence,
+    pile: &Pile,
+    rate: f64,
+    pid: impl Fn(&Task) -> Pid,
+) -> impl Iterator<Item = Portion> {
+    let started_per_second = Some(pile.per_second);
+    spread(rate, &pile.alive, |_| 1.0).map(move |(task, rate)| Portion {
+        started_per_second,
+        ..Portion::new(kind, evidence, pid(task), task.stack, rate)
+    })
+}
+
+fn with_descendants(mut pids: BTreeSet<Pid>, accounting: &Accounting) -> BTreeSet<Pid> {
+    for (pid, member) in &accounting.members {
+        let mut ancestors =
+            std::iter::successors(member.parent, |parent| accounting.members.get(parent)?.parent).take(64);
+        if ancestors.any(|ancestor| pids.contains(&ancestor)) {
+            pids.insert(*pid);
+        }
+    }
+    pids
+}

@@ -1,0 +1,175 @@
+//! Puts the trend, the findings and the limits together as a report.
+
+use super::accounting::{Accounting, Reading};
+use super::attribution::Attribution;
+use super::dossier::Dossier;
+use super::site::Names;
+use super::trend::{Trend, net_rate};
+use super::{findings, series};
+use crate::observation::{Ceiling, Counters, LimitKind, Pid, Seconds};
+use crate::report::*;
+use crate::units;
+
+const TIMELINE_POINTS: usize = 400;
+
+/// What is known of any watched job, investigated or not.
+pub struct Circumstances<'a> {
+    pub pid: Pid,
+    pub name: &'a str,
+    pub job_id: &'a str,
+    pub accounting: &'a Accounting,
+    pub ceilings: &'a [Ceiling],
+    pub min_growth: u64,
+    pub unix_offset: Seconds,
+    pub ended: Option<Ending>,
+}
+
+impl Circumstances<'_> {
+    pub fn trend(&self) -> Option<Trend> {
+        let of = |height: fn(&Reading) -> u64| {
+            Trend::of(&self.accounting.series.project(|reading| height(reading) as f64), self.min_growth as f64)
+        };
+        let mut trend = of(|reading| reading.bytes.held())?;
+        if trend.reason == Reason::Flat {
+            // People see RSS or VSZ rise and worry, so say what it is that rises.
+            let harmless: [(Reason, fn(&Reading) -> u64); 2] = [
+                (Reason::PageCache, |reading| reading.bytes.file),
+                (Reason::OnlyReserved, |reading| reading.address_space),
+            ];
+            let rising = |(reason, height)| {
+                of(height).filter(|other| other.reason == Reason::Rising).map(|other| (reason, other.amount))
+            };
+            (trend.reason, trend.amount) =
+                harmless.into_iter().find_map(rising).unwrap_or((trend.reason, trend.amount));
+        }
+        Some(trend)
+    }
+
+    /// Everything but the findings.
+    pub fn report(&self, trend: Option<&Trend>) -> Report {
+        let points = self.accounting.series.points();
+        let reason = trend.map_or(Reason::TooShort, |trend| trend.reason);
+        let timeline_point = |(time, reading): (Seconds, Reading)| TimelinePoint {
+            unix_seconds: ((time + self.unix_offset) * 1000.0).round() / 1000.0,
+            bytes: reading.bytes,
+        };
+        let timeline = series::thin(points, TIMELINE_POINTS, |reading| reading.bytes.held() as f64);
+        Report {
+            schema_version: SCHEMA_VERSION,
+            pid: self.pid,
+            name: self.name.to_owned(),
+            job_id: self.job_id.to_owned(),
+            observed_seconds: points
+                .first()
+                .zip(points.last())
+                .map_or(0.0, |(first, last)| ((last.0 - first.0) * 10.0).round() / 10.0),
+            verdict: reason.verdict(),
+            reason,
+            explanation: trend
+                .map_or("It was seen too briefly to measure.".into(), |trend| explain(trend, self.min_growth)),
+            memory_bytes: self.accounting.latest().map(|bytes| bytes.held()),
+            growth_bytes_per_second: trend.map(|trend| trend.rate as i64),
+            unexplained_bytes_per_second: trend.map(|trend| trend.rate.max(0.0) as i64),
+            cycle: trend.and_then(|trend| trend.cycle),
+            limit: self.limit(trend.filter(|trend| trend.reason == Reason::Rising).map(|trend| trend.rate)),
+            ended: self.ended,
+            timeline: timeline.into_iter().map(timeline_point).collect(),
+            processes: self.processes(),
+            findings: Vec::new(),
+            holders: Vec::new(),
+            gpu: None,
+            overhead: None,
+            gaps: Vec::new(),
+        }
+    }
+
+    /// The limit that will be reached first; for a job that does not grow, the one with least room.
+    pub fn limit(&self, growth: Option<f64>) -> Option<Limit> {
+        let rate_of =
+            |height: fn(&Reading) -> u64| net_rate(&self.accounting.series.project(|reading| height(reading) as f64));
+        let seconds_left = |ceiling: &Ceiling| {
+            let rate = match ceiling.kind {
+                LimitKind::Cgroup | LimitKind::Host => growth?,
+                LimitKind::AddressSpace | LimitKind::Commit => growth.and(rate_of(|reading| reading.address_space))?,
+                LimitKind::SharedMemory => growth.and(rate_of(|reading| reading.bytes.shared))?,
+            };
+            (rate > 0.0).then(|| (ceiling.headroom as f64 / rate) as u64)
+        };
+        let relevant = self
+            .ceilings
+            .iter()
+            .filter(|ceiling| ceiling.kind != LimitKind::SharedMemory || seconds_left(ceiling).is_some());
+        let first = relevant.min_by_key(|ceiling| (seconds_left(ceiling).unwrap_or(u64::MAX), ceiling.headroom))?;
+        Some(Limit {
+            kind: first.kind,
+            bytes: first.bytes,
+            seconds_left: seconds_left(first).filter(|_| self.ended.is_none()),
+        })
+    }
+
+    fn processes(&self) -> Vec<ProcessGrowth> {
+        let members = self.accounting.members.iter();
+        let mut processes: Vec<_> = members
+            .map(|(pid, member)| {
+                let gained =
+                    |c: &Counters| (c.anonymous + c.swap + c.shared + if member.is_fork { c.copied } else { 0 }) as f64;
+                let growth_bytes_per_second = net_rate(&member.series.project(gained)).map(|rate| rate as i64);
+                ProcessGrowth { pid: *pid, name: member.name.clone(), parent: member.parent, growth_bytes_per_second }
+            })
+            .collect();
+        processes.sort_by_key(|process| std::cmp::Reverse(process.growth_bytes_per_second));
+        processes
+    }
+}
+
+pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting, dossier: &Dossier, names: &Names) {
+    let attribution = Attribution::new(dossier, names, trend.since);
+    let portions = attribution.portions(accounting);
+    let sampled: f64 = portions.iter().map(|portion| portion.rate).sum();
+    if sampled > 1.3 * trend.rate && report.verdict == Verdict::Growing {
+        let message = format!(
+            "The findings gained {} while older memory was released, so they were scaled down to the job's growth. \
+             Some may only be replacing what they allocated earlier: observe for longer to tell.",
+            units::rate(sampled)
+        );
+        report.gaps.push(Gap::new("older-memory-released", message));
+    }
+    let seconds = dossier.pages.checks.last().map_or(0.0, |end| end - trend.since.max(dossier.started));
+    report.findings = findings::gather(portions, &attribution.survivors, names, trend.rate, seconds);
+    let explained: u64 = report.findings.iter().map(|finding| finding.bytes_per_second).sum();
+    report.unexplained_bytes_per_second = Some((trend.rate as i64 - explained as i64).max(0));
+}
+
+fn explain(trend: &Trend, min_growth: u64) -> String {
+    let (amount, duration, minimum) =
+        (units::bytes(trend.amount), units::duration(trend.duration), units::bytes(min_growth as f64));
+    match trend.reason {
+        Reason::Rising => format!("It gained {amount} that it did not give back."),
+        Reason::Flat => "Its memory is level.".into(),
+        Reason::Shrinking => format!("It gave back {amount}."),
+        Reason::LevelledOff => format!("It grew by {amount} and then levelled off: no growth in the last {duration}."),
+        Reason::SteppedUp => format!("It stepped up once, by {amount}, and has been level for {duration} since."),
+        Reason::ReleasedEachCycle => {
+            format!("It rises by up to {amount} and releases that each cycle, about every {duration}.")
+        }
+        Reason::PageCache => {
+            format!("Its RSS rose by {amount}, but that is page cache of mapped files, which the kernel can reclaim.")
+        }
+        Reason::OnlyReserved => {
+            format!("Its address space rose by {amount}, but that is only reserved: no memory stands behind it.")
+        }
+        Reason::TooShort => "It was seen too briefly to judge: observe for longer.".into(),
+        Reason::BelowMinimum => {
+            format!("It gained {amount} steadily, less than the {minimum} of --min-growth: observe for longer.")
+        }
+        Reason::RecentStep => {
+            format!("It stepped up once, by {amount}, near the end: observe for longer to see if that repeats.")
+        }
+        Reason::Slowing => {
+            format!("It gained {amount} but is slowing down, as a cache that fills does: observe for longer.")
+        }
+        Reason::WithinEarlierPeak => {
+            "It is rising, but not past a peak that it released before: observe for several cycles.".into()
+        }
+    }
+}

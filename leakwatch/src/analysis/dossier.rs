@@ -1,0 +1,150 @@
+//! All that one investigation has learnt, filed into its ledgers.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use super::blocks::BlockLedger;
+use super::governor::FIRST_PAGE_THRESHOLD;
+use super::heap::CensusLog;
+use super::pages::{Mapping, Page, PageLedger};
+use super::segments::SegmentLedger;
+use super::tasks::TaskLedger;
+use crate::observation::{Activity, Event, MapPurpose, PageState, Pid, Place, Seconds, StackId};
+
+/// Beyond these, what is known of a process is dropped when it ends.
+const MAX_CENSUS_LOGS: usize = 32;
+const MAX_PROFILES: usize = 10_000;
+
+/// What attribution needs to know of a process, also after it has ended.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// Like workers share this, and one of them is traced for all.
+    pub peer_group: (Option<Pid>, String),
+    pub uses_glibc_malloc: bool,
+    pub has_shared_pages: bool,
+}
+
+pub struct Dossier {
+    pub started: Seconds,
+    pub pages: PageLedger,
+    pub blocks: BlockLedger,
+    pub segments: SegmentLedger,
+    pub threads: TaskLedger,
+    pub processes: TaskLedger,
+    pub censuses: HashMap<Pid, CensusLog>,
+    pub profiles: HashMap<Pid, Profile>,
+}
+
+impl Dossier {
+    pub fn new(page_seed: u32, now: Seconds) -> Self {
+        Self {
+            started: now,
+            pages: PageLedger::new(page_seed, FIRST_PAGE_THRESHOLD, now),
+            blocks: BlockLedger::default(),
+            segments: SegmentLedger::default(),
+            threads: TaskLedger::default(),
+            processes: TaskLedger::default(),
+            censuses: HashMap::new(),
+            profiles: HashMap::new(),
+        }
+    }
+
+    pub fn observe(&mut self, event: &Event<Activity>, stack: Option<StackId>) {
+        let Event { time, pid, thread, .. } = *event;
+        let mapping = |range: &Range<u64>, purpose| Mapping {
+            start: range.start,
+            bytes: range.end - range.start,
+            purpose,
+            stack,
+            thread,
+            born: time,
+        };
+        match event.what.clone() {
+            Activity::Map { range, purpose } => {
+                if let MapPurpose::Shared(Some(file)) = purpose {
+                    self.segments.note_mapping(file, pid, stack, time);
+                }
+                self.pages.map(pid, range.clone(), mapping(&range, purpose));
+            }
+            Activity::Unmap { range } => self.pages.unmap(pid, &range, time),
+            Activity::Remap { from, to } => self.pages.remap(pid, from, to.clone(), mapping(&to, MapPurpose::Memory)),
+            Activity::Page { range, rank, copied } => match self.pages.mapping_at(pid, range.start) {
+                Some(Mapping { purpose: MapPurpose::Shared(Some(file)), .. }) => {
+                    self.segments.note_touch(file, pid, stack, time)
+                }
+                mapping => {
+                    let bytes = range.end - range.start;
+                    self.pages.touch(
+                        range.start,
+                        Page { bytes, copied, toucher: stack, mapping, ..Page::new(pid, thread, rank, time) },
+                    );
+                }
+            },
+            Activity::FileWrite { file } => self.segments.note_touch(file, pid, stack, time),
+            Activity::ThreadStart { thread } => self.threads.start(thread, pid, stack, time),
+            Activity::ThreadEnd => self.threads.end(thread, time),
+            Activity::ProcessStart { child } => self.processes.start(child, pid, stack, time),
+            Activity::Allocate { address, size, weight } => {
+                if let Some(stack) = stack {
+                    self.blocks.allocate(pid, address, size, weight, stack, time);
+                }
+            }
+            Activity::Free { address } => self.blocks.free(pid, address, time),
+        }
+    }
+
+    /// Takes the answers to [`PageLedger::questions`].
+    pub fn note_residency(&mut self, pid: Pid, answers: Vec<(u64, PageState, Option<Place>)>, time: Seconds) {
+        for (address, _, place) in &answers {
+            if let Some(Place::Segment(file)) = place {
+                self.segments.note_touch(*file, pid, self.pages.toucher(pid, *address), time);
+            }
+        }
+        self.pages.answer(pid, answers.into_iter(), time);
+    }
+
+    /// For an exit or an exec. Returns the addresses of the blocks that were followed in it.
+    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<u64> {
+        self.pages.end_process(pid, time);
+        self.threads.end_all_started_by(pid, time);
+        if self.censuses.len() > MAX_CENSUS_LOGS {
+            self.censuses.remove(&pid);
+        }
+        if self.profiles.len() > MAX_PROFILES {
+            self.profiles.remove(&pid);
+        }
+        self.blocks.end_process(pid)
+    }
+
+    /// Makes it as if the observation had ended at `moment`. Nothing can be added afterwards.
+    pub fn rewind(&mut self, moment: Seconds) {
+        self.pages.rewind(moment);
+        self.blocks.rewind(moment);
+        self.segments.rewind(moment);
+        self.threads.rewind(moment);
+        self.processes.rewind(moment);
+        self.censuses.values_mut().for_each(|log| log.rewind(moment));
+    }
+
+    /// Bytes of heap that each process has gained and still has.
+    pub fn heap_gains(&self) -> HashMap<Pid, f64> {
+        let mut gains = HashMap::new();
+        for page in
+            self.pages.all().filter(|page| page.died.is_none() && page.place == Some(Place::Heap) && !page.copied)
+        {
+            *gains.entry(page.pid).or_default() += self.pages.life(page).weight;
+        }
+        gains
+    }
+
+    pub fn stacks_to_name(&self) -> BTreeSet<StackId> {
+        let pages =
+            self.pages.all().flat_map(|page| [page.toucher, page.mapping.and_then(|mapping| mapping.stack)]).flatten();
+        pages
+            .chain(self.blocks.stacks())
+            .chain(self.segments.stacks())
+            .chain(self.threads.stacks())
+            .chain(self.processes.stacks())
+            .collect()
+    }
+}

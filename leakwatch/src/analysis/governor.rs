@@ -1,0 +1,293 @@
+//! Holds a job's slowdown to its budget: credit accrues as the job runs, and everything that stalls
+//! the job is paid from it. Windows, by far the dearest, get what the rest leaves over.
+
+use leakwatch_common::SIZE_OCTAVES;
+
+use crate::observation::{Seconds, WindowOutcome};
+use crate::report::Overhead;
+
+/// Copying 32 KiB of stack and walking the Python frames, with the caches that this evicts.
+pub const STACK_COST: Seconds = 10e-6;
+const BARE_EVENT_COST: Seconds = 0.4e-6;
+/// What the page probes add to each fault, sampled or not.
+const FAULT_COST: Seconds = 0.25e-6;
+
+/// Shares of the budget. Some is held back because costs are estimates.
+const SPENDABLE: f64 = 0.8;
+const PAGE_SAMPLES: f64 = 0.25;
+const OTHER_STACKS: f64 = 0.1;
+pub const EACH_CHORE: f64 = 0.15;
+
+/// One page in 16, until the job faults so often that this costs too much.
+pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
+const LOWEST_PAGE_THRESHOLD: u32 = 1 << 12;
+
+/// The stall of one window: enough for a few steps of a loop that does nothing but allocate.
+const WINDOW_STALL: std::ops::Range<Seconds> = 0.08..0.16;
+const RECORDING_SHARE: f64 = 0.55;
+const MAX_RECORDING: Seconds = 2.0;
+const MAX_FOLLOWING: Seconds = 1.0;
+const FIRST_INTERVAL_BYTES: u32 = 4096;
+
+/// A phase ends when it has lasted `max_seconds` or stalled the job for `allowance`.
+#[derive(Clone, Copy, Debug)]
+pub struct Phase {
+    pub max_seconds: Seconds,
+    pub allowance: Seconds,
+}
+
+#[derive(Clone, Debug)]
+pub struct WindowPlan {
+    pub record: Phase,
+    /// Only frees are watched, so that temporaries are seen to die.
+    pub follow: Phase,
+    pub interval_bytes: [u32; SIZE_OCTAVES],
+}
+
+/// Lets bursts through, and says when a cost has outrun its share for too long.
+struct Bucket {
+    level: Seconds,
+    share: f64,
+}
+
+impl Bucket {
+    const CAPACITY: Seconds = 0.05;
+
+    fn new(share: f64) -> Self {
+        Self { level: Self::CAPACITY, share }
+    }
+
+    fn overdraws(&mut self, cost: Seconds) -> bool {
+        self.level -= cost;
+        let overdrawn = self.level < 0.0;
+        if overdrawn {
+            self.level = Self::CAPACITY / 10.0;
+        }
+        overdrawn
+    }
+}
+
+pub struct Governor {
+    budget: f64,
+    deadline: Option<Seconds>,
+    now: Seconds,
+    credit: Seconds,
+    /// Credit granted up front, which the last seconds before the deadline pay back.
+    advance: Seconds,
+    spent: Seconds,
+    job_time: Seconds,
+    cpu_share: f64,
+    pages: Bucket,
+    stacks: Bucket,
+    pub page_threshold: u32,
+    pub stack_chance: u32,
+    interval_bytes: [u32; SIZE_OCTAVES],
+    next_stall: Seconds,
+    not_before: Seconds,
+    windows: u32,
+    random: fastrand::Rng,
+}
+
+impl Governor {
+    pub fn new(budget: f64, now: Seconds, deadline: Option<Seconds>, seed: u64) -> Self {
+        let mut governor = Self {
+            budget,
+            deadline,
+            now,
+            credit: 0.0,
+            advance: deadline.map_or(0.0, |deadline| ((deadline - now) / 5.0).min(3.0)),
+            spent: 0.0,
+            job_time: 0.0,
+            cpu_share: 1.0,
+            pages: Bucket::new(PAGE_SAMPLES),
+            stacks: Bucket::new(OTHER_STACKS),
+            page_threshold: FIRST_PAGE_THRESHOLD,
+            stack_chance: u32::MAX,
+            interval_bytes: [FIRST_INTERVAL_BYTES; SIZE_OCTAVES],
+            next_stall: 0.0,
+            not_before: now,
+            windows: 0,
+            random: fastrand::Rng::with_seed(seed),
+        };
+        governor.schedule_window();
+        governor
+    }
+
+    pub fn budget(&self) -> f64 {
+        self.budget
+    }
+
+    /// `cpu_share` is how much of the CPU time that it wanted the job got. A job that gets half
+    /// feels each stall twice as much.
+    pub fn advance_to(&mut self, now: Seconds, cpu_share: f64) {
+        let horizon = |time: Seconds| self.deadline.map_or(time, |deadline| (time + self.advance).min(deadline));
+        let earning = if self.job_time == 0.0 { horizon(now) - self.now } else { horizon(now) - horizon(self.now) };
+        let job_time = (now - self.now) * cpu_share;
+        self.credit = (self.credit + earning * cpu_share * self.budget * SPENDABLE).min(2.0);
+        for bucket in [&mut self.pages, &mut self.stacks] {
+            bucket.level = (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
+        }
+        if self.stacks.level == Bucket::CAPACITY && self.stack_chance < u32::MAX {
+            (self.stack_chance, self.stacks.level) = (self.stack_chance.saturating_mul(2), Bucket::CAPACITY / 2.0);
+        }
+        (self.job_time, self.now, self.cpu_share) = (self.job_time + job_time, now, cpu_share);
+    }
+
+    /// For time on the wall clock, of which the job would have run only its share.
+    pub fn charge_blocking(&mut self, seconds: Seconds) {
+        self.charge(seconds * self.cpu_share);
+    }
+
+    fn charge(&mut self, stall: Seconds) {
+        self.credit -= stall;
+        self.spent += stall;
+    }
+
+    pub fn charge_page_sample(&mut self, rank: u32) {
+        self.charge(STACK_COST);
+        if rank < self.page_threshold {
+            self.charge(FAULT_COST * 2_f64.powi(32) / f64::from(self.page_threshold));
+            if self.pages.overdraws(STACK_COST) {
+                self.sample_fewer_pages();
+            }
+        }
+    }
+
+    pub fn sample_fewer_pages(&mut self) {
+        self.page_threshold = (self.page_threshold / 2).max(LOWEST_PAGE_THRESHOLD);
+    }
+
+    pub fn charge_event(&mut self, has_stack: bool) {
+        self.charge(if has_stack { STACK_COST } else { BARE_EVENT_COST });
+        if has_stack && self.stacks.overdraws(STACK_COST) {
+            self.stack_chance = (self.stack_chance / 2).max(1);
+        }
+    }
+
+    fn schedule_window(&mut self) {
+        let stall = WINDOW_STALL.start + self.random.f64() * (WINDOW_STALL.end - WINDOW_STALL.start);
+        // A short observation gets smaller windows rather than none.
+        let whole = self
+            .deadline
+            .map_or(f64::INFINITY, |deadline| (deadline - self.now + self.job_time) * self.budget * SPENDABLE);
+        self.next_stall = stall.min(whole / 4.0);
+        // A random pause keeps windows from falling into step with the job.
+        self.not_before = self.now + 0.05 + self.random.f64() * 0.4;
+    }
+
+    /// `tail` is how long traps stay after a window is told to close.
+    pub fn plan_window(&self, tail: Seconds) -> Option<WindowPlan> {
+        // Survivors need time to be confirmed.
+        let left = self.deadline.map_or(f64::INFINITY, |deadline| deadline - self.now - 0.5 - tail);
+        (self.now >= self.not_before && self.credit >= self.next_stall + tail && left >= 0.3).then(|| {
+            let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(1.0);
+            let phase =
+                |seconds, share| Phase { max_seconds: seconds * shortening, allowance: self.next_stall * share };
+            WindowPlan {
+                record: phase(MAX_RECORDING, RECORDING_SHARE),
+                follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),
+                interval_bytes: self.interval_bytes,
+            }
+        })
+    }
+
+    /// Sampling by bytes alone would spend a window on large temporaries and miss small leaks, so
+    /// each octave of sizes gets its own interval, aimed at a like number of samples.
+    pub fn window_closed(&mut self, outcome: &WindowOutcome) {
+        const SAMPLES_PER_OCTAVE: f64 = 300.0;
+        self.charge(outcome.stall);
+        self.windows += 1;
+        for (octave, (interval, &calls)) in (0..).zip(self.interval_bytes.iter_mut().zip(&outcome.allocations)) {
+            *interval = (1.5 * 2_f64.powi(octave) * calls as f64 / SAMPLES_PER_OCTAVE) as u32;
+        }
+        self.schedule_window();
+    }
+
+    pub fn overhead(&self) -> Overhead {
+        Overhead {
+            estimated_ratio: self.spent / self.job_time.max(1e-3),
+            budget_ratio: self.budget,
+            windows: self.windows,
+        }
+    }
+}
+
+/// Spaces a recurring chore so that it takes no more than a share of the time.
+#[derive(Default)]
+pub struct Pacer {
+    next: Seconds,
+}
+
+impl Pacer {
+    pub fn is_due(&self, now: Seconds) -> bool {
+        now >= self.next
+    }
+
+    pub fn done(&mut self, started: Seconds, ended: Seconds, share: f64, min_interval: Seconds) {
+        self.next = started + ((ended - started) / share).max(min_interval);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a job that windows stall `stall_share` of the time; returns its slowdown and windows.
+    fn simulate(budget: f64, seconds: f64, cpu_share: f64, stall_share: f64, tail: f64) -> (f64, u32) {
+        let mut governor = Governor::new(budget, 0.0, Some(seconds), 3);
+        let (mut now, mut stalled) = (0.0, 0.0);
+        while now < seconds {
+            now += 0.02;
+            governor.advance_to(now, cpu_share);
+            if let Some(plan) = governor.plan_window(tail) {
+                let lasts = |phase: Phase| phase.max_seconds.min(phase.allowance / stall_share / cpu_share);
+                let length = lasts(plan.record) + lasts(plan.follow) + tail;
+                let stall = length * stall_share * cpu_share;
+                (now, stalled) = (now + length, stalled + stall);
+                governor.advance_to(now, cpu_share);
+                governor.window_closed(&WindowOutcome {
+                    pid: 1,
+                    opened: 0.0,
+                    recorded_until: 0.0,
+                    closed: now,
+                    recording_stall: 0.0,
+                    stall,
+                    allocations: [0; SIZE_OCTAVES],
+                });
+            }
+        }
+        (stalled / (seconds * cpu_share), governor.overhead().windows)
+    }
+
+    #[test]
+    fn holds_the_budget_and_uses_it() {
+        for (budget, seconds) in [(0.05, 10.0), (0.05, 30.0), (0.01, 600.0)] {
+            for cpu_share in [1.0, 0.5] {
+                let (slowdown, windows) = simulate(budget, seconds, cpu_share, 0.93, 0.0);
+                assert!(
+                    (budget * 0.35..=budget).contains(&slowdown) && windows > 0,
+                    "{budget} {seconds} {cpu_share}: {slowdown}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_slow_close_is_paid_for() {
+        let (slowdown, windows) = simulate(0.05, 60.0, 1.0, 0.93, 0.5);
+        assert!(slowdown <= 0.05 && windows >= 2, "{slowdown} {windows}");
+    }
+
+    #[test]
+    fn a_fault_storm_thins_the_sampling_but_a_burst_does_not() {
+        let mut governor = Governor::new(0.05, 0.0, None, 0);
+        (0..2000).for_each(|_| governor.charge_page_sample(0));
+        assert_eq!(governor.page_threshold, FIRST_PAGE_THRESHOLD);
+        for tick in 1..=500 {
+            governor.advance_to(f64::from(tick) / 50.0, 1.0);
+            (0..(10_000 * u64::from(governor.page_threshold)) >> 32).for_each(|_| governor.charge_page_sample(0));
+        }
+        let samples_per_second = 500_000.0 * f64::from(governor.page_threshold) / 2_f64.powi(32);
+        assert!((0.3..=1.0).contains(&(samples_per_second * STACK_COST / (0.05 * PAGE_SAMPLES))));
+    }
+}

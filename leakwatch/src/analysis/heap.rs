@@ -1,0 +1,192 @@
+//! Divides the growth of glibc's heaps among stacks.
+//!
+//! The stack that first touched a heap page is often a temporary's, whose hole another block later
+//! filled. So censuses say which sizes of block (or free space) the growth went to, and windows say
+//! who keeps blocks of each size. First touch is left with what windows did not see.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::attribution::{Portion, spread};
+use super::blocks::Survivor;
+use super::dossier::Dossier;
+use super::pages::Page;
+use super::site::{Names, site_of};
+use crate::observation::{Census, Occupant, Pid, Seconds, Tally};
+use crate::report::{Evidence, HeapUse, Kind, Site};
+
+const MAX_CENSUSES: usize = 32;
+/// Below this share of the growth, free space is the ordinary slack between live blocks.
+const FRAGMENTED: f64 = 0.3;
+/// How many times their own estimate windows may claim of a size. This keeps one false survivor
+/// from taking the blame for a leak that they missed.
+const TRUST: f64 = 3.0;
+
+#[derive(Default)]
+pub struct CensusLog(Vec<(Seconds, BTreeMap<Occupant, Tally>)>);
+
+impl CensusLog {
+    pub fn push(&mut self, time: Seconds, census: Census) {
+        if self.0.len() == MAX_CENSUSES {
+            self.0.remove(MAX_CENSUSES / 2);
+        }
+        self.0.push((time, census.occupants));
+    }
+
+    pub fn rewind(&mut self, moment: Seconds) {
+        self.0.retain(|(time, _)| *time <= moment);
+    }
+
+    /// Bytes a second for each occupant, from the medians of the first few and the last few
+    /// censuses: each one catches the job at another point of its step.
+    fn rates(&self) -> Option<BTreeMap<Occupant, f64>> {
+        let few = if self.0.len() >= 6 { 3 } else { 1 };
+        let (early, late) = (self.0.get(..few)?, &self.0[self.0.len() - few..]);
+        let seconds = late[few / 2].0 - early[few / 2].0;
+        let median = |censuses: &[(Seconds, BTreeMap<Occupant, Tally>)], occupant| {
+            let mut bytes: Vec<_> =
+                censuses.iter().map(|(_, c)| c.get(occupant).map_or(0, |tally: &Tally| tally.resident_bytes)).collect();
+            bytes.sort_unstable();
+            bytes[few / 2] as f64
+        };
+        let occupants = early.iter().chain(late).flat_map(|(_, census)| census.keys());
+        (seconds > 0.0).then(|| {
+            occupants
+                .map(|occupant| (*occupant, (median(late, occupant) - median(early, occupant)) / seconds))
+                .collect()
+        })
+    }
+}
+
+/// The heap growth of one process, or of like workers together.
+pub struct HeapGrowth<'a> {
+    pub dossier: &'a Dossier,
+    pub rate: f64,
+    pub pids: Vec<Pid>,
+    /// The sampled pages that are still resident.
+    pub pages: Vec<&'a Page>,
+    pub survivors: Vec<&'a Survivor>,
+}
+
+#[derive(Clone)]
+pub struct Fragmentation {
+    pub heap: HeapUse,
+    pub pinned_by: Option<Site>,
+    pub temporary_bytes: Option<u64>,
+}
+
+impl HeapGrowth<'_> {
+    pub fn apportion(&self, names: &Names) -> Vec<Portion> {
+        let Some((shares, heap)) = self.shares() else {
+            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, 1.0);
+        };
+        let mut portions = Vec::new();
+        for (occupant, share) in shares {
+            let mut pages: Vec<_> = self.pages.iter().copied().filter(|page| page.occupant == Some(occupant)).collect();
+            if pages.is_empty() {
+                pages.clone_from(&self.pages);
+            }
+            match occupant {
+                Occupant::Block(class) => {
+                    let survivors: Vec<_> =
+                        self.survivors.iter().copied().filter(|survivor| survivor.class == class).collect();
+                    let sized =
+                        |portion: Portion| Portion { block_bytes: portion.block_bytes.or(Some(class.0)), ..portion };
+                    portions.extend(
+                        self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
+                    );
+                }
+                Occupant::Free => {
+                    let fragmentation = Some(self.fragmentation(heap, names));
+                    let holes = self.by_first_touch(Kind::Fragmentation, self.rate * share, &pages);
+                    portions.extend(holes.map(|portion| Portion { fragmentation: fragmentation.clone(), ..portion }));
+                }
+            }
+        }
+        portions
+    }
+
+    /// Each occupant's share of the growth, if the censuses saw enough of it.
+    fn shares(&self) -> Option<(Vec<(Occupant, f64)>, HeapUse)> {
+        let logs: Vec<_> = self.pids.iter().filter_map(|pid| self.dossier.censuses.get(pid)).collect();
+        let mut rates: BTreeMap<Occupant, f64> = BTreeMap::new();
+        for (occupant, rate) in logs.iter().filter_map(|log| log.rates()).flatten() {
+            *rates.entry(occupant).or_default() += rate;
+        }
+        let total: f64 = rates.values().sum();
+        if total <= 0.25 * self.rate * logs.len().max(1) as f64 / self.pids.len() as f64 {
+            return None;
+        }
+        let free_rate = rates.remove(&Occupant::Free).unwrap_or(0.0);
+        let free = Some((free_rate / total).min(1.0)).filter(|share| *share >= FRAGMENTED).unwrap_or(0.0);
+        rates.retain(|_, rate| *rate > total / 1000.0);
+        let live: f64 = rates.values().sum();
+        let mut shares: Vec<_> =
+            rates.into_iter().map(|(occupant, rate)| (occupant, (1.0 - free) * rate / live)).collect();
+        shares.extend((free > 0.0).then_some((Occupant::Free, free)));
+
+        let latest = || logs.iter().filter_map(|log| log.0.last()).flat_map(|(_, census)| census);
+        let heap = HeapUse {
+            live_bytes: latest()
+                .filter(|(occupant, _)| **occupant != Occupant::Free)
+                .map(|(_, tally)| tally.resident_bytes)
+                .sum(),
+            resident_bytes: latest().map(|(_, tally)| tally.resident_bytes).sum(),
+            live_bytes_per_second: (total - free_rate) as i64,
+            resident_bytes_per_second: total as i64,
+        };
+        Some((shares, heap))
+    }
+
+    /// The share of the growth that happened while windows recorded. A window slows the job, so its
+    /// length is used only if it saw too little growth to go by.
+    fn coverage(&self) -> f64 {
+        let windows = || self.dossier.blocks.windows.iter().filter(|window| self.pids.contains(&window.pid));
+        let is_inside =
+            |page: &&&Page| windows().any(|w| w.pid == page.pid && (w.opened..w.recorded_until).contains(&page.born));
+        match self.pages.iter().filter(is_inside).count() {
+            inside @ 8.. => inside as f64 / self.pages.len() as f64,
+            _ => {
+                let work = windows().map(|w| {
+                    (w.recorded_until - w.opened - w.recording_stall).max((w.recorded_until - w.opened) / 50.0)
+                });
+                work.sum::<f64>() / (self.seconds() * self.pids.len() as f64)
+            }
+        }
+    }
+
+    fn seconds(&self) -> Seconds {
+        self.dossier.pages.checks.last().map_or(0.0, |end| end - self.dossier.started)
+    }
+
+    fn apportion_blocks(&self, rate: f64, survivors: &[&Survivor], pages: &[&Page], trust: f64) -> Vec<Portion> {
+        let seen: f64 = survivors.iter().map(|survivor| survivor.bytes).sum();
+        let claimed = if seen > 0.0 { rate.min(trust * seen / self.coverage() / self.seconds()) } else { 0.0 };
+        let traced = spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| Portion {
+            blocks_per_second: Some(rate * survivor.blocks / survivor.bytes),
+            block_bytes: Some(survivor.requested_bytes),
+            ..Portion::new(Kind::Heap, Evidence::Malloc, survivor.pid, Some(survivor.stack), rate)
+        });
+        traced.chain(self.by_first_touch(Kind::Heap, rate - claimed, pages)).collect()
+    }
+
+    fn by_first_touch(&self, kind: Kind, rate: f64, pages: &[&Page]) -> impl Iterator<Item = Portion> {
+        let shares = spread(rate, pages, |page| self.dossier.pages.life(page).weight);
+        shares.map(move |(page, rate)| Portion::new(kind, Evidence::FirstTouch, page.pid, page.toucher, rate))
+    }
+
+    fn fragmentation(&self, heap: HeapUse, names: &Names) -> Fragmentation {
+        let mut by_site: HashMap<&Site, (f64, f64)> = HashMap::new();
+        for survivor in &self.survivors {
+            if let Some(site) = site_of(names, Some(survivor.stack)) {
+                let (pinned, blocks) = by_site.entry(site).or_default();
+                (*pinned, *blocks) = (*pinned + survivor.pinned_bytes, *blocks + survivor.blocks);
+            }
+        }
+        let pinned_by = by_site.into_iter().max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        Fragmentation {
+            heap,
+            pinned_by: pinned_by.map(|(site, _)| site.clone()),
+            temporary_bytes: self.dossier.blocks.typical_temporary(),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Everything in the daemon that is specific to x86-64.
+
+use std::collections::BTreeSet;
+
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("leakwatch runs on x86-64 Linux only");
+
+pub use framehop::x86_64::{
+    CacheX86_64 as UnwindCache, UnwindRegsX86_64 as UnwindRegisters, UnwinderX86_64 as Unwinder,
+};
+
+pub const SYSCALL_PREFIX: &str = "__x64_sys_";
+/// The path to the user's thread pointer within `task_struct`.
+pub const THREAD_POINTER_FIELD: [&str; 2] = ["thread", "fsbase"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub address: u64,
+    /// The kernel emulates this instruction, which is several times cheaper than stepping it.
+    pub emulated: bool,
+}
+
+/// For each function entry in `text`, the cheapest place to probe that is provably the same as the
+/// entry: every call passes it exactly once, with its arguments and stack pointer untouched.
+pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64]) -> Vec<Placement> {
+    let mut jumped_to = BTreeSet::new();
+    let near_an_entry = |target: u64| entries.iter().any(|entry| (entry + 1..entry + 128).contains(&target));
+    for instruction in Decoder::with_ip(64, text, text_address, DecoderOptions::NONE) {
+        if near_an_entry(instruction.near_branch_target()) {
+            jumped_to.insert(instruction.near_branch_target());
+        }
+    }
+    let place = |entry: u64| {
+        let body = text.get(usize::try_from(entry.checked_sub(text_address)?).ok()?..)?;
+        for instruction in Decoder::with_ip(64, body, entry, DecoderOptions::NONE).into_iter().take(8) {
+            if instruction.ip() != entry && jumped_to.contains(&instruction.ip()) {
+                break;
+            }
+            if is_emulated(&instruction) {
+                return Some(Placement { address: instruction.ip(), emulated: true });
+            }
+            if !leaves_call_intact(&instruction) {
+                break;
+            }
+        }
+        None
+    };
+    entries.iter().map(|&entry| place(entry).unwrap_or(Placement { address: entry, emulated: false })).collect()
+}
+
+/// Nops are left out: since Linux 6.18 a probed one may become a system call, which seccomp sees.
+fn is_emulated(instruction: &Instruction) -> bool {
+    (instruction.code() == Code::Push_r64 && instruction.len() <= 2)
+        || instruction.is_jcc_short_or_near()
+        || instruction.is_jmp_short_or_near()
+}
+
+fn leaves_call_intact(instruction: &Instruction) -> bool {
+    const NEEDED: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RSP];
+    let writes =
+        |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+    let mut factory = InstructionInfoFactory::new();
+    let info = factory.info(instruction);
+    instruction.flow_control() == FlowControl::Next
+        && !info.used_memory().iter().any(|memory| writes(memory.access()))
+        && !info
+            .used_registers()
+            .iter()
+            .any(|used| writes(used.access()) && NEEDED.contains(&used.register().full_register()))
+}
+
+/// Functions of our own on which the cost of each kind of trap is timed.
+pub mod specimen {
+    use std::arch::naked_asm;
+
+    // SAFETY: each body is a complete function that preserves all callee-saved registers.
+    #[unsafe(naked)]
+    pub extern "C" fn emulated(_: u64) {
+        naked_asm!("push rbx", "pop rbx", "ret")
+    }
+
+    #[unsafe(naked)]
+    pub extern "C" fn stepped(_: u64) {
+        naked_asm!("test rdi, rdi", "ret")
+    }
+
+    #[unsafe(naked)]
+    pub extern "C" fn returning(_: u64) {
+        naked_asm!("push rbp", "pop rbp", "xor eax, eax", "ret")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn placement(code: &[u8]) -> (u64, bool) {
+        let found = probe_placements(code, 0x1000, &[0x1000])[0];
+        (found.address - 0x1000, found.emulated)
+    }
+
+    #[test]
+    fn moves_past_instructions_that_change_nothing_needed() {
+        assert_eq!(placement(&[0x55, 0xc3]), (0, true));
+        // endbr64; test rdi,rdi; je
+        assert_eq!(placement(&[0xf3, 0x0f, 0x1e, 0xfa, 0x48, 0x85, 0xff, 0x74, 0x00, 0xc3]), (7, true));
+    }
+
+    #[test]
+    fn stays_at_the_entry_without_proof() {
+        // mov edi,esi; push rbp
+        assert_eq!(placement(&[0x89, 0xf7, 0x55, 0xc3]), (0, false));
+        // sub rsp,8; push rbp
+        assert_eq!(placement(&[0x48, 0x83, 0xec, 0x08, 0x55, 0xc3]), (0, false));
+        // test rdi,rdi; again: push rbp; jmp again
+        assert_eq!(placement(&[0x48, 0x85, 0xff, 0x55, 0xeb, 0xfd]), (0, false));
+    }
+}

@@ -1,0 +1,157 @@
+//! `leakwatch doctor`: tries each thing that leakwatch needs, and says how to mend what fails.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::api::client::Client;
+use crate::api::{Answer, Query};
+use crate::gpu;
+use crate::probes::{Family, Probes, Tracer};
+use crate::target::Process;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Grade {
+    Works,
+    /// leakwatch runs, with less.
+    Limited,
+    Broken,
+}
+
+pub struct Check {
+    pub grade: Grade,
+    pub topic: String,
+    pub text: String,
+}
+
+fn check(grade: Grade, topic: &str, text: impl Into<String>) -> Check {
+    Check { grade, topic: topic.to_owned(), text: text.into() }
+}
+
+pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut checks = Vec::new();
+    match Probes::load() {
+        Ok((probes, mut tracer)) => {
+            checks.push(check(
+                Grade::Works,
+                "kernel",
+                format!("Linux {} with BTF, and the right to load probes", release.trim()),
+            ));
+            checks.extend(probes.statuses.iter().map(|(family, status)| probe_family(*family, status)));
+            checks.extend(traps(&mut tracer));
+        }
+        Err(error) => checks.push(check(Grade::Broken, "kernel", format!("Linux {}: {error}", release.trim()))),
+    }
+    checks.extend(proc_files());
+    checks.extend([gpus(nvml_library), daemon(socket)]);
+    checks
+}
+
+fn probe_family(family: Family, status: &Result<String, String>) -> Check {
+    let (loss, option) = match family {
+        Family::Lifecycle | Family::OomKill => ("OOM kills look like any SIGKILL", "CONFIG_BPF_EVENTS"),
+        Family::Mappings => ("large blocks are blamed by first touch only", "CONFIG_FTRACE_SYSCALLS"),
+        Family::Pages => ("growth is measured but not attributed", "CONFIG_BPF_EVENTS"),
+        Family::Malloc => ("heap growth is blamed by first touch only", "CONFIG_UPROBE_EVENTS"),
+    };
+    let topic = format!("{} probes", family.name());
+    match status {
+        Ok(method) => check(Grade::Works, &topic, format!("by {method}")),
+        Err(cause) => check(Grade::Limited, &topic, format!("{cause}; {loss}. Use a kernel built with {option}")),
+    }
+}
+
+fn traps(tracer: &mut Tracer) -> Vec<Check> {
+    let calibration = loop {
+        tracer.poll();
+        match tracer.calibration() {
+            Some(result) => break result.clone(),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    };
+    let costs = match calibration {
+        Ok(costs) => costs,
+        Err(cause) => {
+            return vec![check(
+                Grade::Limited,
+                "trap cost",
+                format!("{cause}; malloc will not be traced. Use a kernel built with CONFIG_UPROBE_EVENTS"),
+            )];
+        }
+    };
+    let [emulated, stepped, returned] =
+        [costs.emulated_hit, costs.stepped_hit, costs.return_hit].map(|seconds| seconds * 1e6);
+    let seccomp = if costs.safe_under_seccomp {
+        check(Grade::Works, "seccomp", "return probes are safe on filtered processes")
+    } else {
+        check(
+            Grade::Limited,
+            "seccomp",
+            "return probes could kill filtered processes (most containers), so their malloc is not traced. Update to Linux 6.14 or a current stable kernel",
+        )
+    };
+    vec![
+        check(
+            Grade::Works,
+            "trap cost",
+            format!("charged as {emulated:.1} µs emulated, {stepped:.1} µs stepped, {returned:.1} µs on return"),
+        ),
+        seccomp,
+    ]
+}
+
+fn proc_files() -> Vec<Check> {
+    let us = match Process::open(std::process::id()) {
+        Ok((us, _)) if std::fs::read_link("/proc/self").is_ok_and(|link| link == Path::new(&us.pid().to_string())) => {
+            us
+        }
+        _ => {
+            return vec![check(
+                Grade::Broken,
+                "/proc",
+                "it belongs to another PID namespace: mount this namespace's own /proc",
+            )];
+        }
+    };
+    let pages = match us.memory().and(us.rollup()) {
+        Ok(_) => check(Grade::Works, "/proc", "page tables and memory can be read"),
+        Err(error) => {
+            check(Grade::Broken, "/proc", format!("{error}. Use a kernel built with CONFIG_PROC_PAGE_MONITOR"))
+        }
+    };
+    let cgroup = match us.memory_cgroup().filter(|folder| folder.exists()) {
+        Some(_) => check(Grade::Works, "cgroups", "memory limits can be read"),
+        None => check(
+            Grade::Limited,
+            "cgroups",
+            "no memory controller is in sight, so cgroup limits are unknown. Mount the host's /sys/fs/cgroup",
+        ),
+    };
+    vec![pages, cgroup]
+}
+
+fn gpus(library: Option<&Path>) -> Check {
+    match gpu::connect(library).and_then(|nvml| gpu::read(&nvml)) {
+        Ok(devices) => check(Grade::Works, "GPU", format!("NVML sees {} devices", devices.len())),
+        Err(error) => check(
+            Grade::Limited,
+            "GPU",
+            format!("no GPU figures ({error}). If this host has one, install NVIDIA's driver or pass --nvml-library"),
+        ),
+    }
+}
+
+fn daemon(socket: &Path) -> Check {
+    match Client::connect(socket).and_then(|client| client.map(|client| client.ask(&Query::Ping, || true)).transpose())
+    {
+        Ok(Some(Answer::Pong { version, pid })) => {
+            check(Grade::Works, "daemon", format!("version {version}, pid {pid}, on {}", socket.display()))
+        }
+        Ok(_) => check(
+            Grade::Limited,
+            "daemon",
+            format!("none on {}; `inspect` works without one. For metrics, start `leakwatch daemon`", socket.display()),
+        ),
+        Err(error) => check(Grade::Limited, "daemon", format!("{error:#}")),
+    }
+}

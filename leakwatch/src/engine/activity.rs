@@ -1,0 +1,90 @@
+//! Tells the kernel whom to sample, and files what comes back with the investigations that want it.
+
+use leakwatch_common::Sampling;
+
+use super::Engine;
+use crate::clock;
+use crate::observation::{Activity, Event, MapPurpose, Pid, Seconds};
+use crate::python::PythonStack;
+
+/// A flood must not keep the loop from its other work.
+const MAX_DRAIN_SECONDS: Seconds = 0.2;
+const MAX_PENDING: usize = 50_000;
+
+impl Engine {
+    /// Handles both rings in order of time.
+    pub(super) fn drain(&mut self) {
+        let mut fetched_at = self.fetch_lifecycle();
+        let deadline = fetched_at + MAX_DRAIN_SECONDS;
+        while let Some((event, has_stack)) = self.probes.next_activity(&mut self.capture) {
+            if event.time > fetched_at {
+                fetched_at = self.fetch_lifecycle();
+            }
+            self.apply_until(event.time);
+            self.file(&event, has_stack);
+            if clock::now() > deadline {
+                return;
+            }
+        }
+        self.apply_until(Seconds::INFINITY);
+    }
+
+    fn fetch_lifecycle(&mut self) -> Seconds {
+        let now = clock::now();
+        let room = MAX_PENDING.saturating_sub(self.pending.len());
+        self.pending.extend(std::iter::from_fn(|| self.probes.next_lifecycle()).take(room));
+        now
+    }
+
+    fn apply_until(&mut self, time: Seconds) {
+        while let Some(event) = self.pending.pop_front_if(|event| event.time <= time) {
+            self.apply(event);
+        }
+    }
+
+    fn file(&mut self, event: &Event<Activity>, has_stack: bool) {
+        let Some((tracked, parent)) = self.processes.get_with_parent(event.pid) else { return };
+        let Some(sampled) = &mut tracked.sampled else { return };
+        if matches!(event.what, Activity::Map { purpose: MapPurpose::Code, .. }) {
+            sampled.note_new_code();
+        }
+        let stack = has_stack.then(|| {
+            sampled.refresh(&tracked.process, &mut self.binaries);
+            let inherited =
+                parent.filter(|_| tracked.stat.is_fork).and_then(|parent| parent.sampled.as_ref()?.memory.as_ref());
+            let memories: Vec<_> = sampled.memory.iter().chain(inherited).collect();
+            let python = sampled
+                .interpreter
+                .as_mut()
+                .map_or_else(PythonStack::default, |python| python.name(&self.capture, &memories));
+            (sampled.space.unwind(&self.capture, &mut self.unwind_cache), python)
+        });
+        for id in &tracked.subjects {
+            if let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut()) {
+                investigation.observe(event, stack.as_ref());
+            }
+        }
+    }
+
+    /// A process in several investigations is sampled as the most demanding of them asks.
+    pub(super) fn sync_sampling(&mut self, pid: Pid) {
+        let Some(tracked) = self.processes.get_mut(pid) else { return };
+        let investigations = tracked.subjects.iter().filter_map(|id| self.subjects.get(id)?.investigation.as_ref());
+        let demands = investigations.map(|found| (found.governor.page_threshold, found.governor.stack_chance));
+        let Some((page_threshold, stack_chance)) = demands.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1))) else {
+            // A fork may have inherited sampling that nobody wants.
+            tracked.sampled = None;
+            self.probes.set_sampling(pid, None);
+            return;
+        };
+        let sampled = tracked.sampled.get_or_insert_default();
+        sampled.refresh(&tracked.process, &mut self.binaries);
+        let python =
+            sampled.interpreter.as_ref().map_or(bytemuck::Zeroable::zeroed(), |interpreter| interpreter.layout());
+        let wanted = Sampling { page_threshold, stack_chance, python };
+        let is_current = sampled.published.is_some_and(|old| bytemuck::bytes_of(&old) == bytemuck::bytes_of(&wanted));
+        if !is_current && self.probes.set_sampling(pid, Some(wanted)) {
+            sampled.published = Some(wanted);
+        }
+    }
+}

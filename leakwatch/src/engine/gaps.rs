@@ -1,0 +1,119 @@
+//! What a report could not see, and why.
+
+use std::collections::BTreeSet;
+
+use super::investigation::Investigation;
+use super::subject::Subject;
+use crate::probes::Probes;
+use crate::report::Gap;
+
+pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    for (family, status) in &probes.statuses {
+        if let Err(cause) = status {
+            gaps.push(Gap::new("probe-failed", format!("The {} probes are not attached: {cause}", family.name())));
+        }
+    }
+    if subject.ending.is_some() {
+        gaps.push(Gap::new(
+            "target-exited",
+            format!("Process {} ended; the report covers what was seen until then.", subject.root),
+        ));
+    }
+    if !subject.meter.accounting.level_is_known {
+        let message = "The forked processes are too large to read within the budget yet, so what they copied earlier is missing from the total.";
+        gaps.push(Gap::new("rollups-incomplete", message));
+    }
+    match &subject.investigation {
+        Some(investigation) => gaps.extend(of_investigation(investigation, probes)),
+        None => gaps.push(Gap::new(
+            "not-sampled",
+            "Only counters were read, so there are no findings: add --for 20s to sample the job.",
+        )),
+    }
+    gaps
+}
+
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .take(8)
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> {
+    let (now, before, software) = (probes.counters(), &investigation.losses_before, &investigation.software);
+    let events = (now.samples_lost + now.lifecycle_lost) - (before.samples_lost + before.lifecycle_lost);
+    let stacks = now.stacks_lost - before.stacks_lost + investigation.unrecorded_stacks;
+    let processes = now.processes_lost - before.processes_lost + software.unsampled.len() as u64;
+    let has_no_windows = investigation.dossier.blocks.windows.is_empty()
+        && investigation.untraceable.is_empty()
+        && software.untraced_allocators.is_empty();
+    const FIRST_TOUCH: &str = "Heap growth is blamed on the line that first touched it, which can be a temporary's.";
+    let candidates = [
+        (
+            events > 0,
+            "events-lost",
+            format!("{events} events were lost to a full buffer; the growth that they stood for is unexplained."),
+        ),
+        (
+            stacks > 0,
+            "stacks-lost",
+            format!("{stacks} samples have no stack; the growth that they stand for is unexplained."),
+        ),
+        (
+            processes > 0,
+            "processes-lost",
+            format!("{processes} processes were not sampled because the kernel's table was full."),
+        ),
+        (
+            !software.unsupported_interpreters.is_empty(),
+            "unknown-interpreter",
+            format!(
+                "The job runs {}, so its stacks are native only. CPython 3.8 to 3.14 is understood.",
+                list(&software.unsupported_interpreters)
+            ),
+        ),
+        (
+            !software.unread_interpreters.is_empty(),
+            "unknown-interpreter",
+            format!(
+                "No running interpreter was found in the Python of pid {}, so its stacks are native only.",
+                list(&software.unread_interpreters)
+            ),
+        ),
+        (
+            !software.untraced_allocators.is_empty(),
+            "allocator-not-traced",
+            format!(
+                "Only glibc's malloc is traced, and the job uses {}. {FIRST_TOUCH}",
+                list(software.untraced_allocators.values())
+            ),
+        ),
+        (
+            !investigation.untraceable.is_empty(),
+            "malloc-not-traced",
+            format!(
+                "malloc was not traced in pid {}: {}. {FIRST_TOUCH}",
+                list(investigation.untraceable.keys()),
+                list(investigation.untraceable.values())
+            ),
+        ),
+        (
+            has_no_windows,
+            "no-windows",
+            format!("No malloc window fitted the time and the budget: raise --for or --budget. {FIRST_TOUCH}"),
+        ),
+        (
+            investigation.failed_censuses > 0,
+            "heap-not-walked",
+            "The heap became too large to walk, so later fragmentation cannot be told from blocks that are kept."
+                .to_owned(),
+        ),
+    ];
+    candidates.into_iter().filter(|(applies, ..)| *applies).map(|(_, code, message)| Gap::new(code, message)).collect()
+}

@@ -1,0 +1,310 @@
+//! Samples and traces one subject, and checks which samples stay.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::meter::{Measured, Pace};
+use super::processes::{ProcessTable, Tracked};
+use crate::analysis::accounting::Accounting;
+use crate::analysis::conclusion;
+use crate::analysis::dossier::{Dossier, Profile};
+use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
+use crate::analysis::trend::Trend;
+use crate::clock;
+use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, WindowOutcome};
+use crate::probes::Probes;
+use crate::python::PythonStack;
+use crate::report::{Report, Verdict};
+use crate::stacks::{Allocator, StackTable, Symbolizer, Unwound};
+use crate::target::glibc::{self, HeapWalker};
+use crate::target::places::Surveyor;
+use crate::target::{Filesystem, Memory};
+
+/// Checks and censuses are many short reads, each of which can delay only an mmap or brk that the
+/// job makes at that moment. This share of their time is charged as a stall.
+const READ_STALL: f64 = 0.1;
+const MAX_HEAPS_WALKED: usize = 4;
+
+/// What was found out about the job's programs, for the report's gaps and for naming.
+#[derive(Default)]
+pub struct Software {
+    pub unsupported_interpreters: BTreeSet<String>,
+    pub unread_interpreters: BTreeSet<Pid>,
+    pub untraced_allocators: BTreeMap<Pid, String>,
+    pub unsampled: BTreeSet<Pid>,
+    interpreter_prefixes: BTreeSet<String>,
+}
+
+pub struct Investigation {
+    pub dossier: Dossier,
+    pub governor: Governor,
+    pub software: Software,
+    /// Processes on which windows could not be opened, and why.
+    pub untraceable: BTreeMap<Pid, String>,
+    pub losses_before: leakwatch_common::Counters,
+    pub unrecorded_stacks: u64,
+    pub failed_censuses: u32,
+    stacks: StackTable,
+    deadline: Option<Seconds>,
+    filesystem: Option<Filesystem>,
+    walkers: HashMap<Pid, HeapWalker>,
+    checks: Pacer,
+    censuses: Pacer,
+    /// The process whose share of the CPU is followed, with its last scheduler times.
+    scheduling: (Pid, Option<(Seconds, Seconds)>),
+    cpu_share: Option<f64>,
+}
+
+impl Investigation {
+    pub fn new(probes: &Probes, budget: f64, seconds: Option<Seconds>, filesystem: Option<Filesystem>) -> Self {
+        let now = clock::now();
+        let deadline = seconds.map(|seconds| now + seconds);
+        Self {
+            dossier: Dossier::new(probes.page_seed, now),
+            governor: Governor::new(budget, now, deadline, fastrand::u64(..)),
+            software: Software::default(),
+            untraceable: BTreeMap::new(),
+            losses_before: probes.counters(),
+            unrecorded_stacks: 0,
+            failed_censuses: 0,
+            stacks: StackTable::default(),
+            deadline,
+            filesystem,
+            walkers: HashMap::new(),
+            checks: Pacer::default(),
+            censuses: Pacer::default(),
+            scheduling: (0, None),
+            cpu_share: None,
+        }
+    }
+
+    pub fn is_past_deadline(&self) -> bool {
+        self.deadline.is_some_and(|deadline| clock::now() >= deadline)
+    }
+
+    /// Readings get sparser as the observation gets longer, which bounds what is kept of them.
+    pub fn pace(&self) -> Pace {
+        let interval = ((clock::now() - self.dossier.started) / 1000.0).max(0.1);
+        Pace { budget: self.governor.budget(), interval, is_thorough: true }
+    }
+
+    pub fn observe(&mut self, event: &Event<Activity>, stack: Option<&(Unwound, PythonStack)>) {
+        match event.what {
+            Activity::Page { rank, .. } => self.governor.charge_page_sample(rank),
+            Activity::FileWrite { .. } => self.governor.charge_page_sample(0),
+            // Paid for with their window.
+            Activity::Allocate { .. } | Activity::Free { .. } => {}
+            _ => self.governor.charge_event(stack.is_some()),
+        }
+        self.dossier.pages.thin(self.governor.page_threshold);
+        let id = stack.and_then(|(native, python)| self.stacks.intern(native, python));
+        self.unrecorded_stacks += u64::from(stack.is_some() && id.is_none());
+        self.dossier.observe(event, id);
+    }
+
+    pub fn note_measured(&mut self, measured: Measured) {
+        self.governor.charge_blocking(measured.stall);
+        measured.segments.into_iter().for_each(|segments| self.dossier.segments.note_reading(&segments, clock::now()));
+    }
+
+    pub fn window_closed(&mut self, outcome: &WindowOutcome) {
+        self.governor.window_closed(outcome);
+        self.dossier.blocks.windows.push(outcome.clone());
+    }
+
+    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<u64> {
+        self.walkers.remove(&pid);
+        self.software.unread_interpreters.remove(&pid);
+        self.dossier.end_address_space(pid, time)
+    }
+
+    pub fn wants_census(&self, now: Seconds) -> bool {
+        self.censuses.is_due(now)
+    }
+
+    pub fn attend(
+        &mut self,
+        root: Pid,
+        accounting: &Accounting,
+        processes: &ProcessTable,
+        probes: &mut Probes,
+        may_stall: bool,
+        is_last: bool,
+    ) {
+        let (share, interval) = (self.governor.budget() * EACH_CHORE / READ_STALL, self.pace().interval);
+        let started = clock::now();
+        if is_last || self.checks.is_due(started) {
+            self.follow_cpu_share(root, processes);
+            self.note_software(accounting, processes);
+            self.check(processes, probes);
+            self.governor.charge_blocking((clock::now() - started) * READ_STALL);
+            self.checks.done(started, clock::now(), share, interval * (2.0 + fastrand::f64()));
+        }
+        let started = clock::now();
+        if is_last || (may_stall && self.wants_census(started)) {
+            self.take_censuses(root, processes);
+            self.governor.charge_blocking((clock::now() - started) * READ_STALL);
+            self.censuses.done(started, clock::now(), share / 2.0, interval * (8.0 + 4.0 * fastrand::f64()));
+        }
+        if let Some(cpu_share) = self.cpu_share {
+            self.governor.advance_to(clock::now(), cpu_share);
+        }
+    }
+
+    fn follow_cpu_share(&mut self, root: Pid, processes: &ProcessTable) {
+        let pid = self
+            .dossier
+            .blocks
+            .windows
+            .last()
+            .map(|window| window.pid)
+            .filter(|pid| processes.get(*pid).is_some())
+            .unwrap_or(root);
+        let times = processes.get(pid).and_then(|tracked| tracked.process.scheduling().ok());
+        match (std::mem::replace(&mut self.scheduling, (pid, times)), times) {
+            ((last_pid, Some((ran, waited))), Some((running, waiting))) if last_pid == pid => {
+                let (ran, waited) = (running - ran, waiting - waited);
+                // The millisecond makes a job that slept throughout count as unhindered.
+                let share = ((ran + 0.001) / (ran + waited + 0.001)).clamp(0.1, 1.0);
+                self.cpu_share = Some(self.cpu_share.map_or(share, |earlier| (earlier + share) / 2.0));
+            }
+            (_, None) => self.cpu_share = self.cpu_share.or(Some(1.0)),
+            _ => {}
+        }
+    }
+
+    fn note_software(&mut self, accounting: &Accounting, processes: &ProcessTable) {
+        let (sharers, software) = (accounting.sharers(), &mut self.software);
+        software.unread_interpreters.clear();
+        software.unsampled.clear();
+        for (&pid, member) in &accounting.members {
+            let Some(sampled) = processes.get(pid).and_then(|tracked| tracked.sampled.as_ref()) else { continue };
+            let profile = self.dossier.profiles.entry(pid).or_default();
+            *profile = Profile {
+                peer_group: (member.parent, member.name.clone()),
+                uses_glibc_malloc: sampled.uses_glibc_malloc(),
+                has_shared_pages: profile.has_shared_pages || sharers.binary_search(&pid).is_ok(),
+            };
+            // A program that has only just started has neither its libc nor its interpreter yet.
+            if member.series.points().len() < 5 {
+                continue;
+            }
+            software.unsampled.extend(sampled.published.is_none().then_some(pid));
+            if let (Some(Allocator::Other(name)), ..16) = (&sampled.allocator, software.untraced_allocators.len()) {
+                software.untraced_allocators.insert(pid, name.clone());
+            }
+            match &sampled.runtime {
+                Some(Ok(runtime)) => {
+                    software.interpreter_prefixes.insert(runtime.prefix.clone());
+                    software.unread_interpreters.extend(sampled.interpreter.is_none().then_some(pid));
+                }
+                Some(Err(unsupported)) => drop(software.unsupported_interpreters.insert(unsupported.0.clone())),
+                None => {}
+            }
+        }
+    }
+
+    fn check(&mut self, processes: &ProcessTable, probes: &mut Probes) {
+        let now = clock::now();
+        self.dossier.pages.checks.push(now);
+        for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
+            let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            let blocks = self.dossier.blocks.questions(pid, now).into_iter();
+            let blocks: Vec<_> =
+                blocks.map(|(address, size)| (address, glibc::block_state(memory, address, size))).collect();
+            // A process that is just ending answers nothing, which is not the same as "gone".
+            if self.check_pages(tracked, memory, now).is_none() || tracked.process.counters().is_err() {
+                continue;
+            }
+            for (address, state) in blocks {
+                if !self.dossier.blocks.answer(pid, address, state, now) {
+                    probes.forget_block(pid, address);
+                }
+            }
+        }
+        if self.dossier.pages.is_crowded() {
+            self.governor.sample_fewer_pages();
+            self.dossier.pages.thin(self.governor.page_threshold);
+        }
+    }
+
+    fn check_pages(&mut self, tracked: &Tracked, memory: &Memory, now: Seconds) -> Option<()> {
+        let pid = tracked.process.pid();
+        let questions = self.dossier.pages.questions(pid);
+        let states = memory.page_states(&questions.iter().map(|question| question.address).collect::<Vec<_>>()).ok()?;
+        let mut surveyor = None;
+        let answers = questions.into_iter().zip(states).map(|(question, state)| {
+            let surveyor = (question.needs_place && state != PageState::Absent)
+                .then(|| surveyor.get_or_insert_with(|| Surveyor::new(&tracked.process, memory).ok()).as_mut());
+            (
+                question.address,
+                state,
+                surveyor.flatten().and_then(|found| found.place(question.address, question.mapping_start)),
+            )
+        });
+        self.dossier.note_residency(pid, answers.collect(), now);
+        Some(())
+    }
+
+    /// Of the root from the start, and of other processes once their heaps grow.
+    fn take_censuses(&mut self, root: Pid, processes: &ProcessTable) {
+        let mut gains: Vec<_> =
+            self.dossier.heap_gains().into_iter().filter(|(_, bytes)| *bytes >= MIB as f64).collect();
+        gains.sort_by(|a, b| b.1.total_cmp(&a.1));
+        for pid in [root].into_iter().chain(gains.into_iter().map(|(pid, _)| pid)) {
+            if self.walkers.len() < MAX_HEAPS_WALKED
+                && self.dossier.profiles.get(&pid).is_some_and(|profile| profile.uses_glibc_malloc)
+            {
+                self.walkers.entry(pid).or_default();
+            }
+        }
+        for (&pid, walker) in &mut self.walkers {
+            let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            let Ok(surveyor) = Surveyor::new(&tracked.process, memory) else { continue };
+            let census = walker.census(memory, surveyor.heaps(), &self.dossier.pages.heap_addresses(pid));
+            match census {
+                _ if tracked.process.counters().is_err() => {}
+                Some(census) => {
+                    self.dossier.pages.note_occupants(pid, &census.at);
+                    self.dossier.censuses.entry(pid).or_default().push(clock::now(), census);
+                }
+                None => self.failed_censuses += 1,
+            }
+        }
+    }
+
+    /// Chosen at random by how much its heap has grown; the root while none has.
+    pub fn process_to_trace<'a>(&self, root: Pid, processes: &'a ProcessTable) -> Option<&'a Tracked> {
+        let mut gains = self.dossier.heap_gains();
+        gains.entry(root).or_insert(1.0);
+        let is_traceable = |pid: &Pid| {
+            !self.untraceable.contains_key(pid) && self.dossier.profiles.get(pid).is_some_and(|p| p.uses_glibc_malloc)
+        };
+        let lots = gains
+            .into_iter()
+            .filter(|(pid, _)| is_traceable(pid))
+            .map(|(pid, gain)| (pid, fastrand::f64().ln() / gain));
+        let drawn = lots.filter_map(|(pid, lot)| Some((processes.get(pid)?, lot))).max_by(|a, b| a.1.total_cmp(&b.1));
+        drawn.map(|(tracked, _)| tracked).filter(|_| !self.dossier.blocks.is_crowded())
+    }
+
+    /// Adds the findings, with their names and source lines.
+    pub fn complete(&self, report: &mut Report, trend: Option<&Trend>, accounting: &Accounting) {
+        report.overhead = Some(self.governor.overhead());
+        let Some(trend) = trend.filter(|trend| report.verdict != Verdict::Steady && trend.rate > 0.0) else { return };
+        let mut symbolizer =
+            Symbolizer::new(self.filesystem.clone(), self.software.interpreter_prefixes.iter().cloned().collect());
+        let names = self.stacks.name(self.dossier.stacks_to_name(), &mut symbolizer);
+        drop(symbolizer);
+        conclusion::add_findings(report, trend, accounting, &self.dossier, &names);
+        for finding in &mut report.findings {
+            let line =
+                |site: &crate::report::Site| self.filesystem.as_ref()?.source_line(site.file.as_ref()?, site.line?);
+            finding.source = finding.site.as_ref().and_then(line);
+        }
+    }
+}
+
+fn with_memory(processes: &ProcessTable, pid: Pid) -> Option<(&Tracked, &Memory)> {
+    let tracked = processes.get(pid)?;
+    Some((tracked, tracked.sampled.as_ref()?.memory.as_ref()?))
+}

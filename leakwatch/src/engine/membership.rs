@@ -1,0 +1,209 @@
+//! Keeps the process table, and who belongs to which subject, in step with forks, execs and exits.
+
+use std::collections::HashSet;
+
+use super::processes::Tracked;
+use super::subject::{Subject, SubjectId};
+use super::{Engine, Scope};
+use crate::analysis::jobs::{self, Newcomer, Parent};
+use crate::clock;
+use crate::observation::{Event, Lifecycle, Pid, Seconds};
+use crate::report::Ending;
+use crate::target::discovery;
+
+/// Rescans catch what lost events hid, and processes that were moved into a cgroup.
+const RESCAN_SHARE: f64 = 0.001;
+const MIN_RESCAN_INTERVAL: Seconds = 2.0;
+
+impl Engine {
+    pub(super) fn adopt_named_pids(&mut self) {
+        let Scope::Only { pids, .. } = self.scope.clone() else { return };
+        // From the moment that a process is watched the kernel adds its forks, so this settles.
+        let mut known = HashSet::new();
+        for _ in 0..4 {
+            let mut found = discovery::with_descendants(&pids);
+            found.retain(|pid| known.insert(*pid));
+            if found.is_empty() {
+                break;
+            }
+            self.adopt(found);
+        }
+    }
+
+    pub(super) fn rescan(&mut self) {
+        let started = clock::now();
+        let in_kernel: HashSet<Pid> = self.probes.watched_pids().into_iter().collect();
+        let mut found = match &self.scope {
+            Scope::Host => discovery::all_processes(),
+            Scope::Only { cgroups, .. } => cgroups.iter().flat_map(|folder| discovery::in_cgroup(folder)).collect(),
+        };
+        // Whatever is in the ring is no loss.
+        self.drain();
+        let unheard_of: Vec<_> = self.processes.pids().filter(|pid| !in_kernel.contains(pid)).collect();
+        for pid in unheard_of {
+            if self.processes.get(pid).is_some_and(|tracked| !tracked.process.is_alive()) {
+                self.on_exit(pid, None, clock::now());
+            }
+        }
+        self.processes.missed.retain(|pid, _| in_kernel.contains(pid));
+        found.extend(in_kernel);
+        self.adopt(found);
+        self.rescans.done(started, clock::now(), RESCAN_SHARE, MIN_RESCAN_INTERVAL);
+    }
+
+    /// For processes whose fork was not seen.
+    fn adopt(&mut self, mut pids: Vec<Pid>) {
+        pids.sort_unstable();
+        pids.dedup();
+        pids.retain(|pid| self.processes.get(*pid).is_none() && *pid != std::process::id());
+        let mut newcomers: Vec<_> = pids.into_iter().filter_map(|pid| Tracked::open(pid, None)).collect();
+        newcomers.sort_by_key(|tracked| tracked.stat.start_ticks);
+        for mut tracked in newcomers {
+            let pid = tracked.process.pid();
+            if self.probes.watch(pid) && tracked.process.is_alive() {
+                tracked.parent = Some(tracked.stat.parent).filter(|parent| self.processes.get(*parent).is_some());
+                // It may hold segments that it has not touched.
+                tracked.uses_shared_memory =
+                    tracked.process.regions().is_ok_and(|all| all.iter().any(|r| r.shared && r.writable));
+                self.admit(tracked);
+            } else {
+                self.probes.unwatch(pid);
+            }
+        }
+    }
+
+    fn admit(&mut self, mut tracked: Tracked) {
+        let pid = tracked.process.pid();
+        if let Some(parent) = tracked.parent.and_then(|parent| self.processes.get(parent)) {
+            tracked.subjects = parent.subjects.iter().copied().filter(|id| Some(*id) != parent.job).collect();
+            tracked.uses_shared_memory |= parent.uses_shared_memory;
+            tracked.sampled =
+                parent.sampled.as_ref().filter(|_| tracked.stat.is_fork).map(|sampled| Box::new(sampled.fork()));
+        }
+        self.processes.insert(tracked);
+        self.assign_job(pid);
+        self.enter_subjects(pid);
+    }
+
+    fn enter_subjects(&mut self, pid: Pid) {
+        for id in self.processes.get(pid).map(|tracked| tracked.subjects.clone()).unwrap_or_default() {
+            if let Some(subject) = self.subjects.get_mut(&id) {
+                subject.meter.join(pid, &mut self.processes, &self.probes);
+            }
+        }
+        self.sync_sampling(pid);
+    }
+
+    fn assign_job(&mut self, pid: Pid) {
+        let Some((tracked, parent)) = self.processes.get_with_parent(pid) else { return };
+        let is_launcher = jobs::is_launcher(&tracked.program, &tracked.stat.name);
+        let parent =
+            parent.map(|p| Parent { job_id: &p.job_id, starts_jobs: p.starts_jobs, enclosure: p.enclosure.as_ref() });
+        let parents_job = parent.as_ref().map(|parent| parent.job_id);
+        let (program, start_ticks, enclosure) =
+            (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());
+        let job_id = jobs::job_id(&Newcomer { pid, program, is_launcher, start_ticks, enclosure, parent });
+        tracked.starts_jobs = is_launcher && parents_job != Some(&job_id);
+        if job_id == tracked.job_id {
+            return;
+        }
+        tracked.job_id = job_id;
+        let Some(jobs) = &mut self.jobs else { return };
+        if let Some(old) = tracked.job.take() {
+            tracked.subjects.retain(|id| *id != old);
+            self.subjects.entry(old).and_modify(|subject| subject.remove_member(pid, None, clock::now()));
+        }
+        let id = *jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
+            self.last_subject.0 += 1;
+            self.subjects.insert(self.last_subject, Subject::job(tracked));
+            self.last_subject
+        });
+        tracked.job = Some(id);
+        tracked.subjects.push(id);
+    }
+
+    pub(super) fn add_tree_subject(&mut self, root: Pid) -> SubjectId {
+        self.last_subject.0 += 1;
+        let id = self.last_subject;
+        let Some(mut subject) = self.processes.get(root).map(Subject::tree) else { return id };
+        for pid in self.processes.tree(root) {
+            self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.subjects.push(id));
+            subject.meter.join(pid, &mut self.processes, &self.probes);
+        }
+        self.subjects.insert(id, subject);
+        id
+    }
+
+    pub(super) fn apply(&mut self, event: Event<Lifecycle>) {
+        let Event { time, pid, .. } = event;
+        match event.what {
+            Lifecycle::Fork { child } => self.on_fork(pid, child),
+            Lifecycle::Exec => self.on_exec(pid, time),
+            Lifecycle::Exit { wait_status } => self.on_exit(pid, Some(wait_status), time),
+            Lifecycle::OomKill => self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.oom_killed = true),
+            Lifecycle::SharedMemory { file } => {
+                self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.uses_shared_memory = true);
+                for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.subjects) {
+                    self.subjects.entry(*id).and_modify(|subject| subject.meter.note_shared_file(file));
+                }
+            }
+        }
+    }
+
+    fn on_fork(&mut self, parent: Pid, child: Pid) {
+        let Some(parent) = self.processes.nearest(parent).map(|tracked| tracked.process.pid()) else { return };
+        if self.processes.get(child).is_some_and(|known| known.process.is_alive()) {
+            return;
+        }
+        self.on_exit(child, None, clock::now());
+        // The kernel's own table says whether the pid is still that of the child.
+        match self.probes.watched(child).and_then(|_| Tracked::open(child, Some(parent))) {
+            Some(tracked) => self.admit(tracked),
+            None => drop(self.processes.missed.insert(child, parent)),
+        }
+    }
+
+    fn on_exec(&mut self, pid: Pid, time: Seconds) {
+        self.end_address_space(pid, time);
+        let has_parent = self.processes.get_with_parent(pid).is_some_and(|(_, parent)| parent.is_some());
+        let Some(tracked) = self.processes.get_mut(pid) else { return };
+        let Ok(stat) = tracked.process.stat() else { return };
+        (tracked.stat, tracked.sampled) = (stat, None);
+        tracked.identify();
+        // An orphan stays in the job that made it.
+        if has_parent || tracked.parent.is_none() {
+            self.assign_job(pid);
+        }
+        self.enter_subjects(pid);
+    }
+
+    fn end_address_space(&mut self, pid: Pid, time: Seconds) {
+        for id in self.processes.get(pid).iter().flat_map(|tracked| &tracked.subjects) {
+            let investigation = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut());
+            for address in investigation.map(|found| found.end_address_space(pid, time)).unwrap_or_default() {
+                self.probes.forget_block(pid, address);
+            }
+        }
+    }
+
+    fn on_exit(&mut self, pid: Pid, wait_status: Option<i32>, time: Seconds) {
+        use std::os::unix::process::ExitStatusExt;
+        self.end_address_space(pid, time);
+        let status = wait_status.map(std::process::ExitStatus::from_raw);
+        let ending = Ending {
+            unix_seconds: time + clock::unix_offset(),
+            exit_code: status.and_then(|status| status.code()),
+            signal: status.and_then(|status| status.signal()),
+            oom_killed: self.processes.get(pid).is_some_and(|tracked| tracked.oom_killed),
+        };
+        for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.subjects) {
+            self.subjects.entry(*id).and_modify(|subject| subject.remove_member(pid, Some(ending), time));
+        }
+        // We may have written the entry just after the kernel removed it.
+        if self.processes.remove(pid).is_some_and(|tracked| tracked.sampled.is_some())
+            && self.probes.watched(pid).is_none()
+        {
+            self.probes.set_sampling(pid, None);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The table of watched processes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::sampled::Sampled;
+use super::subject::SubjectId;
+use crate::analysis::jobs::{self, Enclosure};
+use crate::clock;
+use crate::observation::{Counters, Pid, Seconds};
+use crate::probes::Probes;
+use crate::stacks::Binaries;
+use crate::target::{Process, Stat};
+
+const MIN_READING_INTERVAL: Seconds = 1.0;
+/// A process whose counters stand still is read less and less often, down to this.
+const MAX_READING_INTERVAL: Seconds = 8.0;
+
+pub struct Tracked {
+    pub process: Arc<Process>,
+    pub stat: Stat,
+    /// The nearest watched ancestor when it was first seen, so an orphan keeps its place.
+    pub parent: Option<Pid>,
+    pub program: String,
+    pub enclosure: Option<Enclosure>,
+    pub job_id: String,
+    pub starts_jobs: bool,
+    pub job: Option<SubjectId>,
+    /// Its job, and every inspection that covers it.
+    pub subjects: Vec<SubjectId>,
+    pub counters: Counters,
+    pub calls: [u64; 4],
+    pub uses_shared_memory: bool,
+    pub oom_killed: bool,
+    pub sampled: Option<Box<Sampled>>,
+    read_at: Seconds,
+    interval: Seconds,
+}
+
+impl Tracked {
+    pub fn open(pid: Pid, parent: Option<Pid>) -> Option<Self> {
+        let (process, stat) = Process::open(pid).ok()?;
+        let mut tracked = Self {
+            process: Arc::new(process),
+            stat,
+            parent,
+            program: String::new(),
+            enclosure: None,
+            job_id: String::new(),
+            starts_jobs: false,
+            job: None,
+            subjects: Vec::new(),
+            counters: Counters::default(),
+            calls: [0; 4],
+            uses_shared_memory: false,
+            oom_killed: false,
+            sampled: None,
+            read_at: 0.0,
+            interval: MIN_READING_INTERVAL,
+        };
+        tracked.identify();
+        Some(tracked)
+    }
+
+    /// Reads what an exec changes.
+    pub fn identify(&mut self) {
+        self.program = self.process.program().unwrap_or_else(|_| self.stat.name.clone());
+        self.enclosure = jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
+    }
+
+    pub fn is_reading_due(&self, now: Seconds) -> bool {
+        now - self.read_at >= self.interval * 0.9
+    }
+
+    /// `None` once the process has given up its memory.
+    pub fn read(&mut self, probes: &Probes) -> Option<Counters> {
+        self.read_at = clock::now();
+        let (counters, kernel) = (self.process.counters().ok()?, probes.watched(self.process.pid())?);
+        let counters = Counters { copied: kernel.copied_bytes, ..counters };
+        self.interval = if counters == self.counters {
+            (self.interval * 2.0).min(MAX_READING_INTERVAL)
+        } else {
+            MIN_READING_INTERVAL
+        };
+        self.uses_shared_memory |= counters.shared > 0;
+        (self.counters, self.calls) = (counters, kernel.calls);
+        Some(counters)
+    }
+}
+
+#[derive(Default)]
+pub struct ProcessTable {
+    tracked: HashMap<Pid, Tracked>,
+    /// Processes that ended before they could be opened, with their nearest watched ancestors.
+    pub missed: HashMap<Pid, Pid>,
+}
+
+impl ProcessTable {
+    pub fn get(&self, pid: Pid) -> Option<&Tracked> {
+        self.tracked.get(&pid)
+    }
+
+    pub fn get_mut(&mut self, pid: Pid) -> Option<&mut Tracked> {
+        self.tracked.get_mut(&pid)
+    }
+
+    pub fn get_with_parent(&mut self, pid: Pid) -> Option<(&mut Tracked, Option<&mut Tracked>)> {
+        let parent = self.get(pid)?.parent.filter(|parent| *parent != pid).unwrap_or(0);
+        let [tracked, parent] = self.tracked.get_disjoint_mut([&pid, &parent]);
+        Some((tracked?, parent))
+    }
+
+    /// The process itself, or whoever stands in for one that was missed.
+    pub fn nearest(&self, pid: Pid) -> Option<&Tracked> {
+        self.get(pid).or_else(|| self.get(*self.missed.get(&pid)?))
+    }
+
+    pub fn insert(&mut self, tracked: Tracked) {
+        self.tracked.insert(tracked.process.pid(), tracked);
+    }
+
+    pub fn remove(&mut self, pid: Pid) -> Option<Tracked> {
+        self.missed.remove(&pid);
+        self.tracked.remove(&pid)
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        self.tracked.keys().copied()
+    }
+
+    /// `root` first, and parents before their children.
+    pub fn tree(&self, root: Pid) -> Vec<Pid> {
+        let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+        for (pid, tracked) in &self.tracked {
+            // A parent's pid may have passed to a younger process.
+            let parent = tracked
+                .parent
+                .filter(|parent| self.get(*parent).is_some_and(|p| p.stat.start_ticks <= tracked.stat.start_ticks));
+            children.entry(parent.unwrap_or(0)).or_default().push(*pid);
+        }
+        let (mut found, mut next) = (vec![root], 0);
+        while let Some(parent) = found.get(next) {
+            let below = children.remove(parent).unwrap_or_default();
+            found.extend(below);
+            next += 1;
+        }
+        found
+    }
+
+    pub fn leave_subject(&mut self, pid: Pid, subject: SubjectId) {
+        if let Some(tracked) = self.get_mut(pid) {
+            tracked.subjects.retain(|id| *id != subject);
+            tracked.job = tracked.job.filter(|id| *id != subject);
+        }
+    }
+
+    /// Gets ready to name the process's stacks, and keeps that current.
+    pub fn prepare_sampling(&mut self, pid: Pid, binaries: &mut Binaries) {
+        let Some(tracked) = self.get_mut(pid) else { return };
+        tracked.sampled.get_or_insert_default().refresh(&tracked.process, binaries);
+    }
+}

@@ -1,0 +1,71 @@
+//! What it takes to name a sampled process's stacks and to trace its allocator.
+
+use std::sync::{Arc, OnceLock};
+
+use leakwatch_common::Sampling;
+
+use crate::clock;
+use crate::observation::Seconds;
+use crate::probes::AllocatorProbes;
+use crate::python::{Interpreter, Runtime, Unsupported};
+use crate::stacks::{AddressSpace, Allocator, Binaries};
+use crate::target::{Memory, Process};
+
+const MIN_REFRESH_INTERVAL: Seconds = 0.04;
+
+#[derive(Default)]
+pub struct Sampled {
+    pub space: AddressSpace,
+    pub memory: Option<Memory>,
+    pub runtime: Option<Result<Runtime, Unsupported>>,
+    pub interpreter: Option<Interpreter>,
+    pub allocator: Option<Allocator>,
+    /// Shared with forks, since finding the points means disassembling libc.
+    probes: Arc<OnceLock<Option<Arc<AllocatorProbes>>>>,
+    /// What the kernel was last told.
+    pub published: Option<Sampling>,
+    knows_code: bool,
+    refreshed: Seconds,
+}
+
+impl Sampled {
+    pub fn fork(&self) -> Self {
+        Self {
+            space: self.space.clone(),
+            runtime: self.runtime.clone(),
+            interpreter: self.interpreter.clone(),
+            allocator: self.allocator.clone(),
+            probes: self.probes.clone(),
+            knows_code: self.knows_code,
+            ..Self::default()
+        }
+    }
+
+    pub fn note_new_code(&mut self) {
+        self.knows_code = false;
+    }
+
+    pub fn refresh(&mut self, process: &Process, binaries: &mut Binaries) {
+        if self.memory.is_none() {
+            self.memory = process.memory().ok();
+        }
+        if !self.knows_code && clock::now() - self.refreshed >= MIN_REFRESH_INTERVAL {
+            self.space.refresh(process, binaries);
+            self.allocator = Some(self.space.allocator());
+            self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
+            (self.knows_code, self.refreshed) = (true, clock::now());
+        }
+        if let (None, Some(Ok(runtime)), Some(memory)) = (&self.interpreter, &self.runtime, &self.memory) {
+            self.interpreter = Interpreter::attach(runtime, memory, process.working_directory().ok());
+        }
+    }
+
+    pub fn uses_glibc_malloc(&self) -> bool {
+        matches!(self.allocator, Some(Allocator::Glibc(_)))
+    }
+
+    pub fn allocator_probes(&self) -> Option<Arc<AllocatorProbes>> {
+        let Some(Allocator::Glibc(library)) = &self.allocator else { return None };
+        self.probes.get_or_init(|| AllocatorProbes::locate(library.clone()).map(Arc::new)).clone()
+    }
+}

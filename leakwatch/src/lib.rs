@@ -1,0 +1,21 @@
+//! The inside of the `leakwatch` program. Nothing here is a public interface.
+#![doc(hidden)]
+
+mod analysis;
+mod api;
+mod arch;
+pub mod cli;
+mod clock;
+mod daemon;
+mod doctor;
+mod engine;
+mod gpu;
+mod metrics;
+mod observation;
+mod probes;
+mod python;
+mod render;
+mod report;
+mod stacks;
+mod target;
+mod units;

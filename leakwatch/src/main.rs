@@ -1,0 +1,5 @@
+//! Finds why a running job's memory grows.
+
+fn main() -> std::process::ExitCode {
+    leakwatch::cli::main()
+}

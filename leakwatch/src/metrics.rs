@@ -1,0 +1,132 @@
+//! The Prometheus view of a snapshot. It is built anew for each scrape, so what ended has no series.
+
+use leakwatch_common::SYSCALL_NAMES;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::{Encoder, TextEncoder};
+
+use crate::engine::{JobView, Snapshot};
+use crate::gpu::Gpu;
+
+#[derive(Default)]
+struct Families(Vec<MetricFamily>);
+
+type Labels = Vec<(&'static str, String)>;
+
+impl Families {
+    /// Names that end in `_total` are counters.
+    fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
+        let is_counter = name.ends_with("_total");
+        let metric = |(labels, value): (Labels, f64)| {
+            let mut metric = Metric::default();
+            let pair = |(name, value): (&str, String)| {
+                let mut pair = LabelPair::default();
+                pair.set_name(name.to_owned());
+                pair.set_value(value);
+                pair
+            };
+            metric.set_label(labels.into_iter().map(pair).collect());
+            let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
+            counter.set_value(value);
+            gauge.set_value(value);
+            if is_counter {
+                metric.set_counter(counter)
+            } else {
+                metric.set_gauge(gauge)
+            }
+            metric
+        };
+        let mut family = MetricFamily::default();
+        family.set_name(format!("leakwatch_{name}"));
+        family.set_help(help.to_owned());
+        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+        family.set_metric(series.into_iter().map(metric).collect());
+        if !family.get_metric().is_empty() {
+            self.0.push(family);
+        }
+    }
+
+    /// A job for which `value` is unknown has no series.
+    fn add_for_jobs(&mut self, name: &str, help: &str, jobs: &[JobView], value: impl Fn(&JobView) -> Option<f64>) {
+        self.add(name, help, jobs.iter().filter_map(|job| Some((vec![("job_id", job.job_id.clone())], value(job)?))));
+    }
+}
+
+fn process_labels(job: &JobView, pid: u32, name: &str, extra: (&'static str, String)) -> Labels {
+    vec![("pid", pid.to_string()), ("name", name.to_owned()), ("job_id", job.job_id.clone()), extra]
+}
+
+pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>) -> prometheus::Result<Vec<u8>> {
+    let mut families = Families::default();
+    add_jobs(&mut families, &snapshot.jobs);
+    add_processes(&mut families, &snapshot.jobs);
+    add_gpus(&mut families, &snapshot.jobs, gpus);
+    let probes = snapshot
+        .probes
+        .iter()
+        .map(|(family, status)| (vec![("probe", family.name().to_owned())], f64::from(status.is_ok())));
+    families.add("probe_up", "Whether a family of probes is working.", probes);
+    families.add(
+        "events_lost_total",
+        "Events, stacks and processes that did not fit a kernel buffer.",
+        [(vec![], snapshot.events_lost as f64)],
+    );
+    families.add(
+        "build_info",
+        "The daemon's version.",
+        [(vec![("version", env!("CARGO_PKG_VERSION").to_owned())], 1.0)],
+    );
+    let mut text = Vec::new();
+    TextEncoder::new().encode(&families.0, &mut text)?;
+    Ok(text)
+}
+
+fn add_jobs(families: &mut Families, jobs: &[JobView]) {
+    let help = "Anonymous, shared and swapped memory of a job, with shared pages counted once.";
+    families.add_for_jobs("job_memory_bytes", help, jobs, |job| job.memory_bytes.map(|bytes| bytes as f64));
+    let help = "Processes of a job that have no series because of the cap.";
+    families.add_for_jobs("job_processes_omitted", help, jobs, |job| {
+        (job.processes_left_out > 0).then_some(job.processes_left_out as f64)
+    });
+}
+
+fn add_processes(families: &mut Families, jobs: &[JobView]) {
+    let processes = || jobs.iter().flat_map(|job| job.processes.iter().map(move |process| (job, process)));
+    let memory = processes().flat_map(|(job, process)| {
+        let counters = process.counters;
+        [
+            ("anonymous", counters.anonymous),
+            ("shared", counters.shared),
+            ("swap", counters.swap),
+            ("file", counters.file),
+        ]
+        .map(|(kind, bytes)| (process_labels(job, process.pid, &process.name, ("type", kind.to_owned())), bytes as f64))
+    });
+    families.add("process_memory_bytes", "Resident or swapped memory of a process, by type.", memory);
+    let calls = processes().flat_map(|(job, process)| {
+        let counts = SYSCALL_NAMES.into_iter().zip(process.calls);
+        counts.map(|(call, count)| {
+            (process_labels(job, process.pid, &process.name, ("syscall", call.to_owned())), count as f64)
+        })
+    });
+    families.add("process_syscalls_total", "Memory system calls of a process since it was first watched.", calls);
+}
+
+fn add_gpus(families: &mut Families, jobs: &[JobView], gpus: Option<&[Gpu]>) {
+    families.add("gpu_up", "Whether NVML answers.", [(vec![], f64::from(gpus.is_some()))]);
+    let gpus = gpus.unwrap_or_default();
+    let memory = |pick: fn((u64, u64)) -> u64| {
+        gpus.iter().filter_map(move |gpu| {
+            Some((vec![("gpu", gpu.index.to_string()), ("uuid", gpu.uuid.clone())], pick(gpu.memory_bytes?) as f64))
+        })
+    };
+    families.add("gpu_memory_used_bytes", "Memory in use on a GPU.", memory(|(used, _)| used));
+    families.add("gpu_memory_capacity_bytes", "Memory that a GPU has.", memory(|(_, total)| total));
+    let processes = jobs.iter().flat_map(|job| job.processes.iter().map(move |process| (job, process)));
+    let by_process = processes.flat_map(|(job, process)| {
+        gpus.iter().filter_map(move |gpu| {
+            let bytes = *gpu.processes.get(&process.pid)?;
+            Some((process_labels(job, process.pid, &process.name, ("gpu", gpu.index.to_string())), bytes as f64))
+        })
+    });
+    families.add("process_gpu_memory_bytes", "Memory that a process holds on a GPU.", by_process);
+}

@@ -1,0 +1,205 @@
+//! Plain facts about watched processes: what the observing stages hand to `analysis`.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+pub use leakwatch_common::arch::PAGE_SIZE;
+
+pub type Pid = u32;
+/// A thread's id as the host numbers it.
+pub type ThreadId = u32;
+/// A duration, or a time on CLOCK_MONOTONIC.
+pub type Seconds = f64;
+
+pub const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct StackId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Event<What> {
+    pub time: Seconds,
+    pub pid: Pid,
+    pub thread: ThreadId,
+    pub what: What,
+}
+
+/// Reported for every process in scope.
+#[derive(Clone, Debug)]
+pub enum Lifecycle {
+    Fork {
+        child: Pid,
+    },
+    Exec,
+    Exit {
+        wait_status: i32,
+    },
+    OomKill,
+    /// Shared memory was mapped or written; `file` is unknown for an anonymous mapping.
+    SharedMemory {
+        file: Option<FileId>,
+    },
+}
+
+/// Reported for sampled processes.
+#[derive(Clone, Debug)]
+pub enum Activity {
+    Map { range: Range<u64>, purpose: MapPurpose },
+    Unmap { range: Range<u64> },
+    Remap { from: Range<u64>, to: Range<u64> },
+    Page { range: Range<u64>, rank: u32, copied: bool },
+    FileWrite { file: FileId },
+    ThreadStart { thread: ThreadId },
+    ThreadEnd,
+    ProcessStart { child: Pid },
+    Allocate { address: u64, size: u64, weight: u64 },
+    Free { address: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MapPurpose {
+    Memory,
+    /// Inaccessible for now: an allocator will hand it out piece by piece.
+    Reservation,
+    ThreadStack,
+    Shared(Option<FileId>),
+    Code,
+    File,
+}
+
+/// The kernel's own counters for one process, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub anonymous: u64,
+    pub shared: u64,
+    pub file: u64,
+    pub swap: u64,
+    pub address_space: u64,
+    /// Copied on write while sampled, in all.
+    pub copied: u64,
+}
+
+/// What a walk of one process's page tables finds of its anonymous and swapped memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rollup {
+    /// With each shared page divided among those who map it.
+    pub proportional: u64,
+    pub private: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageState {
+    Absent,
+    /// Anonymous and this process's alone, or swapped out.
+    Own,
+    /// Anonymous and shared with a fork, or the zero page.
+    Inherited,
+    FileOrShared,
+}
+
+/// What a page is part of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// One of glibc's heaps, where blocks of many owners lie side by side.
+    Heap,
+    /// A malloc block with a mapping to itself.
+    LargeBlock {
+        bytes: u64,
+    },
+    PythonObjects {
+        bytes: u64,
+    },
+    Anonymous,
+    Stack,
+    Segment(FileId),
+}
+
+/// Block sizes, exact up to 1 KiB and in 16 steps for each doubling above.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SizeClass(pub u64);
+
+impl SizeClass {
+    pub fn of(bytes: u64) -> Self {
+        let dropped_bits = if bytes > 1024 { bytes.ilog2() - 4 } else { 0 };
+        Self(bytes >> dropped_bits << dropped_bits)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Occupant {
+    Free,
+    Block(SizeClass),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub resident_bytes: u64,
+    pub chunks: u64,
+}
+
+/// One walk over a process's glibc heaps.
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    pub occupants: BTreeMap<Occupant, Tally>,
+    /// What lies at each of the addresses that were asked about.
+    pub at: BTreeMap<u64, Occupant>,
+}
+
+/// What the chunk headers around a traced block say now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockState {
+    InUse {
+        chunk_bytes: u64,
+        free_neighbour_bytes: u64,
+    },
+    /// Its own mapping accounts for it.
+    Mapped,
+    Gone,
+}
+
+/// A piece of shared memory that a job holds or has left behind.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub file: FileId,
+    pub bytes: u64,
+    pub holders: Vec<Pid>,
+    pub descriptors: u32,
+    /// Where it can still be opened.
+    pub path: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LimitKind {
+    Cgroup,
+    Host,
+    AddressSpace,
+    Commit,
+    SharedMemory,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ceiling {
+    pub kind: LimitKind,
+    pub bytes: u64,
+    pub headroom: u64,
+}
+
+/// What happened in one malloc window.
+#[derive(Clone, Debug)]
+pub struct WindowOutcome {
+    pub pid: Pid,
+    pub opened: Seconds,
+    pub recorded_until: Seconds,
+    pub closed: Seconds,
+    /// Time that the traps took from the job: while recording, and in all.
+    pub recording_stall: Seconds,
+    pub stall: Seconds,
+    pub allocations: [u64; leakwatch_common::SIZE_OCTAVES],
+}

@@ -1,0 +1,150 @@
+//! Where allocator probes go, and the two ways to attach them.
+
+use std::ffi::CString;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::programs::UProbe;
+use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
+use leakwatch_common::cookie;
+
+use super::Programs;
+use super::uprobe_multi::MultiProgram;
+use crate::arch;
+use crate::observation::Pid;
+use crate::stacks::Binary;
+
+const ON_CALL: &str = "on_call";
+const ON_RETURN: &str = "on_return";
+
+/// None of these throws, so a return probe on them cannot break unwinding.
+const FUNCTIONS: [(&str, u64); 7] = [
+    ("malloc", cookie::MALLOC),
+    ("calloc", cookie::CALLOC),
+    ("realloc", cookie::REALLOC),
+    ("posix_memalign", cookie::POSIX_MEMALIGN),
+    ("aligned_alloc", cookie::MEMALIGN),
+    ("memalign", cookie::MEMALIGN),
+    ("free", cookie::FREE),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Point {
+    pub file_offset: u64,
+    pub cookie: u64,
+}
+
+impl Point {
+    pub fn allocates(&self) -> bool {
+        self.cookie & !cookie::STEPPED != cookie::FREE
+    }
+
+    pub fn frees(&self) -> bool {
+        matches!(self.cookie & !cookie::STEPPED, cookie::FREE | cookie::REALLOC)
+    }
+}
+
+/// The probe points of one file.
+pub struct AllocatorProbes {
+    pub(super) library: Arc<Binary>,
+    pub(super) points: Vec<Point>,
+}
+
+impl AllocatorProbes {
+    pub fn locate(library: Arc<Binary>) -> Option<Self> {
+        let entries = FUNCTIONS.iter().map(|(name, _)| library.exported(name)).collect::<Option<Vec<_>>>()?;
+        let (text_address, text) = library.text()?;
+        let placements = arch::probe_placements(text, text_address, &entries);
+        let point = |(placement, (_, function)): (arch::Placement, (&str, u64))| {
+            let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
+            Some(Point { file_offset: library.file_offset(placement.address)?, cookie })
+        };
+        let mut points = placements.into_iter().zip(FUNCTIONS).map(point).collect::<Option<Vec<_>>>()?;
+        // aligned_alloc is often another name for memalign.
+        points.sort();
+        points.dedup();
+        Some(Self { library, points })
+    }
+}
+
+/// Its probes are removed when it is dropped.
+pub(super) struct Link {
+    _owner: Box<dyn Send>,
+}
+
+pub enum Method {
+    Multi {
+        on_call: MultiProgram,
+        on_return: MultiProgram,
+    },
+    /// One perf event for each probe. They close slowly, and their traps stay until they have.
+    PerfEvents,
+}
+
+impl Method {
+    pub(super) fn best(ebpf: &mut Ebpf) -> Result<Self> {
+        if !super::is_disabled("uprobe-multi") {
+            match MultiProgram::load(ebpf, [ON_CALL, ON_RETURN]) {
+                Ok([on_call, on_return]) => return Ok(Self::Multi { on_call, on_return }),
+                Err(error) => log::debug!("falling back on perf events: {error:#}"),
+            }
+        }
+        for name in [ON_CALL, ON_RETURN] {
+            uprobe(ebpf, name)?.load()?;
+        }
+        Ok(Self::PerfEvents)
+    }
+
+    pub(super) fn describe(&self) -> &'static str {
+        match self {
+            Self::Multi { .. } => "uprobe_multi links",
+            Self::PerfEvents => "perf events, which close slowly: windows will be fewer",
+        }
+    }
+
+    pub(super) fn closes_at_once(&self) -> bool {
+        matches!(self, Self::Multi { .. })
+    }
+
+    pub(super) fn attach(
+        &self,
+        programs: &Programs,
+        library: &Binary,
+        points: &[Point],
+        pid: Pid,
+        returns: bool,
+    ) -> Result<Vec<Link>> {
+        // By descriptor: the file may be deleted, or lie in another mount namespace.
+        let path = format!("/proc/self/fd/{}", library.file().as_raw_fd());
+        if let Self::Multi { on_call, on_return } = self {
+            let (offsets, cookies): (Vec<_>, Vec<_>) =
+                points.iter().map(|point| (point.file_offset, point.cookie)).unzip();
+            let program = if returns { on_return } else { on_call };
+            return Ok(vec![Link {
+                _owner: Box::new(program.attach(&CString::new(path)?, &offsets, &cookies, pid, returns)?),
+            }]);
+        }
+        let mut ebpf = programs.lock();
+        let program = uprobe(&mut ebpf, if returns { ON_RETURN } else { ON_CALL })?;
+        let attach_one = |point: &Point| -> Result<Link> {
+            let at = UProbeAttachPoint { location: point.file_offset.into(), cookie: Some(point.cookie) };
+            let link = program.attach(at, &path, UProbeScope::OneProcess(pid.try_into()?))?;
+            Ok(Link { _owner: Box::new(program.take_link(link)?) })
+        };
+        points.iter().map(attach_one).collect()
+    }
+}
+
+fn uprobe<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
+    Ok(ebpf.program_mut(name).context("no such program")?.try_into()?)
+}
+
+/// Closing a link waits for the kernel after its traps are gone, so each gets a thread.
+pub(super) fn close_in<'scope>(scope: &'scope std::thread::Scope<'scope, '_>, links: Vec<Link>) {
+    for link in links {
+        // If no thread can be had, the closure and its link are dropped here instead.
+        let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(link));
+    }
+}

@@ -1,0 +1,78 @@
+//! Turns ring-buffer records into observations.
+
+use leakwatch_common::{Event as Record, PAGE_COPIED, StackCapture, kind};
+
+use crate::observation::{Activity, Event, FileId, Lifecycle, MapPurpose, PAGE_SIZE};
+
+fn head(bytes: &[u8]) -> Option<(Record, &[u8])> {
+    let (head, rest) = bytes.split_at_checked(size_of::<Record>())?;
+    Some((bytemuck::pod_read_unaligned(head), rest))
+}
+
+fn event<What>(record: &Record, what: What) -> Event<What> {
+    Event { time: record.nanoseconds as f64 / 1e9, pid: record.pid, thread: record.thread, what }
+}
+
+fn file(record: &Record) -> Option<FileId> {
+    // Inside the kernel a device number has 20 bits of minor.
+    let device = rustix::fs::makedev(record.device >> 20, record.device & 0xf_ffff);
+    (record.inode != 0).then_some(FileId { device, inode: record.inode })
+}
+
+pub fn lifecycle(bytes: &[u8]) -> Option<Event<Lifecycle>> {
+    let (record, _) = head(bytes)?;
+    let what = match record.kind {
+        kind::FORK => Lifecycle::Fork { child: record.child },
+        kind::EXEC => Lifecycle::Exec,
+        kind::EXIT => Lifecycle::Exit { wait_status: record.flags as i32 },
+        kind::OOM_KILL => Lifecycle::OomKill,
+        kind::SHARED_FILE => Lifecycle::SharedMemory { file: file(&record) },
+        _ => return None,
+    };
+    Some(event(&record, what))
+}
+
+pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activity>, bool)> {
+    let (record, captured) = head(bytes)?;
+    let Record { address, size, weight, .. } = record;
+    let range = address..address.saturating_add(size);
+    let what = match record.kind {
+        kind::MAP => Activity::Map { range, purpose: purpose(&record) },
+        kind::UNMAP => Activity::Unmap { range },
+        kind::REMAP => {
+            Activity::Remap { from: record.old_address..record.old_address.saturating_add(record.old_size), to: range }
+        }
+        kind::PAGE => Activity::Page { range, rank: weight as u32, copied: record.flags & PAGE_COPIED != 0 },
+        kind::FILE_PAGE => Activity::FileWrite { file: file(&record)? },
+        kind::THREAD_START => Activity::ThreadStart { thread: record.child },
+        kind::THREAD_END => Activity::ThreadEnd,
+        kind::PROCESS_START => Activity::ProcessStart { child: record.child },
+        kind::ALLOCATE => Activity::Allocate { address, size, weight },
+        kind::FREE => Activity::Free { address },
+        _ => return None,
+    };
+    let has_stack = captured.len() == size_of::<StackCapture>();
+    if has_stack {
+        let header = std::mem::offset_of!(StackCapture, memory);
+        bytemuck::bytes_of_mut(stack)[..header].copy_from_slice(&captured[..header]);
+        let filled = (stack.pages as usize * PAGE_SIZE as usize).min(stack.memory.len());
+        stack.memory[..filled].copy_from_slice(&captured[header..header + filled]);
+    }
+    Some((event(&record, what), has_stack))
+}
+
+fn purpose(record: &Record) -> MapPurpose {
+    let (flags, protection) = (record.flags as i32, record.protection as i32);
+    let anonymous = flags & libc::MAP_ANONYMOUS != 0;
+    if flags & libc::MAP_SHARED != 0 && (anonymous || record.inode != 0) {
+        MapPurpose::Shared(file(record))
+    } else if !anonymous {
+        if protection & libc::PROT_EXEC != 0 { MapPurpose::Code } else { MapPurpose::File }
+    } else if flags & libc::MAP_STACK != 0 {
+        MapPurpose::ThreadStack
+    } else if protection == libc::PROT_NONE {
+        MapPurpose::Reservation
+    } else {
+        MapPurpose::Memory
+    }
+}

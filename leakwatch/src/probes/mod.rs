@@ -1,0 +1,305 @@
+//! Loads the kernel programs and keeps their maps.
+
+mod attach;
+mod calibration;
+mod events;
+mod kernel_layout;
+mod uprobe_multi;
+mod window;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, anyhow};
+use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
+use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::{FExit, RawTracePoint};
+use aya::{Btf, Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, StackCapture, Watched};
+
+pub use self::attach::{AllocatorProbes, Method};
+pub use self::calibration::Calibration;
+pub use self::window::{Tracer, WindowError, WindowRequest};
+use crate::observation::{Activity, Event, Lifecycle, Pid};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/probes/leakwatch.bpf.o"));
+
+/// Kernel features to do without, separated by commas: `uprobe-multi`, `fexit`, `uretprobe-seccomp`.
+const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
+
+fn is_disabled(feature: &str) -> bool {
+    std::env::var(DISABLE_VARIABLE).is_ok_and(|list| list.split(',').any(|entry| entry.trim() == feature))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    #[error("loading kernel probes needs root: run this with sudo (in a container, with --privileged)")]
+    NotRoot,
+    #[error("cannot read the kernel's type information (BTF) in {path}: {cause}. Use a kernel built with CONFIG_DEBUG_INFO_BTF=y, and mount /sys", path = kernel_layout::BTF_PATH)]
+    NoBtf { cause: String },
+    #[error(
+        "this kernel's BTF has no field {0}: leakwatch needs Linux 5.15 or later, and may need an update for a newer one"
+    )]
+    MissingField(String),
+    #[error(
+        "the kernel refused leakwatch's probes: {0:#}. leakwatch needs Linux 5.15 or later with BPF allowed; `leakwatch doctor` says more"
+    )]
+    Refused(anyhow::Error),
+}
+
+/// A family of probes, which works or fails as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    Lifecycle,
+    OomKill,
+    Mappings,
+    Pages,
+    Malloc,
+}
+
+impl Family {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Lifecycle => "lifecycle",
+            Self::OomKill => "oom-kill",
+            Self::Mappings => "mappings",
+            Self::Pages => "pages",
+            Self::Malloc => "malloc",
+        }
+    }
+}
+
+/// How the family is attached, or why it is not.
+pub type Status = Result<String, String>;
+
+/// Lets aya store a record of `leakwatch-common`.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+struct Plain<T>(T);
+// SAFETY: bytemuck's `Pod` promises all that aya's does.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+/// The loaded object, shared with the thread that opens windows.
+#[derive(Clone)]
+struct Programs(Arc<Mutex<Ebpf>>);
+
+impl Programs {
+    fn lock(&self) -> MutexGuard<'_, Ebpf> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone)]
+struct CounterMap(Arc<PerCpuArray<MapData, Plain<Counters>>>);
+
+impl CounterMap {
+    fn total(&self) -> Counters {
+        let mut total: Counters = bytemuck::Zeroable::zeroed();
+        for cpu in self.0.get(&0, 0).iter().flat_map(|values| values.iter()) {
+            let sums: &mut [u64] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut total));
+            sums.iter_mut()
+                .zip(bytemuck::cast_slice(bytemuck::bytes_of(&cpu.0)))
+                .for_each(|(sum, n): (_, &u64)| *sum += n);
+        }
+        total
+    }
+}
+
+/// What exists only while some process is sampled. Mapping the ring alone adds 64 MiB to our RSS.
+struct SamplingSession {
+    ring: RingBuf<MapData>,
+    _links: Vec<RawTracePointLink>,
+}
+
+pub struct Probes {
+    programs: Programs,
+    watched: HashMap<MapData, Pid, Plain<Watched>>,
+    sampled: HashMap<MapData, Pid, Plain<Sampling>>,
+    blocks: HashMap<MapData, Plain<BlockKey>, u8>,
+    counters: CounterMap,
+    lifecycle: RingBuf<MapData>,
+    samples: MapData,
+    session: Option<SamplingSession>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    permanent_links: Vec<RawTracePointLink>,
+    pub statuses: BTreeMap<Family, Status>,
+    pub page_seed: u32,
+}
+
+const PAGE_PROBES: [(&str, &str); 3] =
+    [("on_user_fault", "page_fault_user"), ("on_kernel_fault", "page_fault_kernel"), ("on_page", "mm_page_alloc")];
+const LIFECYCLE_PROBES: [(&str, &str); 3] =
+    [("on_fork", "sched_process_fork"), ("on_exec", "sched_process_exec"), ("on_exit", "sched_process_exit")];
+
+impl Probes {
+    /// Nothing is observed until [`Self::watch`] names a process.
+    pub fn load() -> Result<(Self, Tracer), ProbeError> {
+        if !rustix::process::geteuid().is_root() {
+            return Err(ProbeError::NotRoot);
+        }
+        let layout = kernel_layout::read()?;
+        Self::load_with(layout).map_err(|error| {
+            let denied = |cause: &(dyn std::error::Error + 'static)| {
+                cause.downcast_ref::<io::Error>().is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
+            };
+            if error.chain().any(denied) { ProbeError::NotRoot } else { ProbeError::Refused(error) }
+        })
+    }
+
+    fn load_with(layout: leakwatch_common::KernelLayout) -> anyhow::Result<(Self, Tracer)> {
+        let mut ebpf = EbpfLoader::new().btf(None).override_global("LAYOUT", &Plain(layout), true).load(OBJECT)?;
+        let method = Method::best(&mut ebpf);
+        let malloc_status = method.as_ref().map(|method| method.describe().to_owned()).map_err(summary);
+        let logger = EbpfLogger::init(&mut ebpf).inspect_err(|error| log::debug!("no kernel log: {error}")).ok();
+        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
+        let Map::RingBuf(samples) = take("SAMPLES")? else { return Err(anyhow!("SAMPLES is not a ring buffer")) };
+        let window = take("WINDOW")?.try_into()?;
+        let mut probes = Self {
+            watched: take("WATCHED")?.try_into()?,
+            sampled: take("SAMPLED")?.try_into()?,
+            blocks: take("BLOCKS")?.try_into()?,
+            counters: CounterMap(Arc::new(take("COUNTERS")?.try_into()?)),
+            lifecycle: take("LIFECYCLE")?.try_into()?,
+            programs: Programs(Arc::new(Mutex::new(ebpf))),
+            samples,
+            session: None,
+            logger,
+            permanent_links: Vec::new(),
+            statuses: BTreeMap::from([(Family::Malloc, malloc_status)]),
+            page_seed: layout.page_seed,
+        };
+        probes.attach_permanent()?;
+        let tracer = Tracer::start(method.ok(), probes.programs.clone(), window, probes.counters.clone())?;
+        Ok((probes, tracer))
+    }
+
+    fn attach_permanent(&mut self) -> anyhow::Result<()> {
+        const TRACEPOINTS: &str = "raw tracepoints";
+        self.keep_attached(&LIFECYCLE_PROBES)?;
+        let oom = self.keep_attached(&[("on_oom_kill", "mark_victim")]).map(|()| TRACEPOINTS);
+        let mappings = self.attach_syscall_returns().map(|()| "fexit").or_else(|error| {
+            log::debug!("fexit is not available: {error:#}");
+            self.keep_attached(&[("on_any_syscall", "sys_exit")]).map(|()| "the sys_exit tracepoint")
+        });
+        let pages = self.attach(&PAGE_PROBES).map(|_| TRACEPOINTS);
+        let families = [Family::Lifecycle, Family::OomKill, Family::Mappings, Family::Pages];
+        for (family, result) in families.into_iter().zip([Ok(TRACEPOINTS), oom, mappings, pages]) {
+            self.statuses.insert(family, result.map(str::to_owned).map_err(|error| summary(&error)));
+        }
+        Ok(())
+    }
+
+    fn keep_attached(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<()> {
+        let links = self.attach(probes)?;
+        self.permanent_links.extend(links);
+        Ok(())
+    }
+
+    fn attach(&self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
+        let mut ebpf = self.programs.lock();
+        let mut attach_one = |name: &str, tracepoint: &str| -> anyhow::Result<_> {
+            let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
+            if program.fd().is_err() {
+                program.load()?;
+            }
+            let link = program.attach(tracepoint)?;
+            Ok(program.take_link(link)?)
+        };
+        probes.iter().map(|(name, tracepoint)| attach_one(name, tracepoint).context(tracepoint.to_string())).collect()
+    }
+
+    fn attach_syscall_returns(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!is_disabled("fexit"), "turned off in {DISABLE_VARIABLE}");
+        let (btf, mut ebpf) = (Btf::from_sys_fs()?, self.programs.lock());
+        let mut links = Vec::new();
+        for call in SYSCALL_NAMES {
+            let program: &mut FExit = ebpf.program_mut(&format!("on_{call}")).context("no such program")?.try_into()?;
+            program.load(&format!("{}{call}", crate::arch::SYSCALL_PREFIX), &btf)?;
+            let link = program.attach()?;
+            links.push(program.take_link(link)?);
+        }
+        // Only once all four are in: they then stay until this process ends.
+        std::mem::forget(links);
+        Ok(())
+    }
+
+    pub fn watch(&mut self, pid: Pid) -> bool {
+        self.watched(pid).is_some() || self.watched.insert(pid, Plain(bytemuck::Zeroable::zeroed()), 0).is_ok()
+    }
+
+    pub fn unwatch(&mut self, pid: Pid) {
+        let _ = self.watched.remove(&pid);
+        self.set_sampling(pid, None);
+    }
+
+    pub fn watched(&self, pid: Pid) -> Option<Watched> {
+        self.watched.get(&pid, 0).ok().map(|value| value.0)
+    }
+
+    pub fn watched_pids(&self) -> Vec<Pid> {
+        self.watched.keys().flatten().collect()
+    }
+
+    /// Returns whether the kernel took it.
+    pub fn set_sampling(&mut self, pid: Pid, sampling: Option<Sampling>) -> bool {
+        match sampling {
+            Some(sampling) => self.sampled.insert(pid, Plain(sampling), 0).is_ok(),
+            None => self.sampled.remove(&pid).is_ok(),
+        }
+    }
+
+    pub fn forget_block(&mut self, pid: Pid, address: u64) {
+        let _ = self.blocks.remove(&Plain(BlockKey { pid: pid.into(), address }));
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters.total()
+    }
+
+    pub fn begin_sampling(&mut self) -> anyhow::Result<()> {
+        if self.session.is_none() {
+            let descriptor = self.samples.fd().as_fd().try_clone_to_owned()?;
+            let mut ring = RingBuf::try_from(Map::RingBuf(MapData::from_fd(descriptor)?))?;
+            // Whatever the last session left belongs to nobody.
+            while ring.next().is_some() {}
+            self.session = Some(SamplingSession { ring, _links: self.attach(&PAGE_PROBES).unwrap_or_default() });
+        }
+        Ok(())
+    }
+
+    pub fn end_sampling(&mut self) {
+        if self.session.take().is_some() {
+            let keys: Vec<_> = self.blocks.keys().flatten().collect();
+            keys.iter().for_each(|key| drop(self.blocks.remove(key)));
+        }
+    }
+
+    /// Readable when a backlog has formed.
+    pub fn rings(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.session.iter().map(|session| session.ring.as_fd()).chain([self.lifecycle.as_fd()])
+    }
+
+    pub fn next_lifecycle(&mut self) -> Option<Event<Lifecycle>> {
+        let event = self.lifecycle.next().and_then(|record| events::lifecycle(&record));
+        if let (None, Some(logger)) = (&event, &mut self.logger) {
+            logger.flush();
+        }
+        event
+    }
+
+    /// The stack is copied to `stack`, and the flag says whether there was one.
+    pub fn next_activity(&mut self, stack: &mut StackCapture) -> Option<(Event<Activity>, bool)> {
+        events::activity(&self.session.as_mut()?.ring.next()?, stack)
+    }
+}
+
+/// The end of a verifier log says why; the pages before it do not.
+fn summary(error: &anyhow::Error) -> String {
+    let text = format!("{error:#}");
+    log::debug!("{text}");
+    let lines: Vec<_> = text.lines().collect();
+    if lines.len() <= 6 { lines.join(" ") } else { format!("{} ... {}", lines[0], lines[lines.len() - 5..].join(" ")) }
+}

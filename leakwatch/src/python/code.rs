@@ -1,0 +1,90 @@
+//! Reads a code object's name, file and line table. It may have been freed since it was seen.
+
+use std::sync::Arc;
+
+use leakwatch_common::{PythonFrame, code_identity};
+
+use super::lines::{self, LineRun};
+use super::version::Offsets;
+use crate::target::Memory;
+
+const MAX_NAME_CHARACTERS: u64 = 4096;
+const MAX_LINE_TABLE_BYTES: u64 = 4 << 20;
+
+#[derive(PartialEq, Eq, Hash)]
+pub struct Function {
+    pub name: String,
+    pub file: String,
+}
+
+pub struct Code {
+    pub function: Arc<Function>,
+    first_line: u32,
+    lines: Vec<LineRun>,
+}
+
+impl Code {
+    pub fn read(
+        memory: &Memory,
+        offsets: &Offsets,
+        frame: &PythonFrame,
+        working_directory: Option<&str>,
+    ) -> Option<Self> {
+        let object = Object { memory, address: frame.code };
+        let (filename, table) = (object.follow(offsets.code_filename)?, object.follow(offsets.code_line_table)?);
+        if frame.identity != 0 && frame.identity != code_identity(filename.address, table.address) {
+            return None;
+        }
+        let mut file = filename.string(offsets)?;
+        if let Some(folder) = working_directory.filter(|_| !file.starts_with(['/', '<'])) {
+            file = format!("{folder}/{}", file.trim_start_matches("./"));
+        }
+        let name = object.follow(offsets.code_name)?.string(offsets)?;
+        let first_line = object.field(offsets.code_first_line)?;
+        let length = table.field(offsets.bytes_length).filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
+        let lines = lines::decode(offsets.minor, &table.bytes(offsets.bytes_data, length)?, first_line);
+        Some(Self { function: Arc::new(Function { name, file }), first_line, lines })
+    }
+
+    pub fn line_at(&self, instruction: i64) -> Option<u32> {
+        let Ok(instruction) = u32::try_from(instruction) else { return Some(self.first_line) };
+        self.lines.get(self.lines.partition_point(|run| run.end <= instruction))?.line
+    }
+}
+
+struct Object<'a> {
+    memory: &'a Memory,
+    address: u64,
+}
+
+impl Object<'_> {
+    fn field<T: bytemuck::Pod>(&self, offset: u32) -> Option<T> {
+        self.memory.value(self.address.checked_add(offset.into())?)
+    }
+
+    fn follow(&self, offset: u32) -> Option<Self> {
+        Some(Self { memory: self.memory, address: self.field(offset)? })
+    }
+
+    fn bytes(&self, offset: u32, length: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length as usize];
+        self.memory.read(self.address.checked_add(offset.into())?, &mut bytes)?;
+        Some(bytes)
+    }
+
+    fn string(&self, offsets: &Offsets) -> Option<String> {
+        let length = self.field::<u64>(offsets.string_length).filter(|length| *length <= MAX_NAME_CHARACTERS)?;
+        // Bit fields: interned:2, kind:3 (bytes to a character), compact:1, ascii:1.
+        let state: u8 = self.field(offsets.string_state)?;
+        let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
+        if !is_compact || ![1, 2, 4].contains(&width) {
+            return None;
+        }
+        let data = if is_ascii { offsets.string_ascii_data } else { offsets.string_compact_data };
+        let character = |bytes: &[u8]| {
+            let code_point = bytes.iter().rev().fold(0, |value, byte| value << 8 | u32::from(*byte));
+            char::from_u32(code_point).unwrap_or(char::REPLACEMENT_CHARACTER)
+        };
+        Some(self.bytes(data, length * u64::from(width))?.chunks(width.into()).map(character).collect())
+    }
+}

@@ -1,0 +1,84 @@
+//! Text for people.
+
+mod finding;
+mod summary;
+
+use std::fmt::Write;
+
+pub use self::summary::text;
+use crate::doctor::{Check, Grade};
+
+const WIDTH: usize = 100;
+
+#[derive(Clone, Copy, Default)]
+pub struct Style {
+    pub color: bool,
+    /// Fold nothing away.
+    pub full: bool,
+}
+
+impl Style {
+    fn paint(self, code: &str, text: &str) -> String {
+        if self.color { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+    }
+
+    fn bold(self, text: &str) -> String {
+        self.paint("1", text)
+    }
+
+    fn dim(self, text: &str) -> String {
+        self.paint("2", text)
+    }
+}
+
+/// Names come from the watched job, and must not steer the terminal.
+pub fn printable(text: &str) -> String {
+    let is_steering = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().flat_map(|c| if is_steering(c) { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+/// Appends `text` after `lead`, with further lines indented as far.
+fn wrap(out: &mut String, lead: &str, text: &str) {
+    let (indent, mut line) = (lead.chars().count(), lead.to_owned());
+    for (index, word) in printable(text).split(' ').enumerate() {
+        if index > 0 && line.chars().count() + 1 + word.chars().count() > WIDTH {
+            let _ = writeln!(out, "{line}");
+            line = " ".repeat(indent);
+        } else if index > 0 {
+            line.push(' ');
+        }
+        line.push_str(word);
+    }
+    let _ = writeln!(out, "{line}");
+}
+
+fn count(number: usize, singular: &str, plural: &str) -> String {
+    format!("{number} {}", if number == 1 { singular } else { plural })
+}
+
+fn pids(pids: &[u32]) -> String {
+    let shown: Vec<_> = pids.iter().take(4).map(u32::to_string).collect();
+    let more = if pids.len() > shown.len() { format!(" and {} more", pids.len() - shown.len()) } else { String::new() };
+    format!("{} {}{more}", if pids.len() == 1 { "pid" } else { "pids" }, shown.join(", "))
+}
+
+pub fn checks(checks: &[Check]) -> String {
+    let mut out = String::new();
+    for Check { grade, topic, text } in checks {
+        let grade = match grade {
+            Grade::Works => "ok",
+            Grade::Limited => "limited",
+            Grade::Broken => "BROKEN",
+        };
+        wrap(&mut out, &format!("{grade:<8}{topic:<18}"), text);
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escape_codes_stay_text() {
+        assert_eq!(super::printable("a\x1b[2J\nü"), "a\\u{1b}[2J\\nü");
+    }
+}

@@ -1,0 +1,115 @@
+"""Writes CPython's struct offsets as Rust, by compiling a probe against each interpreter's headers."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+OUTPUT = Path(__file__).parent.parent / "leakwatch/src/python/offsets.rs"
+HEADER = """\
+//! Generated from CPython's headers by `cargo xtask python-offsets`. Do not edit.
+
+use leakwatch_common::ABSENT;
+
+use super::version::Offsets;
+
+pub const VERSIONS: &[Offsets] = &[
+"""
+INCLUDES = """\
+#define Py_BUILD_CORE 1
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#include <internal/pycore_pystate.h>
+#if PY_MINOR_VERSION >= 9
+#include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
+#endif
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+#endif
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe_structs.h>
+#endif
+"""
+
+# For each field: the C expression from a minor version on. Before the first, the field is absent.
+FIELDS: dict[str, dict[int, str]] = {
+    "minor": {8: "PY_MINOR_VERSION"},
+    "runtime_interpreter": {8: "offsetof(_PyRuntimeState, interpreters.main)", 13: ""},
+    "interpreter_threads": {
+        8: "offsetof(PyInterpreterState, tstate_head)",
+        11: "offsetof(PyInterpreterState, threads.head)",
+        13: "",
+    },
+    "published_interpreter": {13: "offsetof(_PyRuntimeState, debug_offsets.runtime_state.interpreters_head)"},
+    "published_threads": {13: "offsetof(_PyRuntimeState, debug_offsets.interpreter_state.threads_head)"},
+    "published_free_threaded": {13: "offsetof(_PyRuntimeState, debug_offsets.free_threaded)"},
+    "state_next": {8: "offsetof(PyThreadState, next)"},
+    "state_interpreter": {8: "offsetof(PyThreadState, interp)"},
+    "state_thread_id": {8: "offsetof(PyThreadState, thread_id)"},
+    "state_frame": {
+        8: "offsetof(PyThreadState, frame)",
+        11: "offsetof(PyThreadState, cframe)",
+        13: "offsetof(PyThreadState, current_frame)",
+    },
+    "cframe_frame": {11: "offsetof(_PyCFrame, current_frame)", 13: ""},
+    "frame_previous": {8: "offsetof(PyFrameObject, f_back)", 11: "offsetof(_PyInterpreterFrame, previous)"},
+    "frame_code": {
+        8: "offsetof(PyFrameObject, f_code)",
+        11: "offsetof(_PyInterpreterFrame, f_code)",
+        13: "offsetof(_PyInterpreterFrame, f_executable)",
+    },
+    "frame_instruction": {
+        8: "offsetof(PyFrameObject, f_lasti)",
+        11: "offsetof(_PyInterpreterFrame, prev_instr)",
+        13: "offsetof(_PyInterpreterFrame, instr_ptr)",
+    },
+    "frame_marker": {11: "offsetof(_PyInterpreterFrame, is_entry)", 12: "offsetof(_PyInterpreterFrame, owner)"},
+    "first_shim_owner": {12: "FRAME_OWNED_BY_CSTACK", 14: "FRAME_OWNED_BY_INTERPRETER"},
+    "code_filename": {8: "offsetof(PyCodeObject, co_filename)"},
+    "code_name": {8: "offsetof(PyCodeObject, co_name)", 11: "offsetof(PyCodeObject, co_qualname)"},
+    "code_first_line": {8: "offsetof(PyCodeObject, co_firstlineno)"},
+    "code_line_table": {8: "offsetof(PyCodeObject, co_lnotab)", 10: "offsetof(PyCodeObject, co_linetable)"},
+    "code_instructions": {11: "offsetof(PyCodeObject, co_code_adaptive)"},
+    "bytes_length": {8: "offsetof(PyVarObject, ob_size)"},
+    "bytes_data": {8: "offsetof(PyBytesObject, ob_sval)"},
+    "string_length": {8: "offsetof(PyASCIIObject, length)"},
+    "string_state": {8: "offsetof(PyASCIIObject, state)"},
+    "string_ascii_data": {8: "sizeof(PyASCIIObject)"},
+    "string_compact_data": {8: "sizeof(PyCompactUnicodeObject)"},
+}
+
+
+def offsets_of(python: str) -> str:
+    query = "import sys, sysconfig; print(sys.version_info.minor, sysconfig.get_path('include'))"
+    minor, include = subprocess.check_output([python, "-c", query], text=True).strip().split(" ", 1)
+    statements = []
+    for name, history in FIELDS.items():
+        expression = history.get(max((since for since in history if since <= int(minor)), default=0))
+        value = f'%ld,\\n", (long)({expression})' if expression else 'ABSENT,\\n"'
+        statements.append(f'printf("        {name}: {value});')
+    with tempfile.TemporaryDirectory() as folder:
+        source, probe = Path(folder, "probe.c"), Path(folder, "probe")
+        source.write_text(INCLUDES + "int main(void) {" + "\n".join(statements) + "}\n")
+        subprocess.run(["cc", "-w", f"-I{include}", f"-I{include}/internal", source, "-o", probe], check=True)
+        return "    Offsets {\n" + subprocess.check_output([probe], text=True) + "    },\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="fail if the committed file differs")
+    parser.add_argument("interpreters", nargs="+")
+    args = parser.parse_args()
+    text = HEADER + "".join(map(offsets_of, args.interpreters)) + "];\n"
+    if not args.check:
+        OUTPUT.write_text(text)
+    elif OUTPUT.read_text() != text:
+        print(f"{OUTPUT.name} is stale: run `cargo xtask python-offsets`", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
