@@ -80,6 +80,8 @@ record! {
         pub instruction_pointer: u64,
         pub stack_pointer: u64,
         pub frame_pointer: u64,
+        /// An address in the function that has just returned to `instruction_pointer`, or 0.
+        pub returned_from: u64,
         /// Where a return probe has replaced a return address (0 if nowhere), and the true one.
         pub replaced_slot: u64,
         pub replaced_return: u64,

@@ -50,20 +50,22 @@ pub fn on_call(context: ProbeContext) -> u32 {
         }
     };
     if window.recording != 0 {
-        begin_call(window, registers.stack_pointer(), size, result_slot);
+        begin_call(window, registers, size, result_slot);
     }
     0
 }
 
 #[inline(always)]
-fn begin_call(window: &Window, return_slot: u64, size: u64, result_slot: u64) {
+fn begin_call(window: &Window, registers: &Registers, size: u64, result_slot: u64) {
     let Some(thread) = maps::thread() else { return };
-    // realloc and memalign may end in malloc. The inner call's decision then replaces the outer's,
-    // so that a block has one chance, but only the outer call still saw the true return address.
-    if thread.call_window != window.id || thread.call_return_slot < return_slot {
-        thread.call_return_slot = return_slot;
-        thread.call_return_address = kernel::read_user(return_slot, 0);
+    let return_slot = registers.stack_pointer();
+    // realloc and memalign may call malloc: only the outermost call counts.
+    if thread.call_window == window.id && return_slot <= thread.call_return_slot {
+        return;
     }
+    thread.call_function = registers.instruction_pointer();
+    thread.call_return_slot = return_slot;
+    thread.call_return_address = kernel::read_user(return_slot, 0);
     let octave = octave_of(size);
     maps::count(|counters| counters.allocations[octave] += 1);
     let interval = u64::from(window.interval_bytes[octave]);
@@ -91,10 +93,11 @@ pub fn on_return(context: RetProbeContext) -> u32 {
     let Some(window) = open_window() else { return 0 };
     maps::count(|counters| counters.return_hits += 1);
     let Some(thread) = maps::thread() else { return 0 };
-    // Consumed, because nested calls return through here twice.
-    if core::mem::take(&mut thread.call_window) != window.id {
+    if thread.call_window != window.id || registers(&context).stack_pointer() <= thread.call_return_slot {
         return 0;
     }
+    // Consumed, because a tail call returns through here twice.
+    thread.call_window = 0;
     let result = registers(&context).return_value();
     let address = match thread.call_result_slot {
         0 => result,

@@ -31,6 +31,7 @@ pub struct Thread {
     id: u32,
     /// The window in which the allocator call below began; 0 once it has returned.
     pub call_window: u32,
+    pub call_function: u64,
     pub call_return_slot: u64,
     pub call_return_address: u64,
     pub call_size: u64,

@@ -69,7 +69,7 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
         // SAFETY: the reservation is ours, and any bit pattern is a valid record.
         let record = unsafe { entry.assume_init_mut() };
         record.event = *event;
-        copy_native_stack(&mut record.stack);
+        copy_native_stack(&mut record.stack, event.kind == kind::ALLOCATE);
         python::walk(&sampling.python, &mut record.stack);
         entry.submit(wakeup(&SAMPLES, SAMPLE_RING_BYTES));
     } else {
@@ -79,19 +79,22 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
 }
 
 #[inline(always)]
-fn copy_native_stack(stack: &mut StackCapture) {
+fn copy_native_stack(stack: &mut StackCapture, after_return: bool) {
     stack.pages = 0;
     stack.instruction_pointer = 0;
     stack.replaced_slot = 0;
+    stack.returned_from = 0;
     let Some(registers) = kernel::user_registers() else { return };
     stack.instruction_pointer = registers.instruction_pointer();
     stack.stack_pointer = registers.stack_pointer();
     stack.frame_pointer = registers.frame_pointer();
-    if let Some(thread) = maps::thread()
-        && thread.call_window != 0
-    {
-        stack.replaced_slot = thread.call_return_slot;
-        stack.replaced_return = thread.call_return_address;
+    match maps::thread() {
+        Some(thread) if after_return => stack.returned_from = thread.call_function,
+        Some(thread) if thread.call_window != 0 => {
+            stack.replaced_slot = thread.call_return_slot;
+            stack.replaced_return = thread.call_return_address;
+        }
+        _ => {}
     }
     // Whole pages: one large read fails on a short stack, and the verifiers of Linux 6.1 and 6.12
     // refuse a variable length.

@@ -71,6 +71,28 @@ fn leaves_call_intact(instruction: &Instruction) -> bool {
             .any(|used| writes(used.access()) && NEEDED.contains(&used.register().full_register()))
 }
 
+pub const MAX_CALL_BYTES: usize = 7;
+
+pub enum Call {
+    Direct(u64),
+    Indirect,
+}
+
+/// The call instruction with which `code` ends at address `end`, if it does.
+pub fn call_ending(code: &[u8], end: u64) -> Option<Call> {
+    [5, 6, 2, 3, 7, 4].into_iter().find_map(|length: usize| {
+        let start = end.checked_sub(length as u64)?;
+        let instruction =
+            Decoder::with_ip(64, code.get(code.len().checked_sub(length)?..)?, start, DecoderOptions::NONE).decode();
+        match instruction.flow_control() {
+            _ if instruction.len() != length => None,
+            _ if instruction.is_call_near() => Some(Call::Direct(instruction.near_branch_target())),
+            FlowControl::IndirectCall => Some(Call::Indirect),
+            _ => None,
+        }
+    })
+}
+
 /// Functions of our own on which the cost of each kind of trap is timed.
 pub mod specimen {
     use std::arch::naked_asm;

@@ -228,6 +228,8 @@ pub struct Stack {
     pub blocks: Option<u64>,
     /// The outermost frames are missing.
     pub truncated: bool,
+    /// The innermost code has no unwind tables: its caller was found by search, and may be wrong.
+    pub searched: bool,
     pub frames: Vec<Frame>,
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::accounting::Accounting;
 use super::blocks::Survivor;
-use super::dossier::Dossier;
+use super::dossier::{Dossier, Malloc};
 use super::heap::{Fragmentation, HeapGrowth};
 use super::lives::{self, Life};
 use super::pages::Page;
@@ -118,7 +118,7 @@ impl<'a> Attribution<'a> {
                 // The parent's copies exist because the pile holds the originals, and count there.
             } else if let Some(index) = pile {
                 by_pile[index].push(page);
-            } else if place == Place::Heap && !page.copied {
+            } else if !page.copied && self.is_mallocs(page, place) && !is_stack {
                 by_heap
                     .entry(self.dossier.profiles.get(&page.pid).map(|profile| &profile.peer_group))
                     .or_default()
@@ -146,6 +146,19 @@ impl<'a> Attribution<'a> {
         self.dossier.pages.all().filter_map(|page| Some(((page.toucher?, page.copied), page.place?))).collect()
     }
 
+    fn is_allocators_pool(&self, page: &Page) -> bool {
+        match page.mapping.and_then(|mapping| self.names.get(&mapping.stack?)) {
+            Some(mapper) => mapper.passes_through_allocator(),
+            None => self.dossier.malloc_of(page.pid) != Malloc::Glibc,
+        }
+    }
+
+    /// Whether the page is in the heap of the malloc that windows trace.
+    fn is_mallocs(&self, page: &Page, place: Place) -> bool {
+        let is_other_malloc = self.dossier.malloc_of(page.pid) == Malloc::Other;
+        place == Place::Heap || (place == Place::Anonymous && is_other_malloc && self.is_allocators_pool(page))
+    }
+
     fn blame(&self, page: &'a Page, place: Place) -> (Kind, Blamed<'a>) {
         let profile = self.dossier.profiles.get(&page.pid);
         let mapper = page.mapping.and_then(|mapping| mapping.stack);
@@ -155,17 +168,13 @@ impl<'a> Attribution<'a> {
             Some(_) => Blamed { page, evidence: Evidence::Mapping, stack: mapper, block_bytes },
             None => touched(block_bytes),
         };
-        let is_allocators_pool = match mapper.and_then(|stack| self.names.get(&stack)) {
-            Some(stack) => stack.passes_through_allocator(),
-            None => profile.is_some_and(|profile| !profile.uses_glibc_malloc),
-        };
         match place {
             _ if page.copied && profile.is_some_and(|profile| profile.has_shared_pages) => {
                 (Kind::CopyOnWrite, touched(None))
             }
             Place::LargeBlock { bytes } => (Kind::Heap, mapped(Some(bytes))),
             Place::PythonObjects { bytes } => (Kind::PythonObjects, touched(Some(bytes))),
-            Place::Anonymous if is_allocators_pool => (Kind::Heap, touched(None)),
+            Place::Anonymous if self.is_allocators_pool(page) => (Kind::Heap, touched(None)),
             Place::Anonymous => (Kind::Mmap, mapped(page.mapping.map(|mapping| mapping.bytes))),
             Place::Heap | Place::Stack | Place::Segment(_) => (Kind::Unknown, touched(None)),
         }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::blocks::Survivor;
 use super::site::{NamedStack, Names, is_plumbing};
-use crate::report::{Finding, Frame, Kind, Language, Origin, SharedUse, Site};
+use crate::report::{Evidence, Finding, Frame, Kind, Language, Origin, SharedUse, Site};
 use crate::units;
 
 /// Functions that allocate only when autograd records an operation.
@@ -74,6 +74,9 @@ pub fn sites_that_keep_graph_nodes<'a>(survivors: &[Survivor], names: &'a Names)
 pub fn describe(finding: &Finding) -> (String, String) {
     let (title, advice) = match finding.kind {
         Kind::Heap => describe_heap(finding),
+        Kind::Fragmentation if finding.evidence == Evidence::Counters => {
+            ("free gaps between the kept blocks", "This is malloc's ordinary slack, and goes when the blocks around it do.".into())
+        }
         Kind::Fragmentation => ("heap fragmentation", fragmentation_advice(finding)),
         Kind::SharedMemory => describe_shared(finding.shared.as_ref()),
         Kind::PythonObjects => (

@@ -15,12 +15,21 @@ use crate::observation::{Activity, Event, MapPurpose, PageState, Pid, Place, Sec
 const MAX_CENSUS_LOGS: usize = 32;
 const MAX_PROFILES: usize = 10_000;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Malloc {
+    Glibc,
+    /// Its calls can be traced, but its heap cannot be walked.
+    Other,
+    #[default]
+    Untraceable,
+}
+
 /// What attribution needs to know of a process, also after it has ended.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     /// Like workers share this, and one of them is traced for all.
     pub peer_group: (Option<Pid>, String),
-    pub uses_glibc_malloc: bool,
+    pub malloc: Malloc,
     pub has_shared_pages: bool,
 }
 
@@ -126,12 +135,18 @@ impl Dossier {
         self.censuses.values_mut().for_each(|log| log.rewind(moment));
     }
 
+    pub fn malloc_of(&self, pid: Pid) -> Malloc {
+        self.profiles.get(&pid).map(|profile| profile.malloc).unwrap_or_default()
+    }
+
     /// Bytes of heap that each process has gained and still has.
     pub fn heap_gains(&self) -> HashMap<Pid, f64> {
         let mut gains = HashMap::new();
-        for page in
-            self.pages.all().filter(|page| page.died.is_none() && page.place == Some(Place::Heap) && !page.copied)
-        {
+        let is_heap = |page: &Page| match page.place {
+            Some(Place::Anonymous) => self.malloc_of(page.pid) == Malloc::Other,
+            place => place == Some(Place::Heap),
+        };
+        for page in self.pages.all().filter(|page| page.died.is_none() && !page.copied && is_heap(page)) {
             *gains.entry(page.pid).or_default() += self.pages.life(page).weight;
         }
         gains

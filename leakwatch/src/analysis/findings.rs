@@ -7,7 +7,7 @@ use super::blocks::Survivor;
 use super::diagnosis;
 use super::site::{Names, site_of};
 use crate::observation::Seconds;
-use crate::report::{Finding, Frame, Kind, Origin, Site, Stack};
+use crate::report::{Evidence, Finding, Frame, Kind, Origin, Site, Stack};
 
 const MAX_FINDINGS: usize = 24;
 const MAX_STACKS: usize = 8;
@@ -22,9 +22,9 @@ pub fn gather(
     growth: f64,
     seconds: Seconds,
 ) -> Vec<Finding> {
-    // Without a stack, only kinds that counters can tell apart explain anything.
+    // Without a stack, a sample explains nothing, unless a pile of threads does.
     portions.retain(|portion| {
-        portion.stack.is_some() || matches!(portion.kind, Kind::SharedMemory | Kind::Threads | Kind::Processes)
+        portion.stack.is_some() || portion.evidence == Evidence::Counters || portion.kind == Kind::Threads
     });
     let scale = (growth / portions.iter().map(|portion| portion.rate).sum::<f64>()).min(1.0);
     let mut groups: BTreeMap<(Kind, Option<&Site>), Vec<Portion>> = BTreeMap::new();
@@ -118,6 +118,7 @@ fn stacks(portions: &[Portion], names: &Names, seconds: Seconds) -> Vec<Stack> {
             bytes: (total(&portions) * seconds) as u64,
             blocks: blocks_per_second(&portions).map(|blocks| (blocks * seconds).round() as u64),
             truncated: named.truncated,
+            searched: named.searched,
             frames: named.frames.iter().map(|frame| Frame::clone(frame)).collect(),
         }
     };

@@ -15,11 +15,13 @@ use crate::observation::{Census, Occupant, Pid, Seconds, Tally};
 use crate::report::{Evidence, HeapUse, Kind, Site};
 
 const MAX_CENSUSES: usize = 32;
-/// Below this share of the growth, free space is the ordinary slack between live blocks.
+/// Below this share of the growth, free space is the ordinary slack between live blocks, and no
+/// line is blamed for it.
 const FRAGMENTED: f64 = 0.3;
 /// How many times their own estimate windows may claim of a size. This keeps one false survivor
 /// from taking the blame for a leak that they missed.
 const TRUST: f64 = 3.0;
+const TRUST_WITHOUT_CENSUS: f64 = 1.5;
 
 #[derive(Default)]
 pub struct CensusLog(Vec<(Seconds, BTreeMap<Occupant, Tally>)>);
@@ -77,7 +79,7 @@ pub struct Fragmentation {
 impl HeapGrowth<'_> {
     pub fn apportion(&self, names: &Names) -> Vec<Portion> {
         let Some((shares, heap)) = self.shares() else {
-            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, 1.0);
+            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_CENSUS);
         };
         let mut portions = Vec::new();
         for (occupant, share) in shares {
@@ -95,6 +97,11 @@ impl HeapGrowth<'_> {
                         self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
                     );
                 }
+                Occupant::Free if share < FRAGMENTED => portions.extend(self.pids.first().map(|pid| Portion {
+                    samples: 0,
+                    fragmentation: Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None }),
+                    ..Portion::new(Kind::Fragmentation, Evidence::Counters, *pid, None, self.rate * share)
+                })),
                 Occupant::Free => {
                     let fragmentation = Some(self.fragmentation(heap, names));
                     let holes = self.by_first_touch(Kind::Fragmentation, self.rate * share, &pages);
@@ -117,7 +124,7 @@ impl HeapGrowth<'_> {
             return None;
         }
         let free_rate = rates.remove(&Occupant::Free).unwrap_or(0.0);
-        let free = Some((free_rate / total).min(1.0)).filter(|share| *share >= FRAGMENTED).unwrap_or(0.0);
+        let free = (free_rate / total).clamp(0.0, 1.0);
         rates.retain(|_, rate| *rate > total / 1000.0);
         let live: f64 = rates.values().sum();
         let mut shares: Vec<_> =

@@ -72,9 +72,10 @@ impl Space {
         }
     }
 
-    /// The first page does not count: malloc writes its header there.
+    /// A small first page does not count: malloc writes its header there.
     fn is_untouched(&self, range: Range<u64>) -> bool {
-        self.pages.range((range.start, true)..(range.end, false)).next().is_none()
+        let mut pages = self.pages.range((range.start, false)..(range.end, false));
+        pages.all(|((address, _), page)| *address == range.start && page.bytes == PAGE_SIZE)
     }
 
     fn take_pages(&mut self, range: &Range<u64>) -> Vec<((u64, bool), Page)> {

@@ -36,6 +36,7 @@ pub struct NamedStack {
     /// Innermost first.
     pub frames: Vec<Arc<Frame>>,
     pub truncated: bool,
+    pub searched: bool,
     pub site: Option<Site>,
 }
 
@@ -120,7 +121,7 @@ impl NamedStack {
                 function: Some(format!("{}+{:#x}", frame.module.as_ref()?, frame.offset?)),
             })
         });
-        Self { frames, truncated, site }
+        Self { frames, truncated, searched: false, site }
     }
 
     pub fn passes_through_allocator(&self) -> bool {

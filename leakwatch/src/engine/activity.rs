@@ -6,6 +6,7 @@ use super::Engine;
 use crate::clock;
 use crate::observation::{Activity, Event, MapPurpose, Pid, Seconds};
 use crate::python::PythonStack;
+use crate::stacks;
 
 /// A flood must not keep the loop from its other work.
 const MAX_DRAIN_SECONDS: Seconds = 0.2;
@@ -57,7 +58,7 @@ impl Engine {
                 .interpreter
                 .as_mut()
                 .map_or_else(PythonStack::default, |python| python.name(&self.capture, &memories));
-            (sampled.space.unwind(&self.capture, &mut self.unwind_cache), python)
+            (stacks::unwind(&sampled.space, &self.capture, &mut self.unwind_cache), python)
         });
         for id in &tracked.subjects {
             if let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut()) {

@@ -52,7 +52,7 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
     let processes = now.processes_lost - before.processes_lost + software.unsampled.len() as u64;
     let has_no_windows = investigation.dossier.blocks.windows.is_empty()
         && investigation.untraceable.is_empty()
-        && software.untraced_allocators.is_empty();
+        && !software.has_static_allocator;
     const FIRST_TOUCH: &str = "Heap growth is blamed on the line that first touched it, which can be a temporary's.";
     let candidates = [
         (
@@ -87,12 +87,17 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
             ),
         ),
         (
-            !software.untraced_allocators.is_empty(),
-            "allocator-not-traced",
+            !software.allocators.is_empty(),
+            "heap-not-walked",
             format!(
-                "Only glibc's malloc is traced, and the job uses {}. {FIRST_TOUCH}",
-                list(software.untraced_allocators.values())
+                "The heap of {} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch.",
+                list(&software.allocators)
             ),
+        ),
+        (
+            software.has_static_allocator,
+            "allocator-not-traced",
+            format!("A statically linked malloc is not traced. {FIRST_TOUCH}"),
         ),
         (
             !investigation.untraceable.is_empty(),

@@ -6,7 +6,7 @@ use super::meter::{Measured, Pace};
 use super::processes::{ProcessTable, Tracked};
 use crate::analysis::accounting::Accounting;
 use crate::analysis::conclusion;
-use crate::analysis::dossier::{Dossier, Profile};
+use crate::analysis::dossier::{Dossier, Malloc, Profile};
 use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
 use crate::analysis::trend::Trend;
 use crate::clock;
@@ -29,7 +29,8 @@ const MAX_HEAPS_WALKED: usize = 4;
 pub struct Software {
     pub unsupported_interpreters: BTreeSet<String>,
     pub unread_interpreters: BTreeSet<Pid>,
-    pub untraced_allocators: BTreeMap<Pid, String>,
+    pub allocators: BTreeSet<String>,
+    pub has_static_allocator: bool,
     pub unsampled: BTreeSet<Pid>,
     interpreter_prefixes: BTreeSet<String>,
 }
@@ -181,7 +182,7 @@ impl Investigation {
             let profile = self.dossier.profiles.entry(pid).or_default();
             *profile = Profile {
                 peer_group: (member.parent, member.name.clone()),
-                uses_glibc_malloc: sampled.uses_glibc_malloc(),
+                malloc: sampled.malloc(),
                 has_shared_pages: profile.has_shared_pages || sharers.binary_search(&pid).is_ok(),
             };
             // A program that has only just started has neither its libc nor its interpreter yet.
@@ -189,8 +190,10 @@ impl Investigation {
                 continue;
             }
             software.unsampled.extend(sampled.published.is_none().then_some(pid));
-            if let (Some(Allocator::Other(name)), ..16) = (&sampled.allocator, software.untraced_allocators.len()) {
-                software.untraced_allocators.insert(pid, name.clone());
+            match &sampled.allocator {
+                Some(Allocator::Other(library)) => drop(software.allocators.insert(library.name().to_owned())),
+                Some(Allocator::Static) => software.has_static_allocator = true,
+                _ => {}
             }
             match &sampled.runtime {
                 Some(Ok(runtime)) => {
@@ -208,9 +211,10 @@ impl Investigation {
         self.dossier.pages.checks.push(now);
         for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
             let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            let block_state =
+                if self.dossier.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
             let blocks = self.dossier.blocks.questions(pid, now).into_iter();
-            let blocks: Vec<_> =
-                blocks.map(|(address, size)| (address, glibc::block_state(memory, address, size))).collect();
+            let blocks: Vec<_> = blocks.map(|(address, size)| (address, block_state(memory, address, size))).collect();
             // A process that is just ending answers nothing, which is not the same as "gone".
             if self.check_pages(tracked, memory, now).is_none() || tracked.process.counters().is_err() {
                 continue;
@@ -251,9 +255,7 @@ impl Investigation {
             self.dossier.heap_gains().into_iter().filter(|(_, bytes)| *bytes >= MIB as f64).collect();
         gains.sort_by(|a, b| b.1.total_cmp(&a.1));
         for pid in [root].into_iter().chain(gains.into_iter().map(|(pid, _)| pid)) {
-            if self.walkers.len() < MAX_HEAPS_WALKED
-                && self.dossier.profiles.get(&pid).is_some_and(|profile| profile.uses_glibc_malloc)
-            {
+            if self.walkers.len() < MAX_HEAPS_WALKED && self.dossier.malloc_of(pid) == Malloc::Glibc {
                 self.walkers.entry(pid).or_default();
             }
         }
@@ -276,9 +278,8 @@ impl Investigation {
     pub fn process_to_trace<'a>(&self, root: Pid, processes: &'a ProcessTable) -> Option<&'a Tracked> {
         let mut gains = self.dossier.heap_gains();
         gains.entry(root).or_insert(1.0);
-        let is_traceable = |pid: &Pid| {
-            !self.untraceable.contains_key(pid) && self.dossier.profiles.get(pid).is_some_and(|p| p.uses_glibc_malloc)
-        };
+        let is_traceable =
+            |pid: &Pid| !self.untraceable.contains_key(pid) && self.dossier.malloc_of(*pid) != Malloc::Untraceable;
         let lots = gains
             .into_iter()
             .filter(|(pid, _)| is_traceable(pid))

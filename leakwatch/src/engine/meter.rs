@@ -117,11 +117,15 @@ impl Meter {
             measured.segments = Some(segments);
         }
         let started = clock::now();
-        let mut pids = self.pids();
-        pids.retain(|pid| {
-            pace.is_thorough || processes.get(*pid).is_some_and(|tracked| tracked.is_reading_due(started))
-        });
-        pids.iter().for_each(|pid| self.read(*pid, processes, probes));
+        for pid in self.pids() {
+            match processes.get(pid) {
+                // Another subject may have read it meanwhile.
+                Some(tracked) if !pace.is_thorough && !tracked.is_reading_due(started) => {
+                    self.accounting.update(pid, started, tracked.counters)
+                }
+                _ => self.read(pid, processes, probes),
+            }
+        }
         self.accounting.record(clock::now());
         self.readings.done(started, clock::now(), READING_SHARE, pace.interval);
         if may_stall && self.wants_rollups(started) {

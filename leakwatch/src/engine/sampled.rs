@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use leakwatch_common::Sampling;
 
+use crate::analysis::dossier::Malloc;
 use crate::clock;
 use crate::observation::Seconds;
 use crate::probes::AllocatorProbes;
@@ -51,7 +52,11 @@ impl Sampled {
         }
         if !self.knows_code && clock::now() - self.refreshed >= MIN_REFRESH_INTERVAL {
             self.space.refresh(process, binaries);
+            let malloc = self.malloc();
             self.allocator = Some(self.space.allocator());
+            if self.malloc() != malloc {
+                self.probes = Arc::default();
+            }
             self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
             (self.knows_code, self.refreshed) = (true, clock::now());
         }
@@ -60,12 +65,16 @@ impl Sampled {
         }
     }
 
-    pub fn uses_glibc_malloc(&self) -> bool {
-        matches!(self.allocator, Some(Allocator::Glibc(_)))
+    pub fn malloc(&self) -> Malloc {
+        match self.allocator {
+            Some(Allocator::Glibc(_)) => Malloc::Glibc,
+            Some(Allocator::Other(_)) => Malloc::Other,
+            _ => Malloc::Untraceable,
+        }
     }
 
     pub fn allocator_probes(&self) -> Option<Arc<AllocatorProbes>> {
-        let Some(Allocator::Glibc(library)) = &self.allocator else { return None };
+        let Some(Allocator::Glibc(library) | Allocator::Other(library)) = &self.allocator else { return None };
         self.probes.get_or_init(|| AllocatorProbes::locate(library.clone()).map(Arc::new)).clone()
     }
 }

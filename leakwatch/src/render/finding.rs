@@ -69,6 +69,9 @@ fn describe(frame: &Frame) -> String {
 /// What the site called, in a line, and then its callers, with library frames folded.
 fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String> {
     let cut = stack.truncated.then(|| "(the stack is cut here)".to_owned());
+    let cut = cut.into_iter().chain(
+        stack.searched.then(|| "(found by searching the stack: the innermost code has no unwind tables)".to_owned()),
+    );
     if full {
         return stack.frames.iter().map(|frame| format!("at {}", describe(frame))).chain(cut).collect();
     }
@@ -152,7 +155,7 @@ fn evidence(finding: &Finding) -> Vec<String> {
         Evidence::Malloc => "traced malloc calls",
         Evidence::FirstTouch => "first touches of pages",
         Evidence::Mapping => "pages of its mappings",
-        Evidence::Counters => return [parts, vec!["from the kernel's counters".into()]].concat(),
+        Evidence::Counters => return [parts, vec!["from counters, not samples".into()]].concat(),
     };
     parts.push(format!("from {} {method}", finding.samples));
     parts

@@ -6,8 +6,10 @@ mod merge;
 mod space;
 mod symbols;
 mod table;
+mod unwind;
 
 pub use self::binary::{Binaries, Binary};
-pub use self::space::{AddressSpace, Allocator, Unwound};
+pub use self::space::{AddressSpace, Allocator};
 pub use self::symbols::Symbolizer;
 pub use self::table::StackTable;
+pub use self::unwind::{Unwound, unwind};

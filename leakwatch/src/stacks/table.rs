@@ -22,6 +22,7 @@ struct Stack {
     /// With whether native code called the frame.
     python: Box<[(u32, bool)]>,
     truncated: bool,
+    searched: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +53,7 @@ impl StackTable {
             python: python.frames.iter().map(|frame| (python_id(&frame.location), frame.called_from_native)).collect(),
             // Native frames beyond the copied stack are no loss where Python's go on to the root.
             truncated: python.truncated || (python.frames.is_empty() && !native.reached_the_end),
+            searched: native.searched,
         };
         let room = self.stacks.len() < MAX_STACKS;
         let index = if room { self.stacks.insert_full(stack).0 } else { self.stacks.get_index_of(&stack)? };
@@ -78,7 +80,7 @@ impl StackTable {
             });
             let frames =
                 merge(stack.native.iter().flat_map(|id| native[id].iter().cloned()), python.collect(), stack.truncated);
-            NamedStack::new(frames, stack.truncated)
+            NamedStack { searched: stack.searched, ..NamedStack::new(frames, stack.truncated) }
         };
         ids.into_iter().filter_map(|id| Some((id, name_one(self.stacks.get_index(id.0 as usize)?)))).collect()
     }

@@ -1,0 +1,104 @@
+"""Python frames and lines, on real interpreters."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import CACHE, MIB, PROGRAMS, assert_rate, finding_at, gap_codes, inspect, marked, site
+
+SHAPES = PROGRAMS / "shapes.py"
+INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 15)}
+# Debian's is static, stripped and not position-independent; the tests' own may use a libpython.
+INTERPRETERS |= {"debian": "/usr/bin/python3", "own": sys.executable}
+
+
+def heaviest_stack(report, mark):
+    return finding_at(report, marked("python_frames.py", mark))["stacks"][0]
+
+
+def python_sites(stack):
+    return [site(frame) for frame in stack["frames"] if frame["language"] == "python"]
+
+
+@pytest.mark.parametrize("version", INTERPRETERS)
+def test_exact_lines(start, version):
+    report = inspect(start(INTERPRETERS[version], "python_frames.py", cwd=PROGRAMS).pid, 8)
+    for mark in ["released", "generator", "deep", "callback"]:
+        assert_rate(report, marked("python_frames.py", mark), 2 * MIB)
+    assert not report["gaps"]
+
+    assert python_sites(heaviest_stack(report, "generator"))[1] == marked("python_frames.py", "consumer")
+    assert heaviest_stack(report, "deep")["truncated"]
+    assert not heaviest_stack(report, "generator")["truncated"]
+
+    callback = finding_at(report, marked("python_frames.py", "callback"))
+    assert (callback["site"]["function"], callback["site"]["file"]) == ("größe", str(PROGRAMS / "python_frames.py"))
+    sites = [site(frame) for frame in callback["stacks"][0]["frames"]]
+    inner, outer = (sites.index(marked("python_frames.py", mark)) for mark in ("callback", "mapper"))
+    between = callback["stacks"][0]["frames"][inner + 1:outer]
+    assert between and all(frame["language"] == "native" for frame in between), "map() lies between the two"
+
+
+@pytest.mark.parametrize("library", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"])
+def test_preloaded_allocators(start, library):
+    job = start(sys.executable, SHAPES, "steady", env={"LD_PRELOAD": library})
+    report = inspect(job.pid, 12)
+    assert library.split(".")[0] in str(report["gaps"]), "the library was not loaded, or not noticed"
+    assert (report["findings"][0]["kind"], site(report["findings"][0])) == ("heap", marked("shapes.py", "steady"))
+    assert_rate(report, marked("shapes.py", "steady"), report["growth_bytes_per_second"])
+
+
+@pytest.mark.parametrize("block_bytes", [50 * MIB, 65536])
+def test_a_leak_that_happens_once_every_ten_seconds(start, block_bytes):
+    report = inspect(start(sys.executable, SHAPES, "rare", block_bytes).pid, 30)
+    assert report["verdict"] == "growing"
+    assert_rate(report, marked("shapes.py", "rare"), 5 * MIB)
+    assert report["cycle"] == pytest.approx({"bytes": 50 * MIB, "seconds": 10}, rel=0.1)
+
+
+def test_the_smaller_of_two_leaks_at_ten_to_one(start):
+    report = inspect(start(sys.executable, SHAPES, "two_leaks").pid, 20)
+    assert_rate(report, marked("shapes.py", "larger"), 5_000_000)
+    assert_rate(report, marked("shapes.py", "smaller"), 500_000)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_start_during_the_observation(start, method):
+    report = inspect(start(sys.executable, SHAPES, "late_workers", method).pid, 15)
+    finding = report["findings"][0]
+    assert (finding["kind"], site(finding)) == ("heap", marked("shapes.py", "worker"))
+    assert report["pid"] not in finding["pids"]
+
+
+def test_a_job_in_other_mount_and_pid_namespaces(start, tmp_path):
+    """The program's path exists only inside its own mount namespace."""
+    script = f"mount -t tmpfs none {tmp_path} && cp {SHAPES} {tmp_path} && exec $0 {tmp_path}/shapes.py steady"
+    job = start("unshare", "--mount", "--pid", "--fork", "sh", "-c", script, INTERPRETERS["3.12"])
+    finding = finding_at(inspect(job.pid, 8), marked("shapes.py", "steady"))
+    assert "@steady" in finding["source"]
+    assert finding["evidence"] == "malloc"
+
+
+def test_an_unknown_interpreter_gives_native_stacks_and_a_gap(start, tmp_path):
+    """A real interpreter whose version number is patched to 3.99."""
+    real = INTERPRETERS["3.12"].resolve()
+    from_the_future = shutil.copy(real, tmp_path / "python")
+    patch_version(from_the_future, minor=99)
+    job = start(from_the_future, SHAPES, "steady", env={"PYTHONHOME": str(real.parent.parent)})
+    report = inspect(job.pid, 8)
+    assert "unknown-interpreter" in gap_codes(report) and "3.99" in str(report["gaps"])
+    frames = report["findings"][0]["stacks"][0]["frames"]
+    assert {frame["language"] for frame in frames} == {"native"}
+    assert "_PyEval_EvalFrameDefault" in [frame["function"] for frame in frames]
+
+
+def patch_version(python, minor):
+    symbols = subprocess.check_output(["nm", "--dynamic", python], text=True)
+    address = int(re.search(r"(\w+) R Py_Version$", symbols, re.M)[1], 16)
+    sections = subprocess.check_output(["objdump", "--section-headers", python], text=True)
+    start, offset = (int(field, 16) for field in re.search(r"\.rodata +\w+ +(\w+) +\w+ +(\w+)", sections).groups())
+    with open(python, "r+b") as file:
+        file.seek(address - start + offset + 2)
+        file.write(bytes([minor]))
