@@ -211,6 +211,7 @@ impl Investigation {
         self.dossier.pages.checks.push(now);
         for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
             let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            memory.note_swap(tracked.counters.swap > 0);
             let block_state =
                 if self.dossier.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
             let blocks = self.dossier.blocks.questions(pid, now).into_iter();

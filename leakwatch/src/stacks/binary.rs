@@ -54,6 +54,7 @@ pub struct Binary {
 
 impl Binary {
     pub fn open(file: File, path: &str) -> Option<Self> {
+        super::truncation::guard();
         // SAFETY: the mapping is only read. If the file is rewritten in place we read nonsense,
         // which the parsers check for, as they must for any file.
         let map = Arc::new(unsafe { Mmap::map(&file) }.ok()?);

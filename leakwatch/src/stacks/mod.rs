@@ -6,6 +6,7 @@ mod merge;
 mod space;
 mod symbols;
 mod table;
+mod truncation;
 mod unwind;
 
 pub use self::binary::{Binaries, Binary};

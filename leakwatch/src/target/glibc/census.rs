@@ -1,0 +1,172 @@
+//! Walks a running process's heaps from chunk to chunk, and tallies them by size.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::{HEADER_BYTES, Header};
+use crate::observation::{Census, MIB, Occupant, PAGE_SIZE, SizeClass, Tally};
+use crate::target::Memory;
+
+/// Of heaps that are larger than this in all when first seen, only the newest part is walked.
+const WALKED_AT_FIRST: u64 = 96 * MIB;
+/// A census is given up once it has read this much. Each read counts as a page at least.
+const MAX_READ_BYTES: u64 = 512 * MIB;
+const MAX_WINDOW_BYTES: u64 = 128 << 10;
+/// So many plausible headers in a row are taken for the true chain.
+const CONVINCING_CHAIN: usize = 6;
+
+#[derive(Default)]
+pub struct HeapWalker {
+    /// Where the walk of each heap begins, by the heap's start. It stays, so that censuses compare.
+    anchors: Option<HashMap<u64, u64>>,
+}
+
+impl HeapWalker {
+    /// `asked` must be sorted. `None` if the heaps are too large, or the process is gone.
+    pub fn census(&mut self, memory: &Memory, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<Census> {
+        let anchors = self.anchors.get_or_insert_with(|| {
+            let total: u64 = heaps.iter().map(|heap| heap.end - heap.start).sum();
+            let skipped_share = 1.0 - (WALKED_AT_FIRST as f64 / total.max(1) as f64).min(1.0);
+            let skipped =
+                |heap: &Range<u64>| ((heap.end - heap.start) as f64 * skipped_share) as u64 & !(PAGE_SIZE - 1);
+            heaps.iter().map(|heap| (heap.start, heap.start + skipped(heap))).collect()
+        });
+        let (mut census, mut tallies) = (Census::default(), FxHashMap::<Occupant, Tally>::default());
+        let mut allowance = MAX_READ_BYTES;
+        for heap in heaps {
+            let range = anchors.get(&heap.start).copied().unwrap_or(heap.start).min(heap.end)..heap.end;
+            // The page table is an eighth of a page for each 2 MiB, but costs more than a copy does.
+            allowance = allowance.checked_sub((range.end - range.start) / 64)?;
+            let mut asked = asked[asked.partition_point(|address| *address < range.start)..].iter().peekable();
+            let mut walk = Walk {
+                memory,
+                resident: memory.residency(&range)?,
+                range,
+                window: Vec::new(),
+                window_start: 0,
+                allowance,
+            };
+            walk.visit(|chunk, occupant, resident_bytes| {
+                let tally = tallies.entry(occupant).or_default();
+                (tally.resident_bytes, tally.chunks) = (tally.resident_bytes + resident_bytes, tally.chunks + 1);
+                while let Some(address) = asked.next_if(|address| **address < chunk.end) {
+                    census.at.extend(chunk.contains(address).then_some((*address, occupant)));
+                }
+            });
+            allowance = Some(walk.allowance).filter(|left| *left > 0)?;
+        }
+        census.occupants = tallies.into_iter().collect();
+        Some(census)
+    }
+}
+
+struct Walk<'a> {
+    memory: &'a Memory,
+    range: Range<u64>,
+    resident: Vec<bool>,
+    window: Vec<u8>,
+    window_start: u64,
+    allowance: u64,
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, mut found: impl FnMut(Range<u64>, Occupant, u64)) {
+        let mut position = self.find_chain(self.range.start);
+        while let Some(start) = position {
+            let Some(header) = self.header(start).filter(|header| self.fits(start, *header)) else {
+                position = self.find_chain(start + HEADER_BYTES);
+                continue;
+            };
+            let chunk = start..(start + header.bytes()).min(self.range.end);
+            // The last chunk is the unused top of the heap.
+            let is_free = self.header(chunk.end).is_none_or(Header::follows_free_chunk);
+            let occupant = if is_free { Occupant::Free } else { Occupant::Block(SizeClass::of(header.bytes())) };
+            position = (chunk.end < self.range.end).then_some(chunk.end);
+            found(chunk.clone(), occupant, self.resident_bytes(&chunk));
+        }
+    }
+
+    /// The top may reach past the end as it was a moment ago, but only to a page's boundary.
+    fn fits(&self, start: u64, header: Header) -> bool {
+        let end = start + header.bytes().min(1 << 44);
+        header.could_be_in_heap()
+            && (end <= self.range.end || (end.is_multiple_of(PAGE_SIZE) && end < self.range.end + 64 * MIB))
+    }
+
+    fn page(&self, address: u64) -> usize {
+        ((address - self.range.start) / PAGE_SIZE) as usize
+    }
+
+    fn is_resident(&self, address: u64) -> bool {
+        address < self.range.end && self.resident[self.page(address)]
+    }
+
+    fn resident_bytes(&self, chunk: &Range<u64>) -> u64 {
+        let absent = self.resident[self.page(chunk.start)..self.page(chunk.end)].iter().filter(|is_there| !**is_there);
+        (chunk.end - chunk.start).saturating_sub(absent.count() as u64 * PAGE_SIZE)
+    }
+
+    fn spend(&mut self, bytes: u64) -> Option<()> {
+        self.allowance = self.allowance.saturating_sub(bytes.max(PAGE_SIZE));
+        (self.allowance > 0).then_some(())
+    }
+
+    fn header_in_window(&self, address: u64) -> Option<Header> {
+        let bytes = self.window.get(address.checked_sub(self.window_start)? as usize..)?;
+        Some(bytemuck::pod_read_unaligned(bytes.get(..HEADER_BYTES as usize)?))
+    }
+
+    /// Reads more at a time while chunks are small, and only a header where they are large.
+    fn header(&mut self, address: u64) -> Option<Header> {
+        if let Some(header) = self.header_in_window(address) {
+            return Some(header);
+        }
+        let is_dense = address.wrapping_sub(self.window_start + self.window.len() as u64) < PAGE_SIZE;
+        let wanted = if is_dense { (2 * self.window.len() as u64).clamp(PAGE_SIZE, MAX_WINDOW_BYTES) } else { 512 };
+        let pages = self.resident.get(self.page(address)..)?.iter().take(wanted.div_ceil(PAGE_SIZE) as usize + 1);
+        let readable =
+            (pages.take_while(|is_there| **is_there).count() as u64 * PAGE_SIZE).checked_sub(address % PAGE_SIZE)?;
+        self.spend(wanted.min(readable))?;
+        self.window.resize(wanted.min(readable) as usize, 0);
+        self.window_start = address;
+        if self.memory.read(address, &mut self.window).is_none() {
+            self.window.clear();
+        }
+        self.header_in_window(address)
+    }
+
+    /// The first chunk from `from` on. Needed at an anchor, and where a chunk changed under the walk.
+    fn find_chain(&mut self, mut from: u64) -> Option<u64> {
+        while from < self.range.end && self.allowance > 0 {
+            match self.is_resident(from).then(|| self.header(from)).flatten() {
+                Some(header) if self.leads_on(from, header) => return Some(from),
+                Some(_) => from += HEADER_BYTES,
+                None => from = (from + 1).next_multiple_of(PAGE_SIZE),
+            }
+        }
+        None
+    }
+
+    fn leads_on(&mut self, mut start: u64, mut header: Header) -> bool {
+        for _ in 0..CONVINCING_CHAIN {
+            if !self.fits(start, header) {
+                return false;
+            }
+            start += header.bytes();
+            if start >= self.range.end {
+                return start == self.range.end;
+            }
+            let next = self.header_in_window(start).or_else(|| {
+                self.is_resident(start).then(|| self.spend(HEADER_BYTES))??;
+                self.memory.value(start)
+            });
+            match next {
+                Some(next) if !next.follows_free_chunk() || next.previous_bytes == header.bytes() => header = next,
+                _ => return false,
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,94 @@
+//! A process's memory and page tables. `/proc/PID/mem`, unlike `process_vm_readv`, leaves pages
+//! that are shared with a fork shared.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::observation::{BlockState, PAGE_SIZE, PageState};
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const FILE_OR_SHARED: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
+/// Reading the entries between two pages this near costs less than a second call.
+const NEAR_PAGES: u64 = 48;
+
+pub struct Memory {
+    contents: File,
+    page_table: File,
+    has_swapped_pages: AtomicBool,
+}
+
+impl Memory {
+    pub(super) fn new(contents: File, page_table: File) -> Self {
+        Self { contents, page_table, has_swapped_pages: AtomicBool::new(false) }
+    }
+
+    /// While this holds, each read first makes sure that it swaps nothing in.
+    pub fn note_swap(&self, has_swapped_pages: bool) {
+        self.has_swapped_pages.store(has_swapped_pages, Ordering::Relaxed);
+    }
+
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let range = address..address.checked_add(buffer.len() as u64)?;
+        if self.has_swapped_pages.load(Ordering::Relaxed)
+            && self.entries(&range).ok()?.iter().any(|entry| entry & SWAPPED != 0)
+        {
+            return None;
+        }
+        self.contents.read_exact_at(buffer, address).ok()
+    }
+
+    pub fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.read(address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+    }
+
+    /// For a guess at an address: reading an absent page would make the kernel map one.
+    pub fn resident_value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
+        self.residency(&(address..address.checked_add(1)?))?[0].then(|| self.value(address))?
+    }
+
+    fn entries(&self, range: &Range<u64>) -> io::Result<Vec<u64>> {
+        let first = range.start / PAGE_SIZE;
+        let mut entries = vec![0_u64; (range.end.div_ceil(PAGE_SIZE) - first) as usize];
+        self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8)?;
+        Ok(entries)
+    }
+
+    /// For each page that the range touches.
+    pub fn residency(&self, range: &Range<u64>) -> Option<Vec<bool>> {
+        Some(self.entries(range).ok()?.into_iter().map(|entry| entry & PRESENT != 0).collect())
+    }
+
+    /// `addresses` must be sorted.
+    pub fn page_states(&self, addresses: &[u64]) -> io::Result<Vec<PageState>> {
+        let mut states = Vec::with_capacity(addresses.len());
+        let runs = addresses.chunk_by(|earlier, later| later - earlier <= NEAR_PAGES * PAGE_SIZE);
+        for run in runs.flat_map(|run| run.chunks(256)) {
+            let entries = self.entries(&(run[0]..run[run.len() - 1] + 1))?;
+            states.extend(run.iter().map(|address| {
+                match entries[(address / PAGE_SIZE - run[0] / PAGE_SIZE) as usize] {
+                    entry if entry & (PRESENT | SWAPPED) == 0 => PageState::Absent,
+                    entry if entry & FILE_OR_SHARED != 0 => PageState::FileOrShared,
+                    entry if entry & (SWAPPED | EXCLUSIVE) != 0 => PageState::Own,
+                    _ => PageState::Inherited,
+                }
+            }));
+        }
+        Ok(states)
+    }
+
+    /// For an allocator whose headers are unknown: all that shows is whether the pages are there.
+    pub fn block_residency(&self, address: u64, size: u64) -> BlockState {
+        match self.page_states(&[address.saturating_add(size / 2)]).as_deref() {
+            Ok([PageState::Own | PageState::Inherited]) => {
+                BlockState::InUse { chunk_bytes: size.max(1), free_neighbour_bytes: 0 }
+            }
+            _ => BlockState::Gone,
+        }
+    }
+}

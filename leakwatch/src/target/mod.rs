@@ -1,0 +1,32 @@
+//! The only door to a watched process's /proc files, memory and binaries. Everything here reads.
+
+pub mod cgroup;
+pub mod discovery;
+mod files;
+pub mod glibc;
+pub mod limits;
+mod memory;
+pub mod places;
+mod proc_text;
+mod process;
+mod regions;
+pub mod shared;
+
+pub use self::files::Filesystem;
+pub use self::memory::Memory;
+pub use self::proc_text::Stat;
+pub use self::process::Process;
+pub use self::regions::{Region, Regions};
+use crate::observation::Pid;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TargetError {
+    #[error("there is no process {0}: find the job's pid with `ps`")]
+    NoSuchProcess(Pid),
+    #[error("{0} is a kernel thread, which has no memory of its own: give the pid of a program")]
+    KernelThread(Pid),
+    #[error("{thread} is a thread of process {process}: give {process}")]
+    Thread { thread: Pid, process: Pid },
+    #[error("cannot read /proc/{pid}/{file}: {cause}")]
+    Unreadable { pid: Pid, file: &'static str, cause: std::io::Error },
+}

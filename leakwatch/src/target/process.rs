@@ -1,0 +1,197 @@
+//! One process, held by a descriptor of its /proc folder, which a reused pid does not inherit.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx};
+
+use super::files::{self, Credentials};
+use super::proc_text::{self, Mount, Table};
+use super::{Filesystem, Memory, Region, Regions, Stat, TargetError, cgroup};
+use crate::observation::{Counters, Pid, Rollup, Seconds};
+
+type Result<T> = std::result::Result<T, TargetError>;
+
+pub struct Process {
+    pid: Pid,
+    folder: OwnedFd,
+}
+
+/// What can make a return probe fatal, in any of the threads.
+#[derive(Default)]
+pub struct Confinement {
+    pub seccomp: bool,
+    pub shadow_stack: bool,
+}
+
+impl Process {
+    pub fn open(pid: Pid) -> Result<(Self, Stat)> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(format!("/proc/{pid}"), flags, Mode::empty()).map_err(|error| match error {
+            rustix::io::Errno::NOENT => TargetError::NoSuchProcess(pid),
+            error => TargetError::Unreadable { pid, file: "", cause: error.into() },
+        })?;
+        let process = Self { pid, folder };
+        let stat = process.stat().ok().filter(|stat| !stat.has_ended).ok_or(TargetError::NoSuchProcess(pid))?;
+        if stat.is_kernel_thread {
+            return Err(TargetError::KernelThread(pid));
+        }
+        match process.table("status")?.number("Tgid") {
+            Some(leader) if leader != u64::from(pid) => {
+                Err(TargetError::Thread { thread: pid, process: leader as Pid })
+            }
+            _ => Ok((process, stat)),
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    fn failed(&self, file: &'static str) -> impl Fn(io::Error) -> TargetError {
+        let pid = self.pid;
+        move |cause| TargetError::Unreadable { pid, file, cause }
+    }
+
+    fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
+        Ok(openat(&self.folder, name, flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// `read_to_end` would also seek and stat, which doubles the cost of watching a process.
+    fn read_entry(&self, name: &str) -> io::Result<Vec<u8>> {
+        let (file, mut bytes) = (self.open_entry(name, OFlags::RDONLY)?, Vec::new());
+        loop {
+            bytes.reserve(4096);
+            if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? == 0 {
+                return Ok(bytes);
+            }
+        }
+    }
+
+    fn parse<T>(&self, file: &'static str, parser: impl FnOnce(Vec<u8>) -> Option<T>) -> Result<T> {
+        self.read_entry(file)
+            .and_then(|bytes| parser(bytes).ok_or(ErrorKind::NotFound.into()))
+            .map_err(self.failed(file))
+    }
+
+    pub(super) fn table(&self, file: &'static str) -> Result<Table> {
+        self.parse(file, |bytes| Some(Table(bytes)))
+    }
+
+    fn link(&self, file: &'static str) -> Result<String> {
+        let target = readlinkat(&self.folder, file, Vec::new()).map_err(io::Error::from).map_err(self.failed(file))?;
+        Ok(target.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
+    }
+
+    /// The paths of the entries of `fd` or `task`.
+    pub(super) fn entries(&self, folder: &'static str) -> impl Iterator<Item = String> {
+        let listing = self.open_entry(folder, OFlags::DIRECTORY).ok().and_then(|opened| Dir::new(opened).ok());
+        let names =
+            listing.into_iter().flatten().map_while(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
+        names.filter(|name| !name.starts_with('.')).map(move |name| format!("{folder}/{name}"))
+    }
+
+    /// Of what a link in the folder points to. No file server is asked, so a hung one blocks nothing.
+    pub(super) fn linked_metadata(&self, link: &str) -> Option<Statx> {
+        statx(&self.folder, link, AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        self.parse("stat", |bytes| Stat::parse(&bytes))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.stat().is_ok_and(|stat| !stat.has_ended)
+    }
+
+    pub fn counters(&self) -> Result<Counters> {
+        self.parse("status", |bytes| Table(bytes).counters())
+    }
+
+    /// Holds up the process's mmap and brk calls for some milliseconds a GiB.
+    pub fn rollup(&self) -> Result<Rollup> {
+        self.parse("smaps_rollup", |bytes| Table(bytes).rollup())
+    }
+
+    pub fn regions(&self) -> Result<Regions> {
+        self.parse("maps", |bytes| Some(Regions::parse(&bytes)))
+    }
+
+    /// The time that its main thread has run, and has waited for a CPU.
+    pub fn scheduling(&self) -> Result<(Seconds, Seconds)> {
+        self.parse("schedstat", |bytes| {
+            let mut times = str::from_utf8(&bytes).ok()?.split(' ').map_while(|word| word.parse::<f64>().ok());
+            Some((times.next()? / 1e9, times.next()? / 1e9))
+        })
+    }
+
+    pub fn confinement(&self) -> Result<Confinement> {
+        let threads = self.entries("task").filter_map(|task| self.read_entry(&format!("{task}/status")).ok());
+        let mut found = Confinement::default();
+        for status in threads.map(Table).chain([self.table("status")?]) {
+            found.seccomp |= status.number("Seccomp").is_some_and(|mode| mode != 0);
+            found.shadow_stack |= status.text("x86_Thread_features").is_some_and(|list| list.contains("shstk"));
+        }
+        Ok(found)
+    }
+
+    /// The user who could debug it. A setuid or undumpable process is root's.
+    pub fn owner(&self) -> u32 {
+        let sole_user = || {
+            // The kernel gives the files of an undumpable process to root.
+            let user = statat(&self.folder, "status", AtFlags::empty()).ok()?.st_uid;
+            let status = self.table("status").ok()?;
+            (status.numbers("Uid").filter(|id| *id == u64::from(user)).count() == 4).then_some(user)
+        };
+        sole_user().unwrap_or(0)
+    }
+
+    /// The name of its executable.
+    pub fn program(&self) -> Result<String> {
+        Ok(self.link("exe")?.rsplit('/').next().unwrap_or_default().to_owned())
+    }
+
+    pub fn working_directory(&self) -> Result<String> {
+        self.link("cwd")
+    }
+
+    /// The controllers and the path of each.
+    pub fn cgroups(&self) -> Vec<(String, String)> {
+        let text = self.read_entry("cgroup").unwrap_or_default();
+        let entry = |line: &str| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            Some((controllers.to_owned(), path.to_owned()))
+        };
+        String::from_utf8_lossy(&text).lines().filter_map(entry).collect()
+    }
+
+    pub fn memory_cgroup(&self) -> Option<PathBuf> {
+        cgroup::memory_folder(&self.cgroups())
+    }
+
+    pub(super) fn mounts(&self) -> Vec<Mount> {
+        proc_text::mounts(&self.read_entry("mountinfo").unwrap_or_default())
+    }
+
+    pub(super) fn root(&self) -> Result<OwnedFd> {
+        self.open_entry("root", OFlags::PATH | OFlags::DIRECTORY).map_err(self.failed("root"))
+    }
+
+    pub fn memory(&self) -> Result<Memory> {
+        let open = |file| self.open_entry(file, OFlags::RDONLY).map(File::from).map_err(self.failed(file));
+        Ok(Memory::new(open("mem")?, open("pagemap")?))
+    }
+
+    /// The very file that is mapped, even if it was deleted or lies in another mount namespace.
+    pub fn mapped_file(&self, region: &Region) -> Result<File> {
+        let handle = self.open_entry(&region.link_name(), OFlags::PATH).map_err(self.failed("map_files"))?;
+        let opened = files::within_time(move || files::reopen_regular(&handle));
+        opened.flatten().ok_or(ErrorKind::TimedOut.into()).map_err(self.failed("map_files"))
+    }
+
+    pub fn filesystem(&self) -> Result<Filesystem> {
+        Ok(Filesystem::new(self.root()?, self.parse("status", |bytes| Credentials::of(&Table(bytes)))?))
+    }
+}
