@@ -83,8 +83,9 @@ def eventually(condition, seconds=30):
 class Daemon:
     def __init__(self, folder, *arguments, env=None):
         assert {"--pid", "--cgroup", "--config"} & set(arguments), "a test must never watch the whole host"
-        self.socket, self.log = folder / "leakwatch.sock", folder / "log"
-        command = [LEAKWATCH, "daemon", "--socket", self.socket, "--web.listen-address", "127.0.0.1:0", *arguments]
+        self.socket, self.log, self.state = folder / "leakwatch.sock", folder / "log", folder / "state"
+        command = [LEAKWATCH, "daemon", "--socket", self.socket, "--web.listen-address", "127.0.0.1:0"]
+        command += ["--state-dir", self.state, *arguments]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, env=os.environ | (env or {}))
 

@@ -97,7 +97,7 @@ def test_conflicts_at_start_name_the_remedy(start, daemon, tmp_path):
         (tmp_path / "s", "127.0.0.1:0", ["--pid", 2**22], ["no process"]),
         (tmp_path / "s", "127.0.0.1:0", ["--cgroup", tmp_path], ["not a cgroup"]),
     ]:
-        done = leakwatch("daemon", "--socket", socket, "--web.listen-address", address, *scope)
+        done = leakwatch("daemon", "--socket", socket, "--web.listen-address", address, "--state-dir", tmp_path, *scope)
         assert done.returncode == 1 and all(word in done.stderr for word in words), done.stderr
     assert f"pid {watcher.process.pid}" in leakwatch("doctor", "--socket", watcher.socket).stdout
 

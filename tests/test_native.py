@@ -61,7 +61,7 @@ def test_a_deleted_program_with_a_deleted_libc_of_its_own_is_traced(start, build
 
 def test_no_return_probe_where_seccomp_could_kill(start, build):
     job = start(build("simple_leak.c"), "confined")
-    unsafe = inspect(job.pid, 6, env={"LEAKWATCH_DISABLE": "uretprobe-seccomp"})
+    unsafe = inspect(job.pid, 12, env={"LEAKWATCH_DISABLE": "uretprobe-seccomp"})
     assert unsafe["overhead"]["windows"] == 0
     assert "seccomp" in str(unsafe["gaps"])
     assert_rate(unsafe, LEAK, 4 * MIB)

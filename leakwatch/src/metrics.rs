@@ -6,6 +6,8 @@ use prometheus::{Encoder, TextEncoder};
 
 use crate::engine::{JobView, Snapshot};
 use crate::gpu::Gpu;
+use crate::report::label;
+use crate::store::Keeper;
 
 #[derive(Default)]
 struct Families(Vec<MetricFamily>);
@@ -47,42 +49,90 @@ impl Families {
 
     /// A job for which `value` is unknown has no series.
     fn add_for_jobs(&mut self, name: &str, help: &str, jobs: &[JobView], value: impl Fn(&JobView) -> Option<f64>) {
-        self.add(name, help, jobs.iter().filter_map(|job| Some((vec![("job_id", job.job_id.clone())], value(job)?))));
+        self.add(
+            name,
+            help,
+            jobs.iter().filter_map(|job| Some((vec![("job_id", job.summary.job_id.clone())], value(job)?))),
+        );
     }
 }
 
 fn process_labels(job: &JobView, pid: u32, name: &str, extra: (&'static str, String)) -> Labels {
-    vec![("pid", pid.to_string()), ("name", name.to_owned()), ("job_id", job.job_id.clone()), extra]
+    vec![("pid", pid.to_string()), ("name", name.to_owned()), ("job_id", job.summary.job_id.clone()), extra]
 }
 
-pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>) -> prometheus::Result<Vec<u8>> {
+pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, keeper: &Keeper) -> prometheus::Result<Vec<u8>> {
     let mut families = Families::default();
     add_jobs(&mut families, &snapshot.jobs);
     add_processes(&mut families, &snapshot.jobs);
     add_gpus(&mut families, &snapshot.jobs, gpus);
-    let probes = snapshot
-        .probes
-        .iter()
-        .map(|(family, status)| (vec![("probe", family.name().to_owned())], f64::from(status.is_ok())));
-    families.add("probe_up", "Whether a family of probes is working.", probes);
-    families.add(
-        "events_lost_total",
-        "Events, stacks and processes that did not fit a kernel buffer.",
-        [(vec![], snapshot.events_lost as f64)],
-    );
-    families.add(
-        "build_info",
-        "The daemon's version.",
-        [(vec![("version", env!("CARGO_PKG_VERSION").to_owned())], 1.0)],
-    );
+    add_oom_kills(&mut families, snapshot);
+    add_health(&mut families, snapshot, keeper);
     let mut text = Vec::new();
     TextEncoder::new().encode(&families.0, &mut text)?;
     Ok(text)
 }
 
+fn add_health(families: &mut Families, snapshot: &Snapshot, keeper: &Keeper) {
+    let probes = snapshot
+        .probes
+        .iter()
+        .map(|(family, status)| (vec![("probe", family.name().to_owned())], f64::from(status.is_ok())));
+    families.add("probe_up", "Whether a family of probes is working.", probes);
+    for (name, help, value) in [
+        ("events_lost_total", "Events, stacks and processes that did not fit a kernel buffer.", snapshot.events_lost),
+        ("jobs_omitted", "Jobs that have no series because of the cap.", snapshot.jobs_left_out as u64),
+        ("jobs_waiting", "Growing jobs that wait for their turn to be sampled.", snapshot.jobs_waiting as u64),
+        ("store_up", "Whether reports can be saved.", keeper.is_up().into()),
+        ("reports_lost_total", "Reports that were dropped because they could not be saved.", keeper.reports_lost()),
+    ] {
+        families.add(name, help, [(vec![], value as f64)]);
+    }
+    families.add(
+        "build_info",
+        "The daemon's version.",
+        [(vec![("version", env!("CARGO_PKG_VERSION").to_owned())], 1.0)],
+    );
+}
+
+fn add_oom_kills(families: &mut Families, snapshot: &Snapshot) {
+    families.add(
+        "oom_kills_total",
+        "Watched processes that the OOM killer chose.",
+        [(vec![], snapshot.oom_kill_count as f64)],
+    );
+    let kills = snapshot.oom_kills.iter().map(|kill| {
+        (
+            vec![("job_id", kill.job_id.clone()), ("site", kill.site.clone().unwrap_or("unknown".into()))],
+            kill.unix_seconds,
+        )
+    });
+    families.add(
+        "job_oom_kill_timestamp_seconds",
+        "When a process of a job was OOM-killed, for 15 minutes afterwards.",
+        kills,
+    );
+}
+
 fn add_jobs(families: &mut Families, jobs: &[JobView]) {
     let help = "Anonymous, shared and swapped memory of a job, with shared pages counted once.";
-    families.add_for_jobs("job_memory_bytes", help, jobs, |job| job.memory_bytes.map(|bytes| bytes as f64));
+    families.add_for_jobs("job_memory_bytes", help, jobs, |job| Some(job.summary.memory_bytes? as f64));
+    let help = "How fast the floor of a job's memory rises; 0 while no growth shows.";
+    families.add_for_jobs("job_growth_bytes_per_second", help, jobs, |job| {
+        Some(job.summary.growth_bytes_per_second? as f64)
+    });
+    let help = "Whether a job's host memory is taken to leak.";
+    families.add_for_jobs("job_leak_suspected", help, jobs, |job| Some(job.summary.leak_suspected.into()));
+    let help = "When a growing job will reach its tightest limit.";
+    families.add_for_jobs("job_seconds_to_limit", help, jobs, |job| Some(job.summary.seconds_to_limit? as f64));
+    let help = "The share of a job's time that leakwatch takes, estimated from counted events.";
+    families.add_for_jobs("job_overhead_ratio", help, jobs, |job| Some(job.overhead_ratio));
+    let sites = jobs.iter().flat_map(|job| {
+        job.sites.iter().map(|((kind, site), rate)| {
+            (vec![("job_id", job.summary.job_id.clone()), ("kind", label(kind)), ("site", site.clone())], *rate as f64)
+        })
+    });
+    families.add("site_growth_bytes_per_second", "The growth of a job that comes from one line.", sites);
     let help = "Processes of a job that have no series because of the cap.";
     families.add_for_jobs("job_processes_omitted", help, jobs, |job| {
         (job.processes_left_out > 0).then_some(job.processes_left_out as f64)

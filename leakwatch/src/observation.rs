@@ -11,6 +11,13 @@ pub type ThreadId = u32;
 /// A duration, or a time on CLOCK_MONOTONIC.
 pub type Seconds = f64;
 
+pub type Uid = u32;
+pub const ROOT: Uid = 0;
+
+pub fn may_see(viewer: Uid, owner: Uid) -> bool {
+    viewer == ROOT || viewer == owner
+}
+
 pub const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

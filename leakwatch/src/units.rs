@@ -21,6 +21,24 @@ pub fn parse_duration(text: &str) -> Result<Seconds, String> {
     })
 }
 
+/// A duration ago, or a date and time in UTC. Returns Unix seconds.
+pub fn parse_past_time(text: &str) -> Result<Seconds, String> {
+    let (text, now) = (text.trim().trim_end_matches("ago").trim(), crate::clock::unix_now());
+    let stated =
+        ["", ":00", " 00:00:00"].iter().find_map(|rest| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok());
+    let stated = stated.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()).map(|time| time.as_secs_f64());
+    stated.or(parse_duration(text).ok().map(|ago| now - ago)).filter(|time| *time < now).ok_or_else(|| {
+        format!("'{text}' is not a time in the past: write it like 10m, or in UTC like '2026-01-31 03:00'")
+    })
+}
+
+/// To the second, in UTC.
+pub fn date(unix_seconds: Seconds) -> String {
+    const YEAR_9999: Seconds = 253_402_000_000.0;
+    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(unix_seconds.clamp(0.0, YEAR_9999) as u64);
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
+}
+
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let parsed = number_and_unit(text).and_then(|(number, unit)| {
         let (prefix, base) = match unit.strip_suffix("ib") {
@@ -60,6 +78,16 @@ pub fn bytes(value: f64) -> String {
         return format!("{} B", value.round() as i64);
     }
     format!("{} {}", number(value / 1024_f64.powi(power as i32)), UNITS[power])
+}
+
+/// With its sign.
+pub fn change(value: f64) -> String {
+    format!("{}{}", if value >= 0.0 { "+" } else { "" }, bytes(value))
+}
+
+/// With commas between the thousands.
+pub fn grouped(value: u64) -> String {
+    if value < 1000 { value.to_string() } else { format!("{},{:03}", grouped(value / 1000), value % 1000) }
 }
 
 pub fn rate(bytes_per_second: f64) -> String {

@@ -13,9 +13,11 @@ use crate::report::MemoryByType;
 const MAX_DEPARTED: usize = 256;
 /// How long a program may take to free its memory on its way out.
 const TEARDOWN: Seconds = 5.0;
-const PROCESS_POINTS: usize = 96;
+/// Points kept of the job and of each process: while it is investigated, and otherwise.
+const DETAILED_POINTS: (usize, usize) = (1200, 96);
+const IDLE_POINTS: (usize, usize) = (16, 16);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Reading {
     pub bytes: MemoryByType,
     pub address_space: u64,
@@ -45,23 +47,39 @@ pub struct Accounting {
     corrections: HashMap<Pid, (f64, f64)>,
     /// Forks that were there from the start have an unknown share until the first round.
     pub level_is_known: bool,
+    /// By how much the last round corrected the level, once it was known.
+    pub last_correction: f64,
+    process_points: usize,
 }
 
 fn own(counters: &Counters) -> f64 {
     (counters.anonymous + counters.swap) as f64
 }
 
-impl Accounting {
-    pub fn new(points: usize) -> Self {
+impl Default for Accounting {
+    fn default() -> Self {
         Self {
             members: BTreeMap::new(),
             departed: VecDeque::new(),
-            series: Series::new(points),
+            series: Series::new(IDLE_POINTS.0),
             bequeathed: 0.0,
             shared: 0,
             corrections: HashMap::new(),
             level_is_known: true,
+            last_correction: 0.0,
+            process_points: IDLE_POINTS.1,
         }
+    }
+}
+
+impl Accounting {
+    /// Begins every series anew.
+    pub fn restart(&mut self, in_detail: bool) {
+        let (points, process_points) = if in_detail { DETAILED_POINTS } else { IDLE_POINTS };
+        let latest = self.series.points().last().copied();
+        (self.series, self.process_points) = (Series::new(points), process_points);
+        latest.into_iter().for_each(|(time, reading)| self.series.push(time, reading, |_| 0.0));
+        self.members.values_mut().for_each(|member| member.series = Series::new(process_points));
     }
 
     /// Also for a process that has exec'd. A fork's parent should have just been updated.
@@ -72,7 +90,7 @@ impl Accounting {
         let inherited = known_parent.filter(|_| is_fork).map_or(0.0, |parent| own(&parent.last));
         let share = (own(&counters) - inherited).max(0.0) + if is_fork { counters.copied as f64 } else { 0.0 };
         self.level_is_known &= !(is_fork && self.series.points().is_empty());
-        let (name, parent, series) = (name.to_owned(), known_parent.map(|_| parent), Series::new(PROCESS_POINTS));
+        let (name, parent, series) = (name.to_owned(), known_parent.map(|_| parent), Series::new(self.process_points));
         self.members.insert(pid, Member { name, parent, is_fork, series, last: counters, share, private: share });
     }
 
@@ -147,7 +165,9 @@ impl Accounting {
                 member.private = (member.private + private).clamp(0.0, member.share);
             }
         }
-        if !std::mem::replace(&mut self.level_is_known, true) {
+        if std::mem::replace(&mut self.level_is_known, true) {
+            self.last_correction = self.anonymous_and_swap() - before;
+        } else {
             // That was there all along: it is not growth.
             let unseen = (self.anonymous_and_swap() - before) as i64;
             self.series
@@ -198,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_fork_adds_only_what_it_copies_and_takes_that_away_again() {
-        let mut job = Accounting::new(16);
+        let mut job = Accounting::default();
         job.join(1, "python", 0, true, counters(1000, 0));
         assert_eq!(held(&mut job), 1000);
         job.join(2, "worker", 1, true, counters(1000, 0));
@@ -217,7 +237,7 @@ mod tests {
 
     #[test]
     fn what_old_workers_had_copied_before_we_came_is_not_growth() {
-        let mut job = Accounting::new(16);
+        let mut job = Accounting::default();
         job.join(1, "python", 0, false, counters(1000, 0));
         job.join(2, "worker", 1, true, counters(1000, 0));
         held(&mut job);

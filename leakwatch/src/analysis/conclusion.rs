@@ -4,7 +4,7 @@ use super::accounting::{Accounting, Reading};
 use super::attribution::Attribution;
 use super::dossier::Dossier;
 use super::site::Names;
-use super::trend::{Trend, net_rate};
+use super::trend::{Point, Trend, net_rate};
 use super::{findings, series};
 use crate::observation::{Ceiling, Counters, LimitKind, Pid, Seconds};
 use crate::report::*;
@@ -18,6 +18,8 @@ pub struct Circumstances<'a> {
     pub name: &'a str,
     pub job_id: &'a str,
     pub accounting: &'a Accounting,
+    /// The time that is reported on.
+    pub readings: &'a [(Seconds, Reading)],
     pub ceilings: &'a [Ceiling],
     pub min_growth: u64,
     pub unix_offset: Seconds,
@@ -26,18 +28,18 @@ pub struct Circumstances<'a> {
 
 impl Circumstances<'_> {
     pub fn trend(&self) -> Option<Trend> {
-        let of = |height: fn(&Reading) -> u64| {
-            Trend::of(&self.accounting.series.project(|reading| height(reading) as f64), self.min_growth as f64)
-        };
-        let mut trend = of(|reading| reading.bytes.held())?;
+        let of = |height: Height| Trend::of(&project(self.readings, height), self.min_growth as f64);
+        let mut trend = of(held)?;
         if trend.reason == Reason::Flat {
             // People see RSS or VSZ rise and worry, so say what it is that rises.
-            let harmless: [(Reason, fn(&Reading) -> u64); 2] = [
+            let harmless: [(Reason, Height); 2] = [
                 (Reason::PageCache, |reading| reading.bytes.file),
                 (Reason::OnlyReserved, |reading| reading.address_space),
             ];
             let rising = |(reason, height)| {
-                of(height).filter(|other| other.reason == Reason::Rising).map(|other| (reason, other.amount))
+                of(height)
+                    .filter(|other| other.rate > 0.0 && matches!(other.reason, Reason::Rising | Reason::Slowing))
+                    .map(|other| (reason, other.amount))
             };
             (trend.reason, trend.amount) =
                 harmless.into_iter().find_map(rising).unwrap_or((trend.reason, trend.amount));
@@ -47,13 +49,10 @@ impl Circumstances<'_> {
 
     /// Everything but the findings.
     pub fn report(&self, trend: Option<&Trend>) -> Report {
-        let points = self.accounting.series.points();
+        let points = self.readings;
         let reason = trend.map_or(Reason::TooShort, |trend| trend.reason);
-        let timeline_point = |(time, reading): (Seconds, Reading)| TimelinePoint {
-            unix_seconds: ((time + self.unix_offset) * 1000.0).round() / 1000.0,
-            bytes: reading.bytes,
-        };
-        let timeline = series::thin(points, TIMELINE_POINTS, |reading| reading.bytes.held() as f64);
+        let rising = trend.filter(|trend| trend.reason == Reason::Rising);
+        let limit = first_limit(self.ceilings, points, rising.map(|trend| (trend.rate, peak_above_now(points, trend))));
         Report {
             schema_version: SCHEMA_VERSION,
             pid: self.pid,
@@ -71,40 +70,21 @@ impl Circumstances<'_> {
             growth_bytes_per_second: trend.map(|trend| trend.rate as i64),
             unexplained_bytes_per_second: trend.map(|trend| trend.rate.max(0.0) as i64),
             cycle: trend.and_then(|trend| trend.cycle),
-            limit: self.limit(trend.filter(|trend| trend.reason == Reason::Rising).map(|trend| trend.rate)),
+            limit: limit
+                .map(|limit| Limit { seconds_left: limit.seconds_left.filter(|_| self.ended.is_none()), ..limit }),
+            suspicion: None,
+            comparison: None,
             ended: self.ended,
-            timeline: timeline.into_iter().map(timeline_point).collect(),
+            timeline: timeline(points, self.unix_offset),
             processes: self.processes(),
             findings: Vec::new(),
             holders: Vec::new(),
+            holders_note: None,
+            python_heaps: Vec::new(),
             gpu: None,
             overhead: None,
             gaps: Vec::new(),
         }
-    }
-
-    /// The limit that will be reached first; for a job that does not grow, the one with least room.
-    pub fn limit(&self, growth: Option<f64>) -> Option<Limit> {
-        let rate_of =
-            |height: fn(&Reading) -> u64| net_rate(&self.accounting.series.project(|reading| height(reading) as f64));
-        let seconds_left = |ceiling: &Ceiling| {
-            let rate = match ceiling.kind {
-                LimitKind::Cgroup | LimitKind::Host => growth?,
-                LimitKind::AddressSpace | LimitKind::Commit => growth.and(rate_of(|reading| reading.address_space))?,
-                LimitKind::SharedMemory => growth.and(rate_of(|reading| reading.bytes.shared))?,
-            };
-            (rate > 0.0).then(|| (ceiling.headroom as f64 / rate) as u64)
-        };
-        let relevant = self
-            .ceilings
-            .iter()
-            .filter(|ceiling| ceiling.kind != LimitKind::SharedMemory || seconds_left(ceiling).is_some());
-        let first = relevant.min_by_key(|ceiling| (seconds_left(ceiling).unwrap_or(u64::MAX), ceiling.headroom))?;
-        Some(Limit {
-            kind: first.kind,
-            bytes: first.bytes,
-            seconds_left: seconds_left(first).filter(|_| self.ended.is_none()),
-        })
     }
 
     fn processes(&self) -> Vec<ProcessGrowth> {
@@ -122,6 +102,51 @@ impl Circumstances<'_> {
     }
 }
 
+type Height = fn(&Reading) -> u64;
+
+fn held(reading: &Reading) -> u64 {
+    reading.bytes.held()
+}
+
+fn project(readings: &[(Seconds, Reading)], height: Height) -> Vec<Point> {
+    readings.iter().map(|(time, reading)| (*time, height(reading) as f64)).collect()
+}
+
+pub fn timeline(readings: &[(Seconds, Reading)], unix_offset: Seconds) -> Vec<TimelinePoint> {
+    let point = |(time, reading): (Seconds, Reading)| TimelinePoint {
+        unix_seconds: ((time + unix_offset) * 1000.0).round() / 1000.0,
+        bytes: reading.bytes,
+    };
+    series::thin(readings, TIMELINE_POINTS, |reading| held(reading) as f64).into_iter().map(point).collect()
+}
+
+/// How far the peaks, carried forward at the trend's rate, stand above the last reading.
+fn peak_above_now(readings: &[(Seconds, Reading)], trend: &Trend) -> f64 {
+    let Some((now, latest)) = readings.last() else { return 0.0 };
+    let recent = readings.iter().filter(|(time, _)| *time >= (trend.since + now) / 2.0);
+    recent
+        .map(|(time, reading)| held(reading) as f64 + trend.rate * (now - time) - held(latest) as f64)
+        .fold(0.0, f64::max)
+}
+
+/// The limit that will be reached first; for a job that does not grow, the one with least room.
+/// `growth` is a rate, and how far the next peak stands above the present.
+pub fn first_limit(ceilings: &[Ceiling], readings: &[(Seconds, Reading)], growth: Option<(f64, f64)>) -> Option<Limit> {
+    let rate_of = |height: Height| net_rate(&project(readings, height));
+    let seconds_left = |ceiling: &Ceiling| {
+        let (rate, peak) = match ceiling.kind {
+            LimitKind::Cgroup | LimitKind::Host => growth?,
+            LimitKind::AddressSpace | LimitKind::Commit => (rate_of(|reading| reading.address_space)?, growth?.1),
+            LimitKind::SharedMemory => (growth.and(rate_of(|reading| reading.bytes.shared))?, 0.0),
+        };
+        (rate > 0.0).then(|| ((ceiling.headroom as f64 - peak) / rate) as u64)
+    };
+    let relevant =
+        ceilings.iter().filter(|ceiling| ceiling.kind != LimitKind::SharedMemory || seconds_left(ceiling).is_some());
+    let first = relevant.min_by_key(|ceiling| (seconds_left(ceiling).unwrap_or(u64::MAX), ceiling.headroom))?;
+    Some(Limit { kind: first.kind, bytes: first.bytes, seconds_left: seconds_left(first) })
+}
+
 pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting, dossier: &Dossier, names: &Names) {
     let attribution = Attribution::new(dossier, names, trend.since);
     let portions = attribution.portions(accounting);
@@ -136,8 +161,7 @@ pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting,
     }
     let seconds = dossier.pages.checks.last().map_or(0.0, |end| end - trend.since.max(dossier.started));
     report.findings = findings::gather(portions, &attribution.survivors, names, trend.rate, seconds);
-    let explained: u64 = report.findings.iter().map(|finding| finding.bytes_per_second).sum();
-    report.unexplained_bytes_per_second = Some((trend.rate as i64 - explained as i64).max(0));
+    report.update_unexplained();
 }
 
 fn explain(trend: &Trend, min_growth: u64) -> String {

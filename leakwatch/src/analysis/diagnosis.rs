@@ -83,6 +83,12 @@ pub fn describe(finding: &Finding) -> (String, String) {
             "small Python objects kept alive",
             "Objects made here stay reachable. Look for a list, dict or cache that is added to and never trimmed, and bound it.".into(),
         ),
+        Kind::Mmap if finding.evidence == Evidence::FirstTouch => (
+            "a private pool that keeps filling",
+            "This line fills memory that was mapped earlier, as libraries with an allocator of their own do (Arrow, Go, a JVM). Look \
+             for what keeps its results, or a slice of them: a view keeps its whole buffer."
+                .into(),
+        ),
         Kind::Mmap => (
             "anonymous mappings never released",
             "Memory mapped directly, not through malloc, stays resident. Release it with munmap or madvise(MADV_DONTNEED) when done.".into(),
@@ -100,6 +106,30 @@ pub fn describe(finding: &Finding) -> (String, String) {
         Kind::Processes => (
             "processes that never end",
             "Processes started here keep running. Close and join each one (or its Pool or DataLoader), or start them once and reuse them.".into(),
+        ),
+        Kind::Pinned => (
+            "pinned host memory never released",
+            "Page-locked memory made here stays, and cannot be swapped. Drop or reuse the pinned buffers that you keep. PyTorch caches \
+             freed ones by size, so with pin_memory=True pad batches to a few sizes."
+                .into(),
+        ),
+        Kind::Tensors => (
+            "GPU tensors kept alive",
+            "Tensors made here stay referenced, directly or through an autograd graph. Where you store or sum results, use .item() or \
+             .detach().cpu(); run evaluation under torch.no_grad(). Their sizes can be seen from outside, their shapes cannot."
+                .into(),
+        ),
+        Kind::Cache => (
+            "GPU cache that fragments",
+            "PyTorch reserves more while its live tensors do not grow as much: requests made here fit none of its free blocks. Pad \
+             inputs to a few shapes, or start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+                .into(),
+        ),
+        Kind::Driver => (
+            "GPU driver allocations never freed",
+            "Device memory taken from the CUDA driver here is not given back. Free it when done; if this is a framework's own pool, look \
+             for what keeps the arrays that made it grow."
+                .into(),
         ),
         Kind::Unknown => (
             "memory of no known allocator",

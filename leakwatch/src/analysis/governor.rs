@@ -223,6 +223,14 @@ impl Pacer {
         now >= self.next
     }
 
+    pub fn next(&self) -> Seconds {
+        self.next
+    }
+
+    pub fn hasten(&mut self, to: Seconds) {
+        self.next = self.next.min(to);
+    }
+
     pub fn done(&mut self, started: Seconds, ended: Seconds, share: f64, min_interval: Seconds) {
         self.next = started + ((ended - started) / share).max(min_interval);
     }

@@ -17,3 +17,4 @@ pub mod series;
 pub mod site;
 mod tasks;
 pub mod trend;
+pub mod watch;

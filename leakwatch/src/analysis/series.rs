@@ -4,7 +4,7 @@ use crate::observation::Seconds;
 
 /// When it is full, older points are thinned to the lowest and highest of each stretch of time:
 /// those are what a trend test needs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Series<T> {
     points: Vec<(Seconds, T)>,
     capacity: usize,
@@ -20,6 +20,33 @@ impl<T: Copy> Series<T> {
             self.points = thin(&self.points, self.capacity / 2, height);
         }
         self.points.push((time, value));
+    }
+
+    /// For a whole life: the older a stretch, the more it is thinned, and a level one takes two points.
+    pub fn push_ageing(&mut self, time: Seconds, value: T, height: impl Fn(&T) -> f64)
+    where
+        T: PartialEq,
+    {
+        const FINEST: Seconds = 30.0;
+        if let [.., before, last] = &mut self.points[..]
+            && (before.1, last.1) == (value, value)
+        {
+            last.0 = time;
+            return;
+        }
+        if self.points.len() >= self.capacity {
+            let octaves = |then: Seconds| (1.0 + (time - then) / FINEST).log2();
+            let per_octave = (self.capacity / 3) as f64 / octaves(self.points[0].0);
+            self.points = extremes(&self.points, |then| (octaves(then) * per_octave) as u64, height);
+        }
+        self.points.push((time, value));
+    }
+
+    /// With the last point before `time`, so that a level stretch is not lost.
+    pub fn since(&self, time: Seconds) -> Vec<(Seconds, T)> {
+        let mut points = self.points[self.points.partition_point(|point| point.0 <= time).saturating_sub(1)..].to_vec();
+        points.iter_mut().take(1).for_each(|first| first.0 = first.0.max(time));
+        points
     }
 
     pub fn points(&self) -> &[(Seconds, T)] {
@@ -41,12 +68,31 @@ impl<T: Copy> Series<T> {
 
 /// About `wanted` points, the first and the last among them.
 pub fn thin<T: Copy>(points: &[(Seconds, T)], wanted: usize, height: impl Fn(&T) -> f64) -> Vec<(Seconds, T)> {
-    let [first, between @ .., last] = points else { return points.to_vec() };
-    if points.len() <= wanted {
+    let Some((first, last)) = points.first().zip(points.last()).filter(|_| points.len() > wanted) else {
         return points.to_vec();
-    }
+    };
     let stretch = (last.0 - first.0) / (wanted / 2).max(1) as f64;
-    let stretch_of = |time: Seconds| ((time - first.0) / stretch) as u64;
+    extremes(points, |time| ((time - first.0) / stretch) as u64, height)
+}
+
+/// The values at `count` even intervals, between the points around each.
+pub fn resample(points: &[(Seconds, f64)], count: usize) -> Vec<f64> {
+    let [first, .., last] = points else { return Vec::new() };
+    let value_at = |index: usize| {
+        let time = first.0 + (last.0 - first.0) * index as f64 / (count - 1) as f64;
+        let next = points.partition_point(|point| point.0 < time).clamp(1, points.len() - 1);
+        let (before, after) = (points[next - 1], points[next]);
+        before.1 + (after.1 - before.1) * (time - before.0) / (after.0 - before.0).max(f64::EPSILON)
+    };
+    (0..count).map(value_at).collect()
+}
+
+fn extremes<T: Copy>(
+    points: &[(Seconds, T)],
+    stretch_of: impl Fn(Seconds) -> u64,
+    height: impl Fn(&T) -> f64,
+) -> Vec<(Seconds, T)> {
+    let [first, between @ .., last] = points else { return points.to_vec() };
     let mut kept = vec![*first];
     for run in between.chunk_by(|earlier, later| stretch_of(earlier.0) == stretch_of(later.0)) {
         let by_height = |a: &usize, b: &usize| height(&run[*a].1).total_cmp(&height(&run[*b].1));
@@ -65,6 +111,14 @@ pub fn thin<T: Copy>(points: &[(Seconds, T)], wanted: usize, height: impl Fn(&T)
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_life_keeps_its_recent_past_in_detail() {
+        let mut series = Series::new(1024);
+        (0..1_000_000).for_each(|step| series.push_ageing(f64::from(step), f64::from(step % 100), |value| *value));
+        assert!(series.points().len() <= 1024 && series.points()[0].0 == 0.0);
+        assert!(series.since(999_400.0).len() > 100);
+    }
 
     #[test]
     fn stays_bounded_and_keeps_the_extremes_and_the_ends() {

@@ -24,8 +24,18 @@ const TOOLCHAIN_SOURCES: [&str; 6] =
     ["/usr/include/", "/include/c++/", "/lib/gcc/", "/rustc/", "/.cargo/registry/", "/sysdeps/"];
 const ALLOCATOR_MODULES: [&str; 4] = ["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl"];
 const RUNTIME_MODULES: [&str; 6] = ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libpthread"];
-const ALLOCATOR_FUNCTIONS: [&str; 8] =
-    ["malloc", "calloc", "realloc", "memalign", "aligned_alloc", "operator new", "_rjem_", "mi_"];
+const ALLOCATOR_FUNCTIONS: [&str; 10] = [
+    "malloc",
+    "malloc_impl",
+    "default_malloc",
+    "calloc",
+    "realloc",
+    "memalign",
+    "aligned_alloc",
+    "operator new",
+    "_rjem_",
+    "mi_",
+];
 /// What a statically linked libc runs on its caller's behalf.
 const RUNTIME_FUNCTIONS: [&str; 12] =
     ["mem", "str", "mmap", "mremap", "syscall", "sysmalloc", "alloc_", "clone", "fork", "pthread_", "read", "write"];

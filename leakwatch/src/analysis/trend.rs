@@ -180,8 +180,10 @@ impl Trend {
 
     fn explain_large_rise(&mut self, floor: &Floor, min_growth: f64) {
         let (seconds, crossings) = (floor.seconds(), floor.crossings());
-        let longest_pause = crossings.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
-        let level_for = floor.start() + seconds - crossings[LEVELS - 1];
+        // Noise on a plateau can pass the last levels at any time.
+        let climb = &crossings[..LEVELS - 2];
+        let longest_pause = climb.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
+        let level_for = floor.start() + seconds - climb[climb.len() - 1];
         let late_rise = floor.rise_between(0.5, 1.0);
         let is_one_step = crossings[LEVELS - 3] - crossings[2] < seconds / 12.0;
         let has_stopped = level_for > (2.0 * longest_pause).max(seconds / 5.0);

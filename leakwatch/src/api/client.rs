@@ -21,7 +21,7 @@ impl Client {
             Ok(stream) => Ok(Some(Self(stream))),
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!("only root may use {}: run this with sudo", path.display())
+                bail!("you may not use {}: run this with sudo", path.display())
             }
             Err(error) => bail!("cannot connect to {}: {error}. Check --socket", path.display()),
         }
@@ -31,7 +31,8 @@ impl Client {
     /// answer with what it has.
     pub fn ask(mut self, query: &Query, mut keep_waiting: impl FnMut() -> bool) -> Result<Answer> {
         const GONE: &str = "the daemon went away before it answered: see its log, and try again";
-        self.0.write_all(format!("{}\n", serde_json::to_string(query)?).as_bytes()).context(GONE)?;
+        // A daemon that refuses at once has hung up, but its answer is there to be read.
+        let _ = self.0.write_all(format!("{}\n", serde_json::to_string(query)?).as_bytes());
         self.0.set_read_timeout(Some(Duration::from_millis(100)))?;
         let observing = if let Query::Inspect { seconds: Some(seconds), .. } = query { *seconds } else { 0.0 };
         let mut deadline = Instant::now() + Duration::from_secs_f64(observing) + PATIENCE;

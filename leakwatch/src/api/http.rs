@@ -1,37 +1,85 @@
 //! `/metrics` and `/healthz`. Neither waits for the engine.
 
-use axum::Router;
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::task::JoinHandle;
 
 use crate::daemon::EngineHandle;
-use crate::gpu::GpuMonitor;
 use crate::observation::Seconds;
 use crate::{clock, metrics};
 
 const ENGINE_STUCK_AFTER: Seconds = 30.0;
+/// Beyond this the oldest is dropped, so that idle connections cannot lock a scraper out.
+const MAX_CONNECTIONS: usize = 128;
+const MAX_HEADER_BYTES: usize = 16 << 10;
+const PATIENCE: Duration = Duration::from_secs(10);
+const TEXT: &str = "text/plain; charset=utf-8";
 
-pub fn router(engine: EngineHandle, gpus: GpuMonitor) -> Router {
-    let index = async || "leakwatch: see /metrics and /healthz\n";
-    Router::new()
-        .route("/", get(index))
-        .route("/metrics", get(scrape))
-        .route("/healthz", get(health))
-        .with_state((engine, gpus))
-}
+/// The text of one snapshot, which all its scrapes share.
+type Cache = std::sync::Mutex<Option<(Seconds, Bytes)>>;
 
-async fn scrape(State((engine, gpus)): State<(EngineHandle, GpuMonitor)>) -> Response {
-    match metrics::encode(&engine.snapshot(), gpus.latest().as_deref()) {
-        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+pub async fn serve(listener: TcpListener, engine: EngineHandle) {
+    let (mut connections, cache) = (std::collections::VecDeque::<JoinHandle<_>>::new(), Arc::new(Cache::default()));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MAX_CONNECTIONS {
+            connections.pop_front().inspect(|oldest| oldest.abort());
+        }
+        let (engine, cache) = (engine.clone(), cache.clone());
+        let service = service_fn(move |request| std::future::ready(respond(&request, &engine, &cache)));
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES).keep_alive(false);
+        let connection = builder.serve_connection(TokioIo::new(stream), service);
+        connections.push_back(tokio::spawn(tokio::time::timeout(3 * PATIENCE, connection)));
     }
 }
 
-async fn health(State((engine, _)): State<(EngineHandle, GpuMonitor)>) -> (StatusCode, String) {
-    match clock::now() - engine.snapshot().taken {
-        ..ENGINE_STUCK_AFTER => (StatusCode::OK, "ok\n".into()),
-        silent => (StatusCode::SERVICE_UNAVAILABLE, format!("the engine has been stuck for {silent:.0} s\n")),
+fn respond<B>(
+    request: &Request<B>,
+    engine: &EngineHandle,
+    cache: &Cache,
+) -> hyper::http::Result<Response<Full<Bytes>>> {
+    let (status, kind, body) = match request.uri().path() {
+        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            (StatusCode::METHOD_NOT_ALLOWED, TEXT, "only GET\n".into())
+        }
+        "/metrics" => match scrape(engine, cache) {
+            Ok(text) => (StatusCode::OK, prometheus::TEXT_FORMAT, text),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string().into()),
+        },
+        "/healthz" => match clock::now() - engine.snapshot().taken {
+            ..ENGINE_STUCK_AFTER => (StatusCode::OK, TEXT, "ok\n".into()),
+            silent => {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("the engine has been stuck for {silent:.0} s\n").into())
+            }
+        },
+        path => (
+            if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
+            TEXT,
+            "leakwatch: see /metrics and /healthz\n".into(),
+        ),
+    };
+    Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(Full::new(body))
+}
+
+fn scrape(engine: &EngineHandle, cache: &Cache) -> prometheus::Result<Bytes> {
+    let (snapshot, mut cached) = (engine.snapshot(), cache.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
+    if let Some((_, text)) = cached.as_ref().filter(|(taken, _)| *taken == snapshot.taken) {
+        return Ok(text.clone());
     }
+    let text = Bytes::from(metrics::encode(&snapshot, engine.gpus.latest().as_deref(), &engine.keeper)?);
+    *cached = Some((snapshot.taken, text.clone()));
+    Ok(text)
 }

@@ -6,16 +6,30 @@ pub mod socket;
 
 use serde::{Deserialize, Serialize};
 
-use crate::observation::{Pid, Seconds};
+use crate::observation::{Pid, Seconds, Uid};
 use crate::report::Report;
+use crate::store::{Database, StoreError};
+use crate::summary::{JobSummary, ReportSummary};
 
 pub const DEFAULT_SOCKET: &str = "/run/leakwatch/leakwatch.sock";
+/// Of an inspection.
+pub const DEFAULT_BUDGET: f64 = 0.05;
 
 /// One line of JSON. Anything that the client sends after it, or its hanging up, ends an observation.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "query", rename_all = "kebab-case")]
 pub enum Query {
-    Inspect { pid: Pid, seconds: Option<Seconds>, budget: f64, min_growth: Option<u64> },
+    Inspect {
+        pid: Pid,
+        seconds: Option<Seconds>,
+        since_unix_seconds: Option<Seconds>,
+        budget: Option<f64>,
+        min_growth: Option<u64>,
+    },
+    Jobs,
+    Saved {
+        id: Option<String>,
+    },
     Ping,
 }
 
@@ -24,7 +38,18 @@ pub enum Query {
 #[serde(rename_all = "kebab-case")]
 pub enum Answer {
     Report(Box<Report>),
+    Jobs(Vec<JobSummary>),
+    Saved(Vec<ReportSummary>),
     Pong { version: String, pid: Pid },
     OutOfScope,
     Error(String),
+}
+
+impl Answer {
+    /// Another user's report is answered as one that does not exist.
+    pub fn saved(database: &Database, viewer: Uid, id: Option<&str>) -> Result<Self, StoreError> {
+        let Some(id) = id else { return database.list(viewer).map(Self::Saved) };
+        let missing = || Self::Error(format!("you have no saved report '{id}': `leakwatch reports` lists them"));
+        Ok(database.report(viewer, id)?.map_or_else(missing, |report| Self::Report(Box::new(report))))
+    }
 }

@@ -1,5 +1,6 @@
-//! The daemon's side of the query socket.
+//! The daemon's side of the query socket. Anyone may connect; the kernel says who they are.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -14,8 +15,12 @@ use tokio::time::timeout;
 
 use super::{Answer, Query};
 use crate::daemon::EngineHandle;
+use crate::observation::{ROOT, Uid};
 
 const MAX_QUERY_BYTES: u64 = 4096;
+/// For root, and again for all other users together.
+const MAX_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS_PER_USER: usize = 8;
 const SLOW_CLIENT: Duration = Duration::from_secs(5);
 
 /// Removes its file when dropped.
@@ -29,7 +34,11 @@ pub struct QuerySocket {
 impl QuerySocket {
     pub fn bind(path: &Path) -> Result<Self> {
         let cannot = || format!("cannot listen on {}: choose another --socket", path.display());
-        path.parent().map(fs::create_dir_all).transpose().with_context(cannot)?;
+        if let Some(folder) = path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.exists()) {
+            fs::create_dir_all(folder)
+                .and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
+                .with_context(cannot)?;
+        }
         let mut options = File::options();
         options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let lock = options.open(path.with_added_extension("lock")).with_context(cannot)?;
@@ -42,14 +51,18 @@ impl QuerySocket {
             Err(_) => {}
         }
         let listener = UnixListener::bind(path).with_context(cannot)?;
-        fs::set_permissions(path, fs::Permissions::from_mode(0o600)).with_context(cannot)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o666)).with_context(cannot)?;
         Ok(Self { listener, path: path.to_owned(), _lock: lock })
     }
 
     pub async fn serve(&self, engine: EngineHandle) {
+        let mut doors = Doors::default();
         loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(converse(stream, engine.clone()))),
+            match self.listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream))) {
+                Ok((viewer, stream)) => match doors.enter(viewer) {
+                    Some(pass) => drop(tokio::spawn(converse(stream, viewer, pass, engine.clone()))),
+                    None => refuse(stream),
+                },
                 Err(error) => {
                     log::warn!("cannot accept a query: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
@@ -65,23 +78,51 @@ impl Drop for QuerySocket {
     }
 }
 
-async fn converse(mut stream: UnixStream, engine: EngineHandle) {
-    let answer = answer(&mut stream, &engine).await.unwrap_or_else(|error| Answer::Error(format!("{error:#}")));
-    if let Ok(mut line) = serde_json::to_vec(&answer) {
-        line.push(b'\n');
-        let _ = timeout(SLOW_CLIENT, stream.write_all(&line)).await;
+/// Counts each user's connections, and lets one of their queries at a time wait for the engine.
+#[derive(Default)]
+struct Doors(HashMap<Uid, Pass>);
+
+type Pass = Arc<tokio::sync::Mutex<()>>;
+
+impl Doors {
+    fn enter(&mut self, viewer: Uid) -> Option<Pass> {
+        let connections = |pass: &Pass| Arc::strong_count(pass) - 1;
+        self.0.retain(|_, pass| connections(pass) > 0);
+        let of_users: usize = self.0.iter().filter(|(user, _)| **user != ROOT).map(|(_, pass)| connections(pass)).sum();
+        let pass = self.0.entry(viewer).or_default();
+        let has_room = match viewer {
+            ROOT => connections(pass) < MAX_CONNECTIONS,
+            _ => connections(pass) < MAX_CONNECTIONS_PER_USER && of_users < MAX_CONNECTIONS,
+        };
+        has_room.then(|| pass.clone())
     }
 }
 
-async fn answer(stream: &mut UnixStream, engine: &EngineHandle) -> Result<Answer> {
-    // The file's mode is set only after it exists.
-    anyhow::ensure!(stream.peer_cred()?.uid() == 0, "only root may query the daemon: run this with sudo");
+fn line(answer: &Answer) -> Vec<u8> {
+    serde_json::to_vec(answer).map(|json| [json, b"\n".to_vec()].concat()).unwrap_or_default()
+}
+
+fn refuse(stream: UnixStream) {
+    let refusal = line(&Answer::Error("too many queries are open: try again shortly".into()));
+    let _ = stream.into_std().and_then(|mut stream| std::io::Write::write_all(&mut stream, &refusal));
+}
+
+async fn converse(mut stream: UnixStream, viewer: Uid, pass: Pass, engine: EngineHandle) {
+    let answer =
+        answer(&mut stream, viewer, &pass, &engine).await.unwrap_or_else(|error| Answer::Error(format!("{error:#}")));
+    let _ = timeout(SLOW_CLIENT, stream.write_all(&line(&answer))).await;
+}
+
+async fn answer(stream: &mut UnixStream, viewer: Uid, pass: &Pass, engine: &EngineHandle) -> Result<Answer> {
     let (mut reader, mut line) = (BufReader::new(stream.take(MAX_QUERY_BYTES)), Vec::new());
     timeout(SLOW_CLIENT, reader.read_until(b'\n', &mut line)).await.context("no query came")??;
+    anyhow::ensure!((line.len() as u64) < MAX_QUERY_BYTES, "the query is longer than {MAX_QUERY_BYTES} bytes");
     let query: Query = serde_json::from_slice(&line)
         .context("the query makes no sense: use the same version of leakwatch as the daemon")?;
+    // An observation waits without holding the engine up, and has its own limits.
+    let _turn = if matches!(query, Query::Inspect { seconds: Some(_), .. }) { None } else { Some(pass.lock().await) };
     let finish_early = Arc::new(AtomicBool::new(false));
-    let mut answered = std::pin::pin!(engine.ask(query, finish_early.clone()));
+    let mut answered = std::pin::pin!(engine.ask(viewer, query, finish_early.clone()));
     tokio::select! {
         answer = &mut answered => return Ok(answer),
         _ = reader.read_u8() => finish_early.store(true, Ordering::Relaxed),

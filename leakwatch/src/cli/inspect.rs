@@ -10,14 +10,15 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::output::Output;
 use crate::api::client::Client;
-use crate::api::{Answer, Query};
+use crate::api::{Answer, DEFAULT_BUDGET, Query};
+use crate::config::DEFAULT_MIN_GROWTH;
 use crate::engine::{Engine, Inspection, Scope};
-use crate::observation::{MIB, Pid, Seconds};
+use crate::gpu::GpuMonitor;
+use crate::observation::{Pid, ROOT, Seconds};
 use crate::report::Report;
 use crate::units;
 
 const DEFAULT_SECONDS: Seconds = 20.0;
-pub const DEFAULT_MIN_GROWTH: u64 = 8 * MIB;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,9 +26,12 @@ pub struct Arguments {
     /// How long to observe; Ctrl-C reports early [default: 20s, but a daemon answers at once]
     #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_duration)]
     seconds: Option<Seconds>,
-    /// The slowdown that the job may suffer
-    #[arg(long, value_name = "PERCENT", default_value = "5%", value_parser = units::parse_percent)]
-    budget: f64,
+    /// Compare now with then, from a daemon's history: a time ago (10m), or a time in UTC (2026-01-31 03:00)
+    #[arg(long, value_name = "WHEN", conflicts_with = "seconds", value_parser = units::parse_past_time)]
+    since: Option<Seconds>,
+    /// The slowdown that the job may suffer [default: 5%]
+    #[arg(long, value_name = "PERCENT", value_parser = units::parse_percent)]
+    budget: Option<f64>,
     /// The least that the job must gain in all to count as growing [default: 8MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     min_growth: Option<u64>,
@@ -35,6 +39,8 @@ pub struct Arguments {
     output: Output,
     #[command(flatten)]
     socket: super::Socket,
+    #[command(flatten)]
+    nvml: super::Nvml,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -47,39 +53,55 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let report = match through_daemon(&arguments, &interrupted)? {
         Some(report) => report,
+        None if arguments.since.is_some() => {
+            bail!("--since needs the history of a daemon that watches the process: start one, or use --for")
+        }
         None => by_itself(&arguments, interrupted)?,
     };
     arguments.output.write(&report)
 }
 
 fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Option<Report>> {
-    let &Arguments { pid, seconds, budget, min_growth, .. } = arguments;
+    let &Arguments { pid, seconds, since, budget, min_growth, .. } = arguments;
     let Some(client) = Client::connect(&arguments.socket.path)? else { return Ok(None) };
     let progress = seconds.map(|seconds| Progress::new(pid, seconds));
     let keep_waiting = || {
         progress.iter().for_each(Progress::update);
         !interrupted.load(Ordering::Relaxed)
     };
-    let answer = client.ask(&Query::Inspect { pid, seconds, budget, min_growth }, keep_waiting)?;
+    let answer =
+        client.ask(&Query::Inspect { pid, seconds, since_unix_seconds: since, budget, min_growth }, keep_waiting)?;
     drop(progress);
     match answer {
         Answer::Report(report) => Ok(Some(*report)),
         Answer::OutOfScope => {
-            log::info!("the daemon does not watch process {pid}, so it is inspected directly");
+            log::info!("the daemon does not follow process {pid}");
             Ok(None)
         }
-        _ => bail!("the daemon answered with something other than a report: use the same version of leakwatch as it"),
+        _ => bail!(super::MISMATCH),
     }
 }
 
 fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Report> {
-    let &Arguments { pid, budget, .. } = arguments;
+    let (pid, budget) = (arguments.pid, arguments.budget.unwrap_or(DEFAULT_BUDGET));
     let (seconds, min_growth) =
         (arguments.seconds.unwrap_or(DEFAULT_SECONDS), arguments.min_growth.unwrap_or(DEFAULT_MIN_GROWTH));
-    let mut engine = Engine::start(Scope::Only { pids: vec![pid], cgroups: Vec::new() }, false)?;
+    let mut engine = Engine::start(
+        Scope::Only { pids: vec![pid], cgroups: Vec::new() },
+        None,
+        GpuMonitor::start(arguments.nvml.library.clone())?,
+    )?;
     let (sender, delivered) = mpsc::channel();
     let deliver = Box::new(move |report| drop(sender.send(report)));
-    engine.inspect(Inspection { pid, seconds: Some(seconds), budget, min_growth, finish_early, deliver })?;
+    engine.inspect(Inspection {
+        pid,
+        viewer: ROOT,
+        seconds: Some(seconds),
+        budget,
+        min_growth,
+        finish_early,
+        deliver,
+    })?;
     let progress = Progress::new(pid, seconds);
     loop {
         engine.step(None);

@@ -3,6 +3,9 @@
 mod daemon;
 mod inspect;
 mod output;
+mod reports;
+mod run;
+mod top;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -15,7 +18,7 @@ use crate::{api, doctor, render};
 
 /// Finds why a running job's memory grows, without restarting, editing or noticeably slowing it.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "leakwatch", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -25,15 +28,20 @@ struct Cli {
 enum Command {
     /// Report on a running process and its descendants
     Inspect(inspect::Arguments),
+    /// Start a command, and report when it ends or is killed
+    Run(run::Arguments),
+    /// Show the daemon's jobs, fastest growing first
+    Top(top::Arguments),
+    /// List saved reports, or show one
+    Reports(reports::Arguments),
     /// Watch the host, export Prometheus metrics and answer queries
     Daemon(daemon::Arguments),
     /// Say what works on this host, and how to mend what does not
     Doctor {
         #[command(flatten)]
         socket: Socket,
-        /// NVIDIA's management library [default: libnvidia-ml.so.1]
-        #[arg(long, value_name = "PATH")]
-        nvml_library: Option<PathBuf>,
+        #[command(flatten)]
+        nvml: Nvml,
     },
 }
 
@@ -42,6 +50,20 @@ struct Socket {
     /// The daemon's query socket
     #[arg(long = "socket", value_name = "PATH", default_value = api::DEFAULT_SOCKET)]
     path: PathBuf,
+}
+
+#[derive(Args)]
+struct Nvml {
+    /// NVIDIA's management library [default: libnvidia-ml.so.1]
+    #[arg(long = "nvml-library", value_name = "PATH")]
+    library: Option<PathBuf>,
+}
+
+const MISMATCH: &str = "the daemon answered something else than was asked: use the same version of leakwatch as it";
+
+/// For the manual page and the shell completions.
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {
@@ -58,9 +80,12 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Inspect(arguments) => inspect::run(arguments)?,
+        Command::Run(arguments) => return run::run(arguments),
+        Command::Top(arguments) => top::run(arguments)?,
+        Command::Reports(arguments) => reports::run(arguments)?,
         Command::Daemon(arguments) => daemon::run(arguments)?,
-        Command::Doctor { socket, nvml_library } => {
-            output::print(&render::checks(&doctor::examine(&socket.path, nvml_library.as_deref())))?;
+        Command::Doctor { socket, nvml } => {
+            output::print(&render::checks(&doctor::examine(&socket.path, nvml.library.as_deref())))?;
         }
     }
     Ok(ExitCode::SUCCESS)

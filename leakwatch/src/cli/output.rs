@@ -13,12 +13,18 @@ use crate::report::Report;
 pub enum Format {
     Text,
     Json,
+    /// One file with a timeline and a flame graph
+    Html,
+    /// A gzipped profile for `go tool pprof`
+    Pprof,
+    /// One line for each stack, for flame graph tools
+    Folded,
 }
 
 #[derive(clap::Args)]
 pub struct Output {
     #[arg(long, value_enum, default_value_t = Format::Text)]
-    format: Format,
+    pub format: Format,
     /// Write the report to this file
     #[arg(short = 'o', long = "output", value_name = "FILE")]
     file: Option<PathBuf>,
@@ -30,7 +36,13 @@ pub struct Output {
 impl Output {
     /// So that a bad path is heard of before the observation, not after. An old file stays as it is.
     pub fn check(&self) -> Result<()> {
-        let Some(path) = &self.file else { return Ok(()) };
+        let Some(path) = &self.file else {
+            anyhow::ensure!(
+                self.format != Format::Pprof || !io::stdout().is_terminal(),
+                "a pprof profile is binary: add -o FILE"
+            );
+            return Ok(());
+        };
         let existed = path.symlink_metadata().is_ok();
         File::options()
             .create(true)
@@ -43,28 +55,52 @@ impl Output {
         Ok(())
     }
 
-    fn render(&self, report: &Report, on_terminal: bool) -> Result<String> {
-        let color = on_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    fn render(&self, report: &Report, on_terminal: bool) -> Result<Vec<u8>> {
         Ok(match self.format {
-            Format::Text => render::text(report, Style { color, full: self.full }),
-            Format::Json => serde_json::to_string_pretty(report)? + "\n",
+            Format::Text => {
+                render::text(report, Style { color: on_terminal && render::wants_color(), full: self.full }).into()
+            }
+            Format::Json => render::json(report)?.into(),
+            Format::Html => render::html(report)?.into(),
+            Format::Pprof => render::pprof(report)?,
+            Format::Folded => render::folded(report).into(),
         })
     }
 
     pub fn write(&self, report: &Report) -> Result<()> {
-        let Some(path) = &self.file else { return print(&self.render(report, io::stdout().is_terminal())?) };
-        let text = self.render(report, false)?;
-        std::fs::write(path, &text).or_else(|error| {
-            print(&text)?;
+        self.write_bytes(&self.render(report, self.file.is_none() && io::stdout().is_terminal())?)
+    }
+
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        self.deliver(bytes, &mut io::stdout())
+    }
+
+    /// Standard output is the command's. A new file is given to `owner`, a user and a group.
+    pub fn write_beside_command(&self, report: &Report, owner: Option<(u32, u32)>) -> Result<()> {
+        let new_file = self.file.as_ref().filter(|path| path.symlink_metadata().is_err());
+        self.deliver(&self.render(report, self.file.is_none() && io::stderr().is_terminal())?, &mut io::stderr())?;
+        Ok(new_file
+            .zip(owner)
+            .map_or(Ok(()), |(path, (user, group))| std::os::unix::fs::lchown(path, Some(user), Some(group)))?)
+    }
+
+    fn deliver(&self, bytes: &[u8], stream: &mut dyn Write) -> Result<()> {
+        let Some(path) = &self.file else { return write_to(stream, bytes) };
+        std::fs::write(path, bytes).or_else(|error| {
+            write_to(stream, bytes)?;
             Err(error).with_context(|| format!("cannot write to {}, so the report was printed instead", path.display()))
         })
     }
 }
 
 /// A reader that has seen enough, such as `head`, is no error.
-pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write to standard output"),
+fn write_to(stream: &mut dyn Write, bytes: &[u8]) -> Result<()> {
+    match stream.write_all(bytes).and_then(|()| stream.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot print the output"),
         _ => Ok(()),
     }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    write_to(&mut io::stdout(), text.as_bytes())
 }

@@ -1,29 +1,20 @@
 //! `leakwatch daemon`: the engine on one thread, and tokio serving what it knows.
 
 mod handle;
+mod queries;
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::handle::EngineHandle;
 use crate::api::http;
 use crate::api::socket::QuerySocket;
-use crate::engine::Scope;
-use crate::gpu::GpuMonitor;
+use crate::config::Settings;
 use crate::probes::ProbeError;
-
-pub struct Settings {
-    pub scope: Scope,
-    pub listen_address: String,
-    pub socket: PathBuf,
-    pub min_growth: u64,
-    pub nvml_library: Option<PathBuf>,
-}
 
 pub fn run(settings: Settings) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
@@ -37,10 +28,9 @@ async fn serve(settings: Settings) -> Result<()> {
     let socket = QuerySocket::bind(&settings.socket)?;
     let web = listen(&settings.listen_address).await?;
     let (engine, mut stopped) = EngineHandle::start(&settings)?;
-    let gpus = GpuMonitor::start(settings.nvml_library)?;
     log::info!("serving metrics on http://{}/metrics and queries on {}", web.local_addr()?, settings.socket.display());
     tokio::select! {
-        result = axum::serve(web, http::router(engine.clone(), gpus)) => result.context("the metrics server failed")?,
+        () = http::serve(web, engine.clone()) => {}
         () = socket.serve(engine.clone()) => {}
         _ = &mut stopped => bail!("the engine stopped unexpectedly: please report the message above"),
         _ = terminate.recv() => {}
@@ -48,7 +38,7 @@ async fn serve(settings: Settings) -> Result<()> {
     }
     log::info!("shutting down");
     engine.stop();
-    let _ = tokio::time::timeout(Duration::from_secs(10), stopped).await;
+    let _ = tokio::time::timeout(Duration::from_secs(30), stopped).await;
     // Lets the last reports reach those who wait for them.
     tokio::time::sleep(Duration::from_millis(100)).await;
     Ok(())

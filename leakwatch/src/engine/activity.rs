@@ -4,7 +4,7 @@ use leakwatch_common::Sampling;
 
 use super::Engine;
 use crate::clock;
-use crate::observation::{Activity, Event, MapPurpose, Pid, Seconds};
+use crate::observation::{Activity, Event, MapPurpose, Pid, Seconds, may_see};
 use crate::python::PythonStack;
 use crate::stacks;
 
@@ -61,7 +61,9 @@ impl Engine {
             (stacks::unwind(&sampled.space, &self.capture, &mut self.unwind_cache), python)
         });
         for id in &tracked.subjects {
-            if let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut()) {
+            if let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut())
+                && may_see(investigation.viewer, tracked.owner)
+            {
                 investigation.observe(event, stack.as_ref());
             }
         }
@@ -71,6 +73,7 @@ impl Engine {
     pub(super) fn sync_sampling(&mut self, pid: Pid) {
         let Some(tracked) = self.processes.get_mut(pid) else { return };
         let investigations = tracked.subjects.iter().filter_map(|id| self.subjects.get(id)?.investigation.as_ref());
+        let investigations = investigations.filter(|found| tracked.is_open_to(found.viewer));
         let demands = investigations.map(|found| (found.governor.page_threshold, found.governor.stack_chance));
         let Some((page_threshold, stack_chance)) = demands.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1))) else {
             // A fork may have inherited sampling that nobody wants.

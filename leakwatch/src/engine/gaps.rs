@@ -20,16 +20,21 @@ pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
             format!("Process {} ended; the report covers what was seen until then.", subject.root),
         ));
     }
+    if let Some((pid, _)) = subject.oom_victim.filter(|(pid, _)| *pid != subject.root) {
+        gaps.push(Gap::new(
+            "process-oom-killed",
+            format!("Process {pid} of the job was killed for lack of memory (OOM)."),
+        ));
+    }
     if !subject.meter.accounting.level_is_known {
         let message = "The forked processes are too large to read within the budget yet, so what they copied earlier is missing from the total.";
         gaps.push(Gap::new("rollups-incomplete", message));
     }
     match &subject.investigation {
         Some(investigation) => gaps.extend(of_investigation(investigation, probes)),
-        None => gaps.push(Gap::new(
-            "not-sampled",
-            "Only counters were read, so there are no findings: add --for 20s to sample the job.",
-        )),
+        None => {
+            gaps.push(Gap::new("not-sampled", "The job is not being sampled at present: add --for 20s to sample it."))
+        }
     }
     gaps
 }
@@ -55,6 +60,11 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
         && !software.has_static_allocator;
     const FIRST_TOUCH: &str = "Heap growth is blamed on the line that first touched it, which can be a temporary's.";
     let candidates = [
+        (
+            software.has_other_users,
+            "other-users",
+            "Processes of other users count towards the total, but were not sampled.".to_owned(),
+        ),
         (
             events > 0,
             "events-lost",

@@ -10,7 +10,7 @@ use crate::analysis::dossier::{Dossier, Malloc, Profile};
 use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
 use crate::analysis::trend::Trend;
 use crate::clock;
-use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, WindowOutcome};
+use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, Uid, WindowOutcome};
 use crate::probes::Probes;
 use crate::python::PythonStack;
 use crate::report::{Report, Verdict};
@@ -32,10 +32,13 @@ pub struct Software {
     pub allocators: BTreeSet<String>,
     pub has_static_allocator: bool,
     pub unsampled: BTreeSet<Pid>,
+    pub has_other_users: bool,
     interpreter_prefixes: BTreeSet<String>,
 }
 
 pub struct Investigation {
+    /// Who will read the report: other users' processes are measured, but not sampled.
+    pub viewer: Uid,
     pub dossier: Dossier,
     pub governor: Governor,
     pub software: Software,
@@ -47,6 +50,7 @@ pub struct Investigation {
     stacks: StackTable,
     deadline: Option<Seconds>,
     filesystem: Option<Filesystem>,
+    viewed_through: (Pid, Uid),
     walkers: HashMap<Pid, HeapWalker>,
     checks: Pacer,
     censuses: Pacer,
@@ -56,10 +60,11 @@ pub struct Investigation {
 }
 
 impl Investigation {
-    pub fn new(probes: &Probes, budget: f64, seconds: Option<Seconds>, filesystem: Option<Filesystem>) -> Self {
+    pub fn new(probes: &Probes, viewer: Uid, budget: f64, seconds: Option<Seconds>) -> Self {
         let now = clock::now();
         let deadline = seconds.map(|seconds| now + seconds);
         Self {
+            viewer,
             dossier: Dossier::new(probes.page_seed, now),
             governor: Governor::new(budget, now, deadline, fastrand::u64(..)),
             software: Software::default(),
@@ -69,7 +74,8 @@ impl Investigation {
             failed_censuses: 0,
             stacks: StackTable::default(),
             deadline,
-            filesystem,
+            filesystem: None,
+            viewed_through: (0, 0),
             walkers: HashMap::new(),
             checks: Pacer::default(),
             censuses: Pacer::default(),
@@ -177,8 +183,18 @@ impl Investigation {
         let (sharers, software) = (accounting.sharers(), &mut self.software);
         software.unread_interpreters.clear();
         software.unsampled.clear();
+        // The largest process's view, since a job's root may be a launcher outside its container.
+        let members = accounting.members.keys().filter_map(|pid| processes.get(*pid));
+        let largest =
+            members.filter(|tracked| tracked.is_open_to(self.viewer)).max_by_key(|tracked| tracked.counters.anonymous);
+        if let Some(tracked) = largest.filter(|tracked| self.viewed_through != (tracked.process.pid(), tracked.owner)) {
+            self.filesystem = tracked.process.filesystem().ok().or(self.filesystem.take());
+            self.viewed_through = (tracked.process.pid(), tracked.owner);
+        }
         for (&pid, member) in &accounting.members {
-            let Some(sampled) = processes.get(pid).and_then(|tracked| tracked.sampled.as_ref()) else { continue };
+            let Some(tracked) = processes.get(pid) else { continue };
+            software.has_other_users |= !tracked.is_open_to(self.viewer);
+            let Some(sampled) = tracked.sampled.as_ref().filter(|_| tracked.is_open_to(self.viewer)) else { continue };
             let profile = self.dossier.profiles.entry(pid).or_default();
             *profile = Profile {
                 peer_group: (member.parent, member.name.clone()),
@@ -210,7 +226,7 @@ impl Investigation {
         let now = clock::now();
         self.dossier.pages.checks.push(now);
         for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
-            let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
             memory.note_swap(tracked.counters.swap > 0);
             let block_state =
                 if self.dossier.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
@@ -261,7 +277,7 @@ impl Investigation {
             }
         }
         for (&pid, walker) in &mut self.walkers {
-            let Some((tracked, memory)) = with_memory(processes, pid) else { continue };
+            let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
             let Ok(surveyor) = Surveyor::new(&tracked.process, memory) else { continue };
             let census = walker.census(memory, surveyor.heaps(), &self.dossier.pages.heap_addresses(pid));
             match census {
@@ -286,7 +302,9 @@ impl Investigation {
             .filter(|(pid, _)| is_traceable(pid))
             .map(|(pid, gain)| (pid, fastrand::f64().ln() / gain));
         let drawn = lots.filter_map(|(pid, lot)| Some((processes.get(pid)?, lot))).max_by(|a, b| a.1.total_cmp(&b.1));
-        drawn.map(|(tracked, _)| tracked).filter(|_| !self.dossier.blocks.is_crowded())
+        drawn
+            .map(|(tracked, _)| tracked)
+            .filter(|tracked| tracked.is_open_to(self.viewer) && !self.dossier.blocks.is_crowded())
     }
 
     /// Adds the findings, with their names and source lines.
@@ -306,7 +324,7 @@ impl Investigation {
     }
 }
 
-fn with_memory(processes: &ProcessTable, pid: Pid) -> Option<(&Tracked, &Memory)> {
-    let tracked = processes.get(pid)?;
+fn with_memory(processes: &ProcessTable, pid: Pid, viewer: Uid) -> Option<(&Tracked, &Memory)> {
+    let tracked = processes.get(pid).filter(|tracked| tracked.is_open_to(viewer))?;
     Some((tracked, tracked.sampled.as_ref()?.memory.as_ref()?))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::job::Job;
 use super::processes::Tracked;
 use super::subject::{Subject, SubjectId};
 use super::{Engine, Scope};
@@ -52,7 +53,7 @@ impl Engine {
     }
 
     /// For processes whose fork was not seen.
-    fn adopt(&mut self, mut pids: Vec<Pid>) {
+    pub(super) fn adopt(&mut self, mut pids: Vec<Pid>) {
         pids.sort_unstable();
         pids.dedup();
         pids.retain(|pid| self.processes.get(*pid).is_none() && *pid != std::process::id());
@@ -97,6 +98,7 @@ impl Engine {
     fn assign_job(&mut self, pid: Pid) {
         let Some((tracked, parent)) = self.processes.get_with_parent(pid) else { return };
         let is_launcher = jobs::is_launcher(&tracked.program, &tracked.stat.name);
+        let inherited = parent.as_ref().map(|parent| (parent.job_id.clone(), parent.job.is_some()));
         let parent =
             parent.map(|p| Parent { job_id: &p.job_id, starts_jobs: p.starts_jobs, enclosure: p.enclosure.as_ref() });
         let parents_job = parent.as_ref().map(|parent| parent.job_id);
@@ -104,28 +106,40 @@ impl Engine {
             (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());
         let job_id = jobs::job_id(&Newcomer { pid, program, is_launcher, start_ticks, enclosure, parent });
         tracked.starts_jobs = is_launcher && parents_job != Some(&job_id);
-        if job_id == tracked.job_id {
+        let stays = std::mem::replace(&mut tracked.job_id, job_id) == tracked.job_id;
+        let Some(vigil) = &mut self.vigil else { return };
+        let inherited = inherited.filter(|(id, _)| *id == tracked.job_id).map(|(_, is_followed)| is_followed);
+        let is_followed = vigil.policy.rules.admit(tracked, inherited);
+        if stays && is_followed == tracked.job.is_some() {
             return;
         }
-        tracked.job_id = job_id;
-        let Some(jobs) = &mut self.jobs else { return };
         if let Some(old) = tracked.job.take() {
             tracked.subjects.retain(|id| *id != old);
             self.subjects.entry(old).and_modify(|subject| subject.remove_member(pid, None, clock::now()));
         }
-        let id = *jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
+        if !is_followed {
+            return;
+        }
+        let id = *vigil.jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
             self.last_subject.0 += 1;
-            self.subjects.insert(self.last_subject, Subject::job(tracked));
+            self.subjects
+                .insert(self.last_subject, Subject::new(tracked, Some(Job::new(tracked, vigil.policy.budget))));
             self.last_subject
         });
         tracked.job = Some(id);
         tracked.subjects.push(id);
     }
 
+    /// For a process that has outlived its job.
+    pub(super) fn find_new_job(&mut self, pid: Pid) {
+        self.assign_job(pid);
+        self.enter_subjects(pid);
+    }
+
     pub(super) fn add_tree_subject(&mut self, root: Pid) -> SubjectId {
         self.last_subject.0 += 1;
         let id = self.last_subject;
-        let Some(mut subject) = self.processes.get(root).map(Subject::tree) else { return id };
+        let Some(mut subject) = self.processes.get(root).map(|root| Subject::new(root, None)) else { return id };
         for pid in self.processes.tree(root) {
             self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.subjects.push(id));
             subject.meter.join(pid, &mut self.processes, &self.probes);
@@ -140,7 +154,7 @@ impl Engine {
             Lifecycle::Fork { child } => self.on_fork(pid, child),
             Lifecycle::Exec => self.on_exec(pid, time),
             Lifecycle::Exit { wait_status } => self.on_exit(pid, Some(wait_status), time),
-            Lifecycle::OomKill => self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.oom_killed = true),
+            Lifecycle::OomKill => self.on_oom_kill(pid),
             Lifecycle::SharedMemory { file } => {
                 self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.uses_shared_memory = true);
                 for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.subjects) {

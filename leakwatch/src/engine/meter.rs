@@ -15,7 +15,9 @@ const SETTLING: Seconds = 0.25;
 const MAX_WAIT_FOR_CALM: Seconds = 30.0;
 const MAX_ROLLUP_SLICE: Seconds = 0.1;
 /// Reading counters costs the job nothing; this bounds our own CPU time.
-const READING_SHARE: f64 = 0.05;
+const READING_SHARE: f64 = 0.02;
+/// The first rounds come sooner, so that copying on write is noticed within seconds.
+const EAGER_ROUNDS: u32 = 3;
 
 /// How closely a subject is looked at.
 #[derive(Clone, Copy)]
@@ -43,12 +45,13 @@ pub struct Meter {
     round_began: Seconds,
     last_complete_round: Seconds,
     last_change: Seconds,
+    rounds: u32,
 }
 
 impl Meter {
-    pub fn new(points: usize, started_unix: Seconds) -> Self {
+    pub fn new(started_unix: Seconds) -> Self {
         Self {
-            accounting: Accounting::new(points),
+            accounting: Accounting::default(),
             shared: SharedMemory::new(started_unix),
             readings: Pacer::default(),
             rollups: Pacer::default(),
@@ -57,6 +60,7 @@ impl Meter {
             round_began: 0.0,
             last_complete_round: clock::now(),
             last_change: 0.0,
+            rounds: 0,
         }
     }
 
@@ -67,6 +71,7 @@ impl Meter {
     /// The investigation needs a first list of segments to compare with.
     pub fn begin_investigation(&mut self) {
         (self.readings, self.segment_scans) = Default::default();
+        self.accounting.restart(true);
     }
 
     fn read(&mut self, pid: Pid, processes: &mut ProcessTable, probes: &Probes) {
@@ -83,12 +88,14 @@ impl Meter {
         self.accounting.join(pid, &tracked.stat.name, parent, tracked.stat.is_fork, counters);
         if !self.accounting.series.points().is_empty() {
             self.last_change = clock::now();
+            self.readings.hasten(self.last_change + SETTLING);
         }
     }
 
     pub fn leave(&mut self, pid: Pid, time: Seconds) {
         self.accounting.leave(pid, time);
         self.last_change = clock::now();
+        self.readings.hasten(self.last_change + SETTLING);
     }
 
     pub fn note_shared_file(&mut self, file: Option<FileId>) {
@@ -101,7 +108,15 @@ impl Meter {
 
     pub fn wants_rollups(&self, now: Seconds) -> bool {
         let is_calm = now - self.last_change >= SETTLING || now - self.last_complete_round > MAX_WAIT_FOR_CALM;
-        self.rollups.is_due(now) && is_calm && self.accounting.members.values().any(|member| member.is_fork)
+        self.rollups.is_due(now) && is_calm && self.has_forks()
+    }
+
+    fn has_forks(&self) -> bool {
+        self.accounting.members.values().any(|member| member.is_fork)
+    }
+
+    pub fn next_reading(&self) -> Seconds {
+        self.readings.next()
     }
 
     pub fn measure(&mut self, processes: &mut ProcessTable, probes: &Probes, pace: Pace, may_stall: bool) -> Measured {
@@ -127,12 +142,22 @@ impl Meter {
             }
         }
         self.accounting.record(clock::now());
-        self.readings.done(started, clock::now(), READING_SHARE, pace.interval);
+        let members = self.accounting.members.keys().filter_map(|pid| processes.get(*pid));
+        let wanted = members.map(|tracked| tracked.reading_interval()).fold(Seconds::INFINITY, f64::min);
+        // What no process's counters show is looked for at the subject's own pace.
+        let is_all_in_counters = !pace.is_thorough && !self.has_forks() && !self.shared.has_named_files();
+        self.readings.done(
+            started,
+            clock::now(),
+            READING_SHARE,
+            if is_all_in_counters { wanted } else { wanted.min(pace.interval) },
+        );
         if may_stall && self.wants_rollups(started) {
             let started = clock::now();
             self.roll_up(processes, probes);
             measured.stall = clock::now() - started;
-            self.rollups.done(started, clock::now(), pace.budget * EACH_CHORE, 5.0 * pace.interval);
+            let eagerness = if self.rounds < EAGER_ROUNDS && !pace.is_thorough { 3.0 } else { 1.0 };
+            self.rollups.done(started, clock::now(), pace.budget * EACH_CHORE * eagerness, 5.0 * pace.interval);
         }
         measured
     }
@@ -176,6 +201,7 @@ impl Meter {
             (self.round, self.round_began) = (Vec::new(), 0.0);
         } else if self.round.is_empty() {
             self.accounting.complete_round();
+            self.rounds += 1;
             (self.last_complete_round, self.round_began) = (clock::now(), 0.0);
         }
     }

@@ -4,15 +4,19 @@
 mod activity;
 mod gaps;
 mod investigation;
+mod job;
+mod job_report;
 mod membership;
 mod meter;
 mod processes;
+mod rules;
 mod sampled;
 mod snapshot;
 mod subject;
+mod vigil;
 mod windows;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,13 +26,18 @@ use leakwatch_common::StackCapture;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::investigation::Investigation;
+pub use self::job::Past;
 use self::processes::ProcessTable;
+pub use self::rules::{Rule, Rules};
 pub use self::snapshot::{JobView, Snapshot};
 use self::subject::{Subject, SubjectId};
+use self::vigil::Vigil;
+pub use self::vigil::{Keepsake, OomKill, Policy};
 use crate::analysis::governor::Pacer;
 use crate::arch::UnwindCache;
 use crate::clock;
-use crate::observation::{Event, Lifecycle, Pid, Seconds};
+use crate::gpu::GpuMonitor;
+use crate::observation::{Event, Lifecycle, Pid, ROOT, Seconds, Uid};
 use crate::probes::{ProbeError, Probes, Tracer};
 use crate::report::Report;
 use crate::stacks::Binaries;
@@ -36,8 +45,11 @@ use crate::target::{Process, TargetError};
 
 /// How long the loop sleeps when no ring has a backlog.
 const BUSY_NAP: Seconds = 0.02;
-const IDLE_NAP: Seconds = 0.5;
+const IDLE_NAP: std::ops::Range<Seconds> = 0.1..0.5;
 const MAX_INSPECTIONS: usize = 8;
+/// So that no user can take all of them, and all users together leave some to root.
+const MAX_INSPECTIONS_PER_USER: usize = 2;
+const RESERVED_FOR_ROOT: usize = 2;
 
 /// Which processes are watched.
 #[derive(Clone, Debug)]
@@ -58,8 +70,12 @@ pub enum EngineError {
     Target(#[from] TargetError),
     #[error("process {0} is outside what the daemon watches")]
     OutOfScope(Pid),
-    #[error("{MAX_INSPECTIONS} inspections are already running: try again when one has ended")]
-    Busy,
+    #[error("{0} inspections are already running, which is the most allowed: try again when one has ended")]
+    Busy(usize),
+    #[error("process {0} is not yours: ask its owner, or run this with sudo")]
+    NotYours(Pid),
+    #[error("the job of process {0} is mostly another user's: add --for 20s to inspect your part of it")]
+    JobNotYours(Pid),
     #[error("cannot start sampling: {0:#}. `leakwatch doctor` says more")]
     Sampling(anyhow::Error),
 }
@@ -67,6 +83,7 @@ pub enum EngineError {
 /// An observation of one process and its descendants that someone waits for.
 pub struct Inspection {
     pub pid: Pid,
+    pub viewer: Uid,
     /// `None` goes on until the process ends.
     pub seconds: Option<Seconds>,
     pub budget: f64,
@@ -80,25 +97,28 @@ pub struct Engine {
     // First, so that an open window closes before the maps go.
     tracer: Tracer,
     probes: Probes,
+    gpus: GpuMonitor,
     scope: Scope,
     processes: ProcessTable,
     subjects: BTreeMap<SubjectId, Subject>,
-    /// Jobs by their id, where the engine keeps jobs at all.
-    jobs: Option<HashMap<String, SubjectId>>,
+    /// `None` where the engine only inspects.
+    vigil: Option<Vigil>,
     inspections: BTreeMap<SubjectId, Inspection>,
     last_subject: SubjectId,
     /// Read from the ring but later than the last activity that was filed.
     pending: VecDeque<Event<Lifecycle>>,
     window_owner: Option<(SubjectId, Pid)>,
     rescans: Pacer,
+    is_sampling: bool,
+    next_reading: Seconds,
     binaries: Binaries,
     unwind_cache: UnwindCache,
     capture: Box<StackCapture>,
 }
 
 impl Engine {
-    /// With `keeps_jobs`, everything in scope is grouped into jobs and followed, inspected or not.
-    pub fn start(scope: Scope, keeps_jobs: bool) -> Result<Self, EngineError> {
+    /// With a `policy`, everything in scope is grouped into jobs and followed, inspected or not.
+    pub fn start(scope: Scope, policy: Option<Policy>, gpus: GpuMonitor) -> Result<Self, EngineError> {
         if let Scope::Only { pids, .. } = &scope {
             pids.iter().try_for_each(|pid| Process::open(*pid).map(drop))?;
         }
@@ -107,15 +127,18 @@ impl Engine {
         let mut engine = Self {
             tracer,
             probes,
+            gpus,
             scope,
             processes: ProcessTable::default(),
             subjects: BTreeMap::new(),
-            jobs: keeps_jobs.then(HashMap::new),
+            vigil: policy.map(Vigil::new),
             inspections: BTreeMap::new(),
             last_subject: SubjectId(0),
             pending: VecDeque::new(),
             window_owner: None,
             rescans: Pacer::default(),
+            is_sampling: false,
+            next_reading: 0.0,
             binaries: Binaries::default(),
             unwind_cache: UnwindCache::new(),
             capture: Box::new(bytemuck::Zeroable::zeroed()),
@@ -126,53 +149,69 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Adds a process to the scope, with whatever it starts from now on.
+    pub fn watch(&mut self, pid: Pid) {
+        self.adopt(vec![pid]);
+    }
+
     pub fn inspect(&mut self, inspection: Inspection) -> Result<(), EngineError> {
-        if self.inspections.len() >= MAX_INSPECTIONS {
-            return Err(EngineError::Busy);
+        let viewer = inspection.viewer;
+        let (all, own) =
+            (self.inspections.len(), self.inspections.values().filter(|other| other.viewer == viewer).count());
+        match viewer {
+            ROOT if all >= MAX_INSPECTIONS => return Err(EngineError::Busy(all)),
+            ROOT => {}
+            _ if own >= MAX_INSPECTIONS_PER_USER => return Err(EngineError::Busy(own)),
+            _ if all >= MAX_INSPECTIONS - RESERVED_FOR_ROOT => return Err(EngineError::Busy(all)),
+            _ => {}
         }
-        self.require(inspection.pid)?;
+        self.require(inspection.pid, viewer)?;
         self.probes.begin_sampling().map_err(EngineError::Sampling)?;
         let id = self.add_tree_subject(inspection.pid);
-        self.investigate(id, inspection.budget, inspection.seconds);
+        self.investigate(id, viewer, inspection.budget, inspection.seconds);
         self.inspections.insert(id, inspection);
         Ok(())
     }
 
-    /// What is known of the job of `pid`, without observing any longer.
-    pub fn report_now(&mut self, pid: Pid, min_growth: u64) -> Result<Report, EngineError> {
-        self.require(pid)?;
-        let job = self.processes.get(pid).and_then(|tracked| tracked.job).and_then(|id| self.subjects.get(&id));
-        let mut report = job.ok_or(EngineError::OutOfScope(pid))?.report(&self.processes, &self.probes, min_growth);
-        report.pid = pid;
-        Ok(report)
-    }
-
-    fn require(&mut self, pid: Pid) -> Result<(), EngineError> {
-        Process::open(pid)?;
+    /// The owner is read through the same handle that is then observed, so a reused pid fools nothing.
+    fn require(&mut self, pid: Pid, viewer: Uid) -> Result<(), EngineError> {
+        if !crate::observation::may_see(viewer, Process::open(pid)?.0.owner()) {
+            return Err(EngineError::NotYours(pid));
+        }
         self.drain();
-        if self.processes.get(pid).is_none() {
+        if self.processes.get(pid).is_none() && (viewer == ROOT || self.rescans.is_due(clock::now())) {
             self.rescan();
         }
-        self.processes.get(pid).map(drop).ok_or(EngineError::OutOfScope(pid))
+        let tracked = self.processes.get_mut(pid).ok_or(EngineError::OutOfScope(pid))?;
+        tracked.owner = tracked.process.owner();
+        if tracked.is_open_to(viewer) { Ok(()) } else { Err(EngineError::NotYours(pid)) }
     }
 
-    fn investigate(&mut self, id: SubjectId, budget: f64, seconds: Option<Seconds>) {
+    fn investigate(&mut self, id: SubjectId, viewer: Uid, budget: f64, seconds: Option<Seconds>) {
         let Some(subject) = self.subjects.get_mut(&id) else { return };
         let pids = subject.meter.pids();
         // Opening binaries takes a while, and must not count as time observed.
-        pids.iter().for_each(|pid| self.processes.prepare_sampling(*pid, &mut self.binaries));
-        let filesystem = self.processes.get(subject.root).and_then(|root| root.process.filesystem().ok());
-        subject.investigation = Some(Box::new(Investigation::new(&self.probes, budget, seconds, filesystem)));
+        pids.iter().for_each(|pid| self.processes.prepare_sampling(*pid, viewer, &mut self.binaries));
+        subject.investigation = Some(Box::new(Investigation::new(&self.probes, viewer, budget, seconds)));
         subject.meter.begin_investigation();
+        self.is_sampling = true;
         pids.into_iter().for_each(|pid| self.sync_sampling(pid));
+    }
+
+    fn investigations(&self) -> usize {
+        self.subjects.values().filter(|subject| subject.investigation.is_some()).count()
     }
 
     /// Waits a moment, or until `wake` is readable, and then does whatever is due.
     pub fn step(&mut self, wake: Option<BorrowedFd>) {
-        let is_busy = self.subjects.values().any(|subject| subject.investigation.is_some());
+        let nap = if self.is_sampling {
+            BUSY_NAP
+        } else {
+            (self.next_reading - clock::now()).clamp(IDLE_NAP.start, IDLE_NAP.end)
+        };
         let mut waits: Vec<_> =
             self.probes.rings().chain(wake).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let nap = Timespec { tv_sec: 0, tv_nsec: (if is_busy { BUSY_NAP } else { IDLE_NAP } * 1e9) as i64 };
+        let nap = Timespec { tv_sec: 0, tv_nsec: (nap * 1e9) as i64 };
         let _ = rustix::event::poll(&mut waits, Some(&nap));
 
         self.drain();
@@ -181,23 +220,32 @@ impl Engine {
             self.rescan();
         }
         let now = clock::now();
-        let due: Vec<_> = self.subjects.iter().filter(|(_, subject)| subject.is_due(now)).map(|(id, _)| *id).collect();
+        self.next_reading = Seconds::INFINITY;
+        let mut due = Vec::new();
+        for (id, subject) in &self.subjects {
+            due.extend(subject.is_due(now).then_some(*id));
+            self.next_reading = self.next_reading.min(subject.meter.next_reading());
+        }
         for id in due {
             self.attend(id);
         }
-        self.open_window();
-        if is_busy && !self.subjects.values().any(|subject| subject.investigation.is_some()) {
-            self.probes.end_sampling();
-            release_freed_memory();
+        if self.is_sampling {
+            self.open_window();
+            self.is_sampling = self.investigations() > 0;
+            if !self.is_sampling {
+                self.probes.end_sampling();
+                release_freed_memory();
+            }
         }
     }
 
     /// Gives everyone who waits a report of what was seen so far.
-    pub fn shut_down(mut self) {
+    pub fn shut_down(mut self) -> Vec<Keepsake> {
         self.inspections.values().for_each(|inspection| inspection.finish_early.store(true, Ordering::Relaxed));
         while !self.inspections.is_empty() {
             self.step(None);
         }
+        self.last_keepsakes()
     }
 
     fn attend(&mut self, id: SubjectId) {
@@ -211,12 +259,14 @@ impl Engine {
         }
         // Attaching and detaching take every address space's lock, which a rollup holds for long.
         let may_stall = !self.tracer.is_busy();
-        subject.attend(&mut self.processes, &mut self.probes, may_stall, is_over);
+        let has_measured = subject.attend(&mut self.processes, &mut self.probes, may_stall, is_over);
         if subject.investigation.is_some() {
             subject.meter.pids().into_iter().for_each(|pid| self.sync_sampling(pid));
         }
         if is_over {
             self.conclude(id);
+        } else if has_measured {
+            self.keep_vigil(id);
         }
     }
 
@@ -230,12 +280,12 @@ impl Engine {
         }
         if let Some(inspection) = self.inspections.remove(&id) {
             (inspection.deliver)(subject.report(&self.processes, &self.probes, inspection.min_growth));
-        } else if let Some(jobs) = &mut self.jobs {
-            jobs.remove(&subject.job_id);
+        } else {
+            self.close_job(&mut subject);
         }
         for pid in pids {
             self.processes.leave_subject(pid, id);
-            self.sync_sampling(pid);
+            if subject.job.is_some() { self.find_new_job(pid) } else { self.sync_sampling(pid) }
         }
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::sampled::Sampled;
 use super::subject::SubjectId;
 use crate::analysis::jobs::{self, Enclosure};
+use crate::analysis::watch;
 use crate::clock;
-use crate::observation::{Counters, Pid, Seconds};
+use crate::observation::{Counters, Pid, Seconds, Uid, may_see};
 use crate::probes::Probes;
 use crate::stacks::Binaries;
 use crate::target::{Process, Stat};
 
-const MIN_READING_INTERVAL: Seconds = 1.0;
 /// A process whose counters stand still is read less and less often, down to this.
 const MAX_READING_INTERVAL: Seconds = 8.0;
 
@@ -32,6 +32,8 @@ pub struct Tracked {
     pub calls: [u64; 4],
     pub uses_shared_memory: bool,
     pub oom_killed: bool,
+    /// The user who may see its stacks.
+    pub owner: Uid,
     pub sampled: Option<Box<Sampled>>,
     read_at: Seconds,
     interval: Seconds,
@@ -54,9 +56,10 @@ impl Tracked {
             calls: [0; 4],
             uses_shared_memory: false,
             oom_killed: false,
+            owner: 0,
             sampled: None,
             read_at: 0.0,
-            interval: MIN_READING_INTERVAL,
+            interval: 1.0,
         };
         tracked.identify();
         Some(tracked)
@@ -65,7 +68,16 @@ impl Tracked {
     /// Reads what an exec changes.
     pub fn identify(&mut self) {
         self.program = self.process.program().unwrap_or_else(|_| self.stat.name.clone());
+        self.owner = self.process.owner();
         self.enclosure = jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
+    }
+
+    pub fn is_open_to(&self, viewer: Uid) -> bool {
+        may_see(viewer, self.owner)
+    }
+
+    pub fn reading_interval(&self) -> Seconds {
+        self.interval
     }
 
     pub fn is_reading_due(&self, now: Seconds) -> bool {
@@ -74,14 +86,13 @@ impl Tracked {
 
     /// `None` once the process has given up its memory.
     pub fn read(&mut self, probes: &Probes) -> Option<Counters> {
-        self.read_at = clock::now();
+        let elapsed = clock::now() - std::mem::replace(&mut self.read_at, clock::now());
         let (counters, kernel) = (self.process.counters().ok()?, probes.watched(self.process.pid())?);
         let counters = Counters { copied: kernel.copied_bytes, ..counters };
-        self.interval = if counters == self.counters {
-            (self.interval * 2.0).min(MAX_READING_INTERVAL)
-        } else {
-            MIN_READING_INTERVAL
-        };
+        let held = |counters: &Counters| counters.anonymous + counters.shared + counters.swap;
+        let speed = held(&counters).abs_diff(held(&self.counters)) as f64 / elapsed.max(0.1);
+        let slower = (self.interval * 1.5).min(MAX_READING_INTERVAL);
+        self.interval = if counters == self.counters { slower } else { slower.min(watch::reading_interval(speed)) };
         self.uses_shared_memory |= counters.shared > 0;
         (self.counters, self.calls) = (counters, kernel.calls);
         Some(counters)
@@ -155,8 +166,11 @@ impl ProcessTable {
     }
 
     /// Gets ready to name the process's stacks, and keeps that current.
-    pub fn prepare_sampling(&mut self, pid: Pid, binaries: &mut Binaries) {
+    pub fn prepare_sampling(&mut self, pid: Pid, viewer: Uid, binaries: &mut Binaries) {
         let Some(tracked) = self.get_mut(pid) else { return };
-        tracked.sampled.get_or_insert_default().refresh(&tracked.process, binaries);
+        tracked.owner = tracked.process.owner();
+        if tracked.is_open_to(viewer) {
+            tracked.sampled.get_or_insert_default().refresh(&tracked.process, binaries);
+        }
     }
 }

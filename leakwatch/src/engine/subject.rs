@@ -2,8 +2,10 @@
 
 use super::gaps;
 use super::investigation::Investigation;
+use super::job::Job;
 use super::meter::{Meter, Pace};
 use super::processes::{ProcessTable, Tracked};
+use crate::analysis::accounting::Reading;
 use crate::analysis::conclusion::Circumstances;
 use crate::clock;
 use crate::observation::{Ceiling, Pid, Seconds};
@@ -14,47 +16,57 @@ use crate::target::limits;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SubjectId(pub u64);
 
-const WATCHING: Pace = Pace { budget: 0.01, interval: 1.0, is_thorough: false };
+/// A job that ends this soon after one of its processes was OOM-killed ended because of that.
+const AFTERMATH: Seconds = 60.0;
+/// A job that outlives its root for this long goes on with another.
+const SUCCESSION: Seconds = 10.0;
 
 pub struct Subject {
     pub root: Pid,
     pub name: String,
     pub job_id: String,
     pub meter: Meter,
+    /// `None` for an inspected tree.
+    pub job: Option<Job>,
     pub investigation: Option<Box<Investigation>>,
-    /// The root's, or that of a process that the OOM killer chose.
+    /// The root's.
     pub ending: Option<Ending>,
+    /// The last process that the OOM killer chose, and when.
+    pub oom_victim: Option<(Pid, Seconds)>,
     /// What the subject held when its root ended.
     held_at_ending: u64,
     /// As last seen, for when the processes are gone.
-    ceilings: Vec<Ceiling>,
+    pub ceilings: Vec<Ceiling>,
 }
 
 impl Subject {
-    fn new(root: &Tracked, points: usize) -> Self {
+    pub fn new(root: &Tracked, job: Option<Job>) -> Self {
         Self {
             root: root.process.pid(),
             name: root.stat.name.clone(),
             job_id: root.job_id.clone(),
-            meter: Meter::new(points, root.stat.started_unix_seconds()),
+            meter: Meter::new(root.stat.started_unix_seconds()),
+            ceilings: if job.is_none() { limits::ceilings(&root.process) } else { Vec::new() },
+            job,
             investigation: None,
             ending: None,
+            oom_victim: None,
             held_at_ending: 0,
-            ceilings: Vec::new(),
         }
-    }
-
-    pub fn job(root: &Tracked) -> Self {
-        Self::new(root, 128)
-    }
-
-    pub fn tree(root: &Tracked) -> Self {
-        Self { ceilings: limits::ceilings(&root.process), ..Self::new(root, 1200) }
     }
 
     pub fn remove_member(&mut self, pid: Pid, ending: Option<Ending>, time: Seconds) {
         let accounting = &self.meter.accounting;
-        if pid == self.root && ending.is_some() {
+        if ending.is_some_and(|ending| ending.oom_killed) {
+            self.oom_victim = Some((pid, time));
+        }
+        if (pid == self.root
+            || (accounting.members.len() == 1 && !accounting.members.contains_key(&self.root) && self.ending.is_none()))
+            && ending.is_some()
+        {
+            let oom_killed = self.oom_victim.is_some_and(|(_, killed)| time - killed < AFTERMATH);
+            let ending =
+                ending.map(|ending| Ending { oom_killed: oom_killed && ending.exit_code != Some(0), ..ending });
             (self.ending, self.held_at_ending) = (ending, accounting.latest().map_or(0, |bytes| bytes.held()));
         }
         let parent = accounting.members.get(&pid).filter(|member| member.is_fork).and_then(|member| member.parent);
@@ -86,42 +98,75 @@ impl Subject {
             || self.investigation.as_ref().is_some_and(|investigation| investigation.wants_census(now))
     }
 
-    pub fn attend(&mut self, processes: &mut ProcessTable, probes: &mut Probes, may_stall: bool, is_last: bool) {
+    /// Returns whether a reading was taken.
+    pub fn attend(
+        &mut self,
+        processes: &mut ProcessTable,
+        probes: &mut Probes,
+        may_stall: bool,
+        is_last: bool,
+    ) -> bool {
         if self.has_ended() {
-            return;
+            return false;
         }
-        let pace = self.investigation.as_ref().map_or(WATCHING, |investigation| investigation.pace());
+        if self.job.is_some()
+            && self.ending.is_some_and(|ending| clock::unix_now() - ending.unix_seconds > SUCCESSION)
+            && let Some(heir) = self.largest(processes)
+        {
+            (self.root, self.name, self.ending) = (heir.process.pid(), heir.stat.name.clone(), None);
+        }
+        let watching =
+            Pace { budget: self.job.as_ref().map_or(0.0, |job| job.budget), interval: 1.0, is_thorough: false };
+        let pace = self.investigation.as_ref().map_or(watching, |investigation| investigation.pace());
         let measured = (is_last || self.meter.is_due(clock::now()))
             .then(|| self.meter.measure(processes, probes, pace, may_stall && !is_last));
+        let has_measured = measured.is_some();
+        if let Some((job, measured)) = self.job.as_mut().zip(measured.as_ref()) {
+            job.note_stall(measured.stall);
+        }
         if let Some(investigation) = &mut self.investigation {
             measured.into_iter().for_each(|measured| investigation.note_measured(measured));
             investigation.attend(self.root, &self.meter.accounting, processes, probes, may_stall, is_last);
         }
+        has_measured
     }
 
     pub fn rewind_teardown(&mut self) {
-        if self.has_ended()
-            && let Some(moment) = self.meter.accounting.rewind_teardown()
-            && let Some(investigation) = &mut self.investigation
-        {
-            investigation.dossier.rewind(moment);
-        }
+        let Some(moment) = self.has_ended().then(|| self.meter.accounting.rewind_teardown()).flatten() else { return };
+        self.investigation.iter_mut().for_each(|investigation| investigation.dossier.rewind(moment));
+        self.job.iter_mut().for_each(|job| job.past.readings.truncate(moment));
+    }
+
+    pub fn largest<'a>(&self, processes: &'a ProcessTable) -> Option<&'a Tracked> {
+        let members = self.meter.accounting.members.keys().filter_map(|pid| processes.get(*pid));
+        members.max_by_key(|tracked| tracked.counters.anonymous)
     }
 
     /// Limits are read for the largest process: it is the one that will hit them.
     pub fn current_ceilings(&self, processes: &ProcessTable) -> Vec<Ceiling> {
-        let members = self.meter.accounting.members.keys().filter_map(|pid| processes.get(*pid));
-        let largest = members.max_by_key(|tracked| tracked.counters.anonymous);
-        largest.map_or_else(|| self.ceilings.clone(), |tracked| limits::ceilings(&tracked.process))
+        self.largest(processes).map_or_else(|| self.ceilings.clone(), |tracked| limits::ceilings(&tracked.process))
     }
 
+    /// On the time of the investigation, with its findings.
     pub fn report(&self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
+        self.report_on(self.meter.accounting.series.points(), true, processes, probes, min_growth)
+    }
+
+    pub fn report_on(
+        &self,
+        readings: &[(Seconds, Reading)],
+        with_findings: bool,
+        processes: &ProcessTable,
+        probes: &Probes,
+        min_growth: u64,
+    ) -> Report {
         let accounting = &self.meter.accounting;
         let circumstances = Circumstances {
             pid: self.root,
             name: accounting.members.get(&self.root).map_or(&self.name, |root| &root.name),
             job_id: &self.job_id,
             accounting,
+            readings,
             ceilings: &self.current_ceilings(processes),
             min_growth,
             unix_offset: clock::unix_offset(),
@@ -129,7 +174,7 @@ impl Subject {
         };
         let trend = circumstances.trend();
         let mut report = circumstances.report(trend.as_ref());
-        if let Some(investigation) = &self.investigation {
+        if let Some(investigation) = self.investigation.as_ref().filter(|_| with_findings) {
             investigation.complete(&mut report, trend.as_ref(), accounting);
         }
         report.gaps.extend(gaps::of_subject(self, probes));

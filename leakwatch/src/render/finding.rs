@@ -14,7 +14,7 @@ fn heading(finding: &Finding, share: f64) -> String {
     format!("{share:>3}%  {}", units::rate(finding.bytes_per_second as f64))
 }
 
-fn location(site: &Site) -> String {
+pub fn location(site: &Site) -> String {
     let function = site.function.as_ref().filter(|_| site.file.is_some()).map(|function| format!(" in {function}"));
     printable(&format!("{site}{}", function.unwrap_or_default()))
 }
@@ -48,7 +48,7 @@ pub fn detailed(out: &mut String, finding: &Finding, share: f64, with_advice: bo
     }
 }
 
-fn function(frame: &Frame) -> String {
+pub fn function(frame: &Frame) -> String {
     let name = frame.function.clone().unwrap_or_else(|| format!("{:#x}", frame.offset.unwrap_or(0)));
     // Template arguments can run to kilobytes.
     name.split_once('<')
@@ -67,7 +67,7 @@ fn describe(frame: &Frame) -> String {
 }
 
 /// What the site called, in a line, and then its callers, with library frames folded.
-fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String> {
+pub fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String> {
     let cut = stack.truncated.then(|| "(the stack is cut here)".to_owned());
     let cut = cut.into_iter().chain(
         stack.searched.then(|| "(found by searching the stack: the innermost code has no unwind tables)".to_owned()),
@@ -75,9 +75,7 @@ fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String> {
     if full {
         return stack.frames.iter().map(|frame| format!("at {}", describe(frame))).chain(cut).collect();
     }
-    let is_site = |frame: &Frame| {
-        site.is_some_and(|site| (&site.file, site.line, &site.function) == (&frame.file, frame.line, &frame.function))
-    };
+    let is_site = |frame: &Frame| site.is_some_and(|site| site.is_at(frame));
     let (inner, outer) = stack.frames.split_at(stack.frames.iter().position(is_site).unwrap_or(0));
     let mut lines = Vec::new();
     if let Some(frame) =
@@ -103,17 +101,26 @@ fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String> {
     lines.into_iter().chain(cut).collect()
 }
 
-fn evidence(finding: &Finding) -> Vec<String> {
+pub fn evidence(finding: &Finding) -> Vec<String> {
     let size = |bytes: u64| units::bytes(bytes as f64);
     let noun = match finding.kind {
         Kind::SharedMemory => "segments",
         Kind::PythonObjects => "objects",
         Kind::Mmap => "mappings",
+        Kind::Tensors => "tensors",
         _ => "blocks",
     };
     let mut parts = Vec::new();
     if let Some((blocks, bytes)) = finding.blocks_per_second.zip(finding.block_bytes) {
-        parts.push(format!("{} {noun} a second, most bytes in those of {}", units::number(blocks), size(bytes)));
+        let in_all = (finding.kind == Kind::Tensors && finding.bytes_per_second > 0).then(|| {
+            format!(" ({:.0} while observed)", blocks * finding.bytes as f64 / finding.bytes_per_second as f64)
+        });
+        parts.push(format!(
+            "{} {noun} a second{}, most bytes in those of {}",
+            units::number(blocks),
+            in_all.unwrap_or_default(),
+            size(bytes)
+        ));
     }
     if let Some(started) = finding.started_per_second {
         parts.push(format!("{} more a second", units::number(started)));
@@ -155,6 +162,7 @@ fn evidence(finding: &Finding) -> Vec<String> {
         Evidence::Malloc => "traced malloc calls",
         Evidence::FirstTouch => "first touches of pages",
         Evidence::Mapping => "pages of its mappings",
+        Evidence::GpuAllocator => "traced calls of the GPU's allocator",
         Evidence::Counters => return [parts, vec!["from counters, not samples".into()]].concat(),
     };
     parts.push(format!("from {} {method}", finding.samples));

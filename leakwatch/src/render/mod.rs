@@ -1,10 +1,18 @@
-//! Text for people.
+//! Views of a report, and the tables of jobs and saved reports.
 
 mod finding;
+mod html;
+mod pprof;
+mod profile;
+mod sentences;
 mod summary;
+pub mod table;
 
 use std::fmt::Write;
 
+pub use self::html::html;
+pub use self::pprof::pprof;
+pub use self::profile::folded;
 pub use self::summary::text;
 use crate::doctor::{Check, Grade};
 
@@ -31,9 +39,23 @@ impl Style {
     }
 }
 
+pub fn wants_color() -> bool {
+    std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// JSON allows some characters raw that a terminal acts on, so those are escaped too.
+pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let escape = |c: char| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
+    Ok(serde_json::to_string_pretty(value)?.chars().map(escape).chain(["\n".into()]).collect())
+}
+
+fn is_steering(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Names come from the watched job, and must not steer the terminal.
 pub fn printable(text: &str) -> String {
-    let is_steering = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().flat_map(|c| if is_steering(c) { c.escape_default().collect() } else { vec![c] }).collect()
 }
 

@@ -33,7 +33,11 @@ impl Stat {
     }
 
     pub fn started_unix_seconds(&self) -> Seconds {
-        clock::unix_boot_time() + self.start_ticks as f64 / rustix::param::clock_ticks_per_second() as f64
+        clock::unix_boot_time() + self.started_since_boot()
+    }
+
+    pub fn started_since_boot(&self) -> Seconds {
+        self.start_ticks as f64 / rustix::param::clock_ticks_per_second() as f64
     }
 }
 

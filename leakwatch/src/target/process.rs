@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlink
 use super::files::{self, Credentials};
 use super::proc_text::{self, Mount, Table};
 use super::{Filesystem, Memory, Region, Regions, Stat, TargetError, cgroup};
-use crate::observation::{Counters, Pid, Rollup, Seconds};
+use crate::observation::{Counters, Pid, ROOT, Rollup, Seconds, Uid};
 
 type Result<T> = std::result::Result<T, TargetError>;
 
@@ -137,15 +137,19 @@ impl Process {
         Ok(found)
     }
 
+    pub fn user(&self) -> Option<Uid> {
+        self.table("status").ok()?.number("Uid")?.try_into().ok()
+    }
+
     /// The user who could debug it. A setuid or undumpable process is root's.
-    pub fn owner(&self) -> u32 {
+    pub fn owner(&self) -> Uid {
         let sole_user = || {
             // The kernel gives the files of an undumpable process to root.
             let user = statat(&self.folder, "status", AtFlags::empty()).ok()?.st_uid;
             let status = self.table("status").ok()?;
             (status.numbers("Uid").filter(|id| *id == u64::from(user)).count() == 4).then_some(user)
         };
-        sole_user().unwrap_or(0)
+        sole_user().unwrap_or(ROOT)
     }
 
     /// The name of its executable.

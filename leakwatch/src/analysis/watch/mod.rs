@@ -1,0 +1,221 @@
+//! The always-on trend test. It has two levels: growth, which starts attribution, and suspicion,
+//! which wakes people.
+
+mod ladder;
+mod level;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use self::ladder::{Block, Ladder, Tick};
+use self::level::Level;
+use crate::observation::{Ceiling, Seconds};
+use crate::report::Cause;
+
+/// Dips shorter than this are left out of the second ladder.
+const DIP_SECONDS: usize = 30;
+const DIPS_ARE_COMMON: Tick = 5400;
+/// Time in which the daemon did not run counts as no more than this.
+const MAX_GAP: Seconds = 30.0;
+/// Rises in a row that tell lasting growth from a few unrelated steps.
+const LASTING_RISES: u32 = 6;
+/// A rise must be this many times what the job has been seen to release.
+const RELEASE_MARGIN: f32 = 2.5;
+const RISE_IN_WOBBLES: f32 = 14.0;
+/// Rises and cycles must be this many times the usual change between two readings.
+const RISE_IN_JITTERS: f32 = 4.5;
+const CYCLE_IN_JITTERS: f32 = 10.0;
+/// Cycles raise a suspicion once the floor has risen by this many times `min_growth`.
+const SUSPICIOUS_RISE: f32 = 8.0;
+const NEAR_LIMIT_HEADROOM: f64 = 0.2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Thresholds {
+    pub min_growth: u64,
+    pub suspect_after: Seconds,
+}
+
+impl Thresholds {
+    /// A young job's floor rises over its first cycles just as a leak's does.
+    pub fn warm_up(&self) -> Seconds {
+        self.suspect_after * 2.0 / 3.0
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Growth {
+    pub rate: f64,
+    /// How long it has been seen for.
+    pub seconds: Seconds,
+    /// The shortest time over which it shows: a cycle or more.
+    pub scale: Seconds,
+    /// How far the next peak is expected to stand above the latest reading.
+    pub peak_above_now: f64,
+    pub suspicion: Option<Cause>,
+}
+
+impl Growth {
+    /// It is a peak that hits a limit.
+    pub fn is_near(&self, ceiling: &Ceiling, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
+        ceiling.headroom as f64 - self.peak_above_now < ceiling.bytes as f64 * NEAR_LIMIT_HEADROOM
+            && seconds_left < thresholds.suspect_after
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Moving {
+    /// The job's age at tick 0.
+    age_at_start: Seconds,
+    clock: Seconds,
+    /// Of the second in progress.
+    open: f32,
+    range: (f32, f32),
+    recent_highs: VecDeque<f32>,
+    /// The usual change between two readings: noise, and how far a reading can miss a trough.
+    jitter: f32,
+    /// Of the readings, and of their highest over the last [`DIP_SECONDS`].
+    ladders: [Ladder; 2],
+    growth: Level,
+    suspicion: Level,
+}
+
+/// Its serialised form is stored, so that a restarted daemon carries on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Watch {
+    first: Option<f32>,
+    /// The job's age and its bytes.
+    last: (Seconds, f32),
+    /// Most processes of a host never move, and cost nothing.
+    moving: Option<Box<Moving>>,
+}
+
+impl Watch {
+    pub fn push(&mut self, age: Seconds, bytes: f64, thresholds: &Thresholds) {
+        let (bytes, first) = (bytes as f32, *self.first.get_or_insert(bytes as f32));
+        let (last_age, last) = std::mem::replace(&mut self.last, (age, bytes));
+        if self.moving.is_none() && (bytes - first).abs() < thresholds.min_growth as f32 / 8.0 {
+            return;
+        }
+        let moving = self.moving.get_or_insert_with(|| Box::new(Moving::new(last_age, last)));
+        let before = moving.clock as Tick;
+        moving.clock += (age - last_age).clamp(0.0, MAX_GAP);
+        for tick in before + 1..=moving.clock as Tick {
+            moving.end_second(tick, last, thresholds);
+        }
+        moving.range = (moving.range.0.min(bytes), moving.range.1.max(bytes));
+        // Clipped, so that steps and releases hardly count.
+        let change = (bytes - last).abs().min(3.0 * moving.jitter + thresholds.min_growth as f32 / 8.0);
+        moving.jitter += (change - moving.jitter) / 64.0;
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.moving.is_some()
+    }
+
+    pub fn growth(&self) -> Option<Growth> {
+        let moving = self.moving.as_ref()?;
+        let climb = moving.suspicion.climb.as_ref().or(moving.growth.climb.as_ref())?;
+        let highs = moving.ladders[0].highs(climb.width()..=4 * climb.width());
+        let as_of_now = |(time, high): (Tick, f32)| {
+            f64::from(high) + climb.rate * (moving.clock - f64::from(time.max(climb.since)))
+        };
+        let peak = highs.map(as_of_now).fold(0.0, f64::max);
+        Some(Growth {
+            rate: climb.rate,
+            seconds: moving.clock - f64::from(climb.since),
+            scale: climb.width().into(),
+            peak_above_now: (peak - f64::from(self.last.1)).max(0.0),
+            suspicion: climb.cause,
+        })
+    }
+}
+
+impl Moving {
+    fn new(age: Seconds, bytes: f32) -> Self {
+        let (recent_highs, ladders, growth, suspicion) = Default::default();
+        Self {
+            age_at_start: age,
+            clock: 0.0,
+            open: bytes,
+            range: (bytes, bytes),
+            recent_highs,
+            jitter: 0.0,
+            ladders,
+            growth,
+            suspicion,
+        }
+    }
+
+    fn end_second(&mut self, now: Tick, close: f32, thresholds: &Thresholds) {
+        let (low, high) = std::mem::replace(&mut self.range, (close, close));
+        let gain = close - std::mem::replace(&mut self.open, close);
+        let envelope = |highs: &VecDeque<f32>| highs.iter().copied().reduce(f32::max);
+        let earlier = envelope(&self.recent_highs).unwrap_or(low);
+        if self.recent_highs.len() == DIP_SECONDS {
+            self.recent_highs.pop_front();
+        }
+        self.recent_highs.push_back(high);
+        let undipped = envelope(&self.recent_highs).unwrap_or(high);
+        let fall = high - low - gain.max(0.0);
+        let second = |low, high, gain: f32| Block {
+            low,
+            low_at: now,
+            high,
+            high_at: now,
+            fall,
+            gains: [gain / 2.0; 2],
+            lurch: 0.0,
+        };
+        let seconds = [second(low, high, gain), second(undipped.min(earlier), undipped, undipped - earlier)];
+
+        let min_growth = thresholds.min_growth as f32;
+        let least_rise = min_growth.max(RISE_IN_JITTERS * self.jitter);
+        let least_cycle = (4.0 * min_growth).max(CYCLE_IN_JITTERS * self.jitter);
+        for (index, (ladder, second)) in self.ladders.iter_mut().zip(seconds).enumerate() {
+            ladder.push(now, second, |rung, nearby_release| {
+                self.growth.follow(now, index, rung);
+                self.suspicion.follow(now, index, rung);
+                let Some(pattern) = rung.pattern() else { return };
+                // Long blocks nearly all hold a dip. In short ones, the peaks of a cycle vary too much.
+                let is_trusted = match (index, rung.width >= DIPS_ARE_COMMON) {
+                    (0, is_long) => !is_long,
+                    (_, is_long) => is_long || pattern.bytes >= pattern.least_fall / 4.0,
+                };
+                let noise = (RELEASE_MARGIN * rung.release).max(RISE_IN_WOBBLES * rung.wobble);
+                if !is_trusted || pattern.bytes < least_rise.max(noise) {
+                    return;
+                }
+                let has_cycles = pattern.least_cycle >= least_cycle;
+                let is_warm = self.age_at_start + f64::from(pattern.first_low_at) >= thresholds.warm_up();
+                let has_lasted = rung.run.rises >= LASTING_RISES
+                    && f64::from(rung.run.rises * rung.width) >= thresholds.suspect_after
+                    && (has_cycles || rung.run.bytes >= RELEASE_MARGIN * nearby_release);
+                let cause = if has_cycles && is_warm && pattern.bytes >= SUSPICIOUS_RISE * min_growth {
+                    Some(Cause::FloorRose)
+                } else {
+                    has_lasted.then_some(Cause::Lasted)
+                };
+                if pattern.first_low_at >= self.growth.cleared_at {
+                    self.growth.note(now, index, rung, None);
+                }
+                if pattern.first_low_at >= self.suspicion.cleared_at
+                    && (cause.is_some() || (self.suspicion.climb.is_some() && has_cycles))
+                {
+                    self.suspicion.note(now, index, rung, cause);
+                }
+            });
+        }
+        let max_pause = (thresholds.suspect_after / 3.0) as Tick;
+        self.growth.expire(now, max_pause);
+        self.suspicion.expire(now, max_pause);
+    }
+}
+
+/// How soon memory that moves at `bytes_per_second` is read again: a fast cycle's troughs are brief.
+pub fn reading_interval(bytes_per_second: f64) -> Seconds {
+    const BYTES_BETWEEN_READINGS: f64 = (8 << 20) as f64;
+    (BYTES_BETWEEN_READINGS / bytes_per_second).clamp(0.1, 1.0)
+}

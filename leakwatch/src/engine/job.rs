@@ -1,0 +1,118 @@
+//! What the daemon keeps of a job for as long as it lives.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::processes::Tracked;
+use crate::analysis::accounting::Reading;
+use crate::analysis::conclusion::first_limit;
+use crate::analysis::governor::Pacer;
+use crate::analysis::series::Series;
+use crate::analysis::watch::{Growth, Thresholds, Watch};
+use crate::clock;
+use crate::observation::{Ceiling, Seconds, Uid};
+use crate::report::{Cause, Limit, Report, Suspicion};
+
+const HISTORY_POINTS: usize = 1024;
+
+/// Stored, so that a restarted daemon carries on. Its times are monotonic, and hold until a reboot.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Past {
+    pub readings: Series<Reading>,
+    watch: Watch,
+    suspicion: Option<Suspicion>,
+}
+
+pub struct Job {
+    pub past: Past,
+    pub budget: f64,
+    /// Of its largest process: who may read its reports.
+    pub owner: Uid,
+    pub growth: Option<Growth>,
+    pub limit: Option<Limit>,
+    /// When it last grew, or might have.
+    pub restless_at: Seconds,
+    /// The last report that had findings, and when it was made.
+    pub findings: Option<(Seconds, Arc<Report>)>,
+    pub reports: Pacer,
+    pub limit_checks: Pacer,
+    pub past_saved_at: Seconds,
+    pub first_seen: Seconds,
+    started: Seconds,
+    stalled: Seconds,
+}
+
+impl Job {
+    pub fn new(root: &Tracked, budget: f64) -> Self {
+        Self {
+            past: Past { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None },
+            budget,
+            owner: root.owner,
+            growth: None,
+            limit: None,
+            restless_at: Seconds::NEG_INFINITY,
+            findings: None,
+            reports: Pacer::default(),
+            limit_checks: Pacer::default(),
+            past_saved_at: clock::now(),
+            first_seen: clock::now(),
+            started: root.stat.started_unix_seconds() - clock::unix_offset(),
+            stalled: 0.0,
+        }
+    }
+
+    pub fn note_stall(&mut self, seconds: Seconds) {
+        self.stalled += seconds;
+    }
+
+    /// Of watching alone.
+    pub fn overhead(&self, now: Seconds) -> f64 {
+        self.stalled / (now - self.first_seen).max(1.0)
+    }
+
+    pub fn note_reading(&mut self, time: Seconds, reading: Reading, thresholds: &Thresholds) {
+        self.past.readings.push_ageing(time, reading, |reading| reading.bytes.held() as f64);
+        self.past.watch.push(time - self.started, reading.bytes.held() as f64, thresholds);
+        self.growth = self.past.watch.growth();
+        match self.growth {
+            Some(_) => self.restless_at = time,
+            None => (self.limit, self.past.suspicion) = (None, None),
+        }
+    }
+
+    /// For a job that grows.
+    pub fn judge(&mut self, ceilings: &[Ceiling], thresholds: &Thresholds) {
+        let Some(growth) = self.growth else { return };
+        let recent = self.past.readings.since(clock::now() - growth.seconds);
+        self.limit = first_limit(ceilings, &recent, Some((growth.rate, growth.peak_above_now)));
+        let first = self.limit.and_then(|limit| {
+            Some((ceilings.iter().find(|c| (c.kind, c.bytes) == (limit.kind, limit.bytes))?, limit.seconds_left?))
+        });
+        let is_near = first.is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
+        let since_unix_seconds = self.past.suspicion.map_or_else(clock::unix_now, |earlier| earlier.since_unix_seconds);
+        let cause = growth.suspicion.or(is_near.then_some(Cause::LimitNear));
+        self.past.suspicion = cause.map(|cause| Suspicion { cause, since_unix_seconds });
+    }
+
+    pub fn suspicion(&self) -> Option<Suspicion> {
+        self.past.suspicion
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.past.watch.has_moved()
+    }
+
+    /// The shortest time over which its growth shows.
+    pub fn scale(&self) -> Seconds {
+        self.growth.map_or(0.0, |growth| growth.scale)
+    }
+
+    pub fn fastest_rate(&self) -> Option<f64> {
+        self.growth.map(|growth| growth.rate)
+    }
+
+    pub fn grown_for(&self) -> Option<Seconds> {
+        self.growth.map(|growth| growth.seconds)
+    }
+}

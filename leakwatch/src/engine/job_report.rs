@@ -1,0 +1,141 @@
+//! A report on a job from what the daemon already knows: its history, and its latest findings.
+
+use std::sync::Arc;
+
+use super::processes::ProcessTable;
+use super::subject::{Subject, SubjectId};
+use super::{Engine, EngineError};
+use crate::analysis::conclusion;
+use crate::observation::{Pid, Seconds, Uid, may_see};
+use crate::probes::Probes;
+use crate::report::{Comparison, Gap, Report, Verdict};
+use crate::{clock, units};
+
+/// Findings no older than this are given as they are.
+const FRESH: Seconds = 15.0;
+/// The least history that is judged, where the trend test sees no growth.
+const RECENT: Seconds = 120.0;
+
+impl Subject {
+    /// Returns whether the investigation had any. Earlier ones are never dropped for none.
+    pub(super) fn refresh_findings(&mut self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> bool {
+        if self.investigation.is_none() || self.job.is_none() {
+            return false;
+        }
+        let mut report = self.report(processes, probes, min_growth);
+        let has_findings = report.is_growing() && report.all_findings().next().is_some();
+        if has_findings {
+            self.add_history(&mut report);
+            let made = self.meter.accounting.series.points().last().map_or(0.0, |(time, _)| *time);
+            self.job.iter_mut().for_each(|job| job.findings = Some((made, Arc::new(report.clone()))));
+        }
+        has_findings
+    }
+
+    fn add_history(&self, report: &mut Report) {
+        let Some(job) = &self.job else { return };
+        if !job.past.readings.points().is_empty() {
+            report.timeline = conclusion::timeline(job.past.readings.points(), clock::unix_offset());
+        }
+        report.suspicion = job.suspicion();
+        report.limit = job.limit.filter(|_| self.ending.is_none()).or(report.limit);
+    }
+
+    pub(super) fn job_report(&self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
+        let Some(job) = &self.job else { return self.report(processes, probes, min_growth) };
+        let (first, last) = job
+            .past
+            .readings
+            .points()
+            .first()
+            .zip(job.past.readings.points().last())
+            .map_or((0.0, 0.0), |(first, last)| (first.0, last.0));
+        let mut report = match &job.findings {
+            Some((made, report)) if last - made <= FRESH => Report { ended: self.ending, ..Report::clone(report) },
+            earlier => {
+                let on = |seconds: Seconds| {
+                    self.report_on(&job.past.readings.since(last - seconds), false, processes, probes, min_growth)
+                };
+                let mut seconds = job.grown_for().unwrap_or(last - first);
+                let mut report = on(seconds);
+                // Growth that has stopped is not the present.
+                while job.grown_for().is_none()
+                    && report.verdict == Verdict::Growing
+                    && seconds > RECENT
+                    && self.ending.is_none()
+                {
+                    seconds /= 2.0;
+                    report = on(seconds);
+                }
+                if let Some((made, earlier)) = earlier.as_ref().filter(|_| report.is_growing() || self.ending.is_some())
+                {
+                    report.take_findings_from(earlier);
+                    let message = format!(
+                        "The findings are from an observation that ended {} earlier.",
+                        units::duration(last - made)
+                    );
+                    report.gaps.push(Gap::new("earlier-findings", message));
+                }
+                report
+            }
+        };
+        self.add_history(&mut report);
+        report.limit.iter_mut().filter(|_| self.ending.is_some()).for_each(|limit| limit.seconds_left = None);
+        report
+    }
+
+    fn report_since(&self, since: Seconds, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
+        let readings = self.job.as_ref().map(|job| job.past.readings.since(since)).unwrap_or_default();
+        let mut report = self.report_on(&readings, true, processes, probes, min_growth);
+        report.suspicion = self.job.as_ref().and_then(|job| job.suspicion());
+        report.comparison = report
+            .timeline
+            .first()
+            .zip(report.timeline.last())
+            .map(|(from, to)| Comparison { from: from.clone(), to: to.clone() });
+        let ago = |time: Seconds| units::duration(clock::now() - time);
+        if let Some((first, _)) = readings.first().filter(|(first, _)| *first > since + 1.0) {
+            report
+                .gaps
+                .push(Gap::new("history-too-short", format!("The job's history begins only {} ago.", ago(*first))));
+        }
+        if let Some(started) =
+            self.investigation.as_ref().map(|found| found.dossier.started).filter(|started| *started > since + 1.0)
+        {
+            report
+                .gaps
+                .push(Gap::new("sampled-in-part", format!("The findings rest on the last {} alone.", ago(started))));
+        }
+        report
+    }
+}
+
+impl Engine {
+    /// What is known of the job of `pid`, without observing any longer.
+    pub fn report_now(
+        &mut self,
+        pid: Pid,
+        viewer: Uid,
+        since_unix: Option<Seconds>,
+        min_growth: u64,
+    ) -> Result<Report, EngineError> {
+        self.require(pid, viewer)?;
+        let job_of = |id: SubjectId| Some((id, self.subjects.get(&id)?.job.as_ref()?));
+        let (id, job) =
+            self.processes.get(pid).and_then(|tracked| job_of(tracked.job?)).ok_or(EngineError::OutOfScope(pid))?;
+        if !may_see(viewer, job.owner) {
+            return Err(EngineError::JobNotYours(pid));
+        }
+        if since_unix.is_none() && job.findings.as_ref().is_none_or(|(made, _)| clock::now() - made > FRESH) {
+            self.save_report(id);
+        }
+        let subject = self.subjects.get(&id).ok_or(EngineError::OutOfScope(pid))?;
+        let report = match since_unix {
+            Some(since) => {
+                subject.report_since(since - clock::unix_offset(), &self.processes, &self.probes, min_growth)
+            }
+            None => subject.job_report(&self.processes, &self.probes, min_growth),
+        };
+        Ok(Report { pid, ..report })
+    }
+}

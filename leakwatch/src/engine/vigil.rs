@@ -1,0 +1,226 @@
+//! Acts on the trend test with no one asking: investigates jobs that grow, and hands over what
+//! must outlive them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::subject::{Subject, SubjectId};
+use super::{Engine, Past, Rules};
+use crate::analysis::watch::Thresholds;
+use crate::clock;
+use crate::observation::{Pid, Seconds, Uid};
+use crate::report::Report;
+
+const MAX_INVESTIGATIONS: usize = 6;
+/// An investigation goes on for this long after the growth has stopped.
+const LINGER: Seconds = 60.0;
+/// One is begun anew after this long, or this many of the job's cycles: that bounds its memory,
+/// forgets warm-up, and gives another job a turn.
+const INVESTIGATION_SECONDS: Seconds = 900.0;
+const INVESTIGATION_CYCLES: f64 = 12.0;
+/// Naming stacks holds up the loop, so reports come often at first and then ever less often.
+const REPORT_SHARE: f64 = 0.02;
+const REPORT_INTERVAL: std::ops::Range<Seconds> = 10.0..120.0;
+const LIMIT_INTERVAL: Seconds = 1.0;
+const SAVE_PAST_INTERVAL: Seconds = 300.0;
+/// Long enough for an alert to fire, though the job is gone.
+const OOM_KILLS_SHOWN_FOR: Seconds = 900.0;
+const MAX_OOM_KILLS_SHOWN: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub thresholds: Thresholds,
+    pub budget: f64,
+    pub rules: Rules,
+}
+
+/// What the engine wants kept.
+pub enum Keepsake {
+    Report { owner: Uid, report: Arc<Report> },
+    Past { job_id: String, past: Option<Box<Past>> },
+}
+
+#[derive(Clone)]
+pub struct OomKill {
+    pub job_id: String,
+    pub site: Option<String>,
+    pub unix_seconds: Seconds,
+}
+
+pub(super) struct Vigil {
+    pub policy: Policy,
+    pub jobs: HashMap<String, SubjectId>,
+    pub oom_kill_count: u64,
+    oom_kills: VecDeque<OomKill>,
+    keepsakes: Vec<Keepsake>,
+}
+
+impl Vigil {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, jobs: HashMap::new(), oom_kill_count: 0, oom_kills: VecDeque::new(), keepsakes: Vec::new() }
+    }
+
+    pub fn recent_oom_kills(&self) -> Vec<OomKill> {
+        self.oom_kills
+            .iter()
+            .filter(|kill| clock::unix_now() - kill.unix_seconds < OOM_KILLS_SHOWN_FOR)
+            .cloned()
+            .collect()
+    }
+
+    fn keep_past(&mut self, subject: &mut Subject) {
+        if let Some(job) = subject.job.as_mut().filter(|job| job.has_moved()) {
+            job.past_saved_at = clock::now();
+            self.keepsakes
+                .push(Keepsake::Past { job_id: subject.job_id.clone(), past: Some(Box::new(job.past.clone())) });
+        }
+    }
+}
+
+impl Engine {
+    pub fn job_ids(&self) -> Vec<String> {
+        self.vigil.iter().flat_map(|vigil| vigil.jobs.keys().cloned()).collect()
+    }
+
+    /// Takes up a job where an earlier daemon left it.
+    pub fn restore(&mut self, job_id: &str, past: Option<Past>, report: Option<(Uid, Report)>) {
+        let id = self.vigil.as_ref().and_then(|vigil| vigil.jobs.get(job_id));
+        let Some(job) = id.and_then(|id| self.subjects.get_mut(id)?.job.as_mut()) else { return };
+        past.into_iter().for_each(|past| job.past = past);
+        if let Some((owner, report)) = report {
+            let made = report.timeline.last().map_or(0.0, |point| point.unix_seconds - clock::unix_offset());
+            (job.owner, job.findings) = (owner, Some((made, Arc::new(report))));
+        }
+    }
+
+    pub fn take_keepsakes(&mut self) -> Vec<Keepsake> {
+        self.vigil.as_mut().map(|vigil| std::mem::take(&mut vigil.keepsakes)).unwrap_or_default()
+    }
+
+    pub(super) fn last_keepsakes(&mut self) -> Vec<Keepsake> {
+        for id in self.subjects.keys().copied().collect::<Vec<_>>() {
+            self.save_report(id);
+            self.vigil.iter_mut().zip(self.subjects.get_mut(&id)).for_each(|(vigil, subject)| vigil.keep_past(subject));
+        }
+        self.take_keepsakes()
+    }
+
+    /// After each reading of a job.
+    pub(super) fn keep_vigil(&mut self, id: SubjectId) {
+        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
+        let (now, thresholds) = (clock::now(), vigil.policy.thresholds);
+        let owner = subject.largest(&self.processes).map(|tracked| tracked.owner);
+        let Some(job) = &mut subject.job else { return };
+        let accounting = &mut subject.meter.accounting;
+        // A level that is still to be corrected would pass for a release, and its correction for growth.
+        if let Some((time, reading)) = accounting.series.points().last().filter(|_| accounting.level_is_known) {
+            job.note_reading(*time, *reading, &thresholds);
+        }
+        // Copies on write show only in rollups, which are too rare to tell a trend from.
+        if std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64 {
+            job.restless_at = now;
+        }
+        // Findings were sampled for one user's eyes, so the owner is settled once there are some.
+        if subject.investigation.is_none() && job.findings.is_none() {
+            job.owner = owner.unwrap_or(job.owner);
+        }
+        let is_restless = now - job.restless_at < LINGER;
+        let (scale, is_report_due, is_past_due) =
+            (job.scale(), job.reports.is_due(now), now - job.past_saved_at > SAVE_PAST_INTERVAL);
+        if job.grown_for().is_some() && job.limit_checks.is_due(now) {
+            job.limit_checks.done(now, now, 1.0, LIMIT_INTERVAL);
+            subject.ceilings = subject.current_ceilings(&self.processes);
+            subject.job.iter_mut().for_each(|job| job.judge(&subject.ceilings, &thresholds));
+        }
+        if is_past_due {
+            vigil.keep_past(subject);
+        }
+        let max_age = INVESTIGATION_SECONDS.max(INVESTIGATION_CYCLES * scale);
+        match subject.investigation.as_ref().map(|investigation| now - investigation.dossier.started) {
+            None if is_restless => self.begin_unasked(id),
+            Some(age) if !is_restless || age > max_age => self.end_unasked(id),
+            Some(_) if is_report_due => self.save_report(id),
+            _ => {}
+        }
+    }
+
+    fn begin_unasked(&mut self, id: SubjectId) {
+        if self.investigations() - self.inspections.len() >= MAX_INVESTIGATIONS {
+            return;
+        }
+        let Some(job) = self.subjects.get_mut(&id).and_then(|subject| subject.job.as_mut()) else { return };
+        if let Err(error) = self.probes.begin_sampling() {
+            job.restless_at = Seconds::NEG_INFINITY;
+            return log::debug!("cannot start sampling: {error:#}");
+        }
+        job.reports.done(clock::now(), clock::now(), 1.0, REPORT_INTERVAL.start);
+        let (owner, budget) = (job.owner, job.budget);
+        self.investigate(id, owner, budget, None);
+    }
+
+    fn end_unasked(&mut self, id: SubjectId) {
+        if self.window_owner.is_some_and(|(owner, _)| owner == id) {
+            return self.tracer.close_early();
+        }
+        self.save_report(id);
+        let Some(subject) = self.subjects.get_mut(&id) else { return };
+        subject.meter.accounting.restart(false);
+        let mut investigation = subject.investigation.take();
+        for pid in subject.meter.pids() {
+            let followed = investigation.iter_mut().flat_map(|found| found.end_address_space(pid, clock::now()));
+            followed.for_each(|address| self.probes.forget_block(pid, address));
+            self.sync_sampling(pid);
+        }
+    }
+
+    pub(super) fn save_report(&mut self, id: SubjectId) {
+        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
+        let Some(age) = subject.investigation.as_ref().map(|found| clock::now() - found.dossier.started) else {
+            return;
+        };
+        let started = clock::now();
+        let is_new = subject.refresh_findings(&self.processes, &self.probes, vigil.policy.thresholds.min_growth);
+        let Some(job) = &mut subject.job else { return };
+        let interval = (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end);
+        job.reports.done(started, clock::now(), REPORT_SHARE, interval);
+        if let Some((_, report)) = job.findings.as_ref().filter(|_| is_new) {
+            vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report: report.clone() });
+            vigil.keep_past(subject);
+        }
+        super::release_freed_memory();
+    }
+
+    pub(super) fn on_oom_kill(&mut self, pid: Pid) {
+        let Some(tracked) = self.processes.get_mut(pid) else { return };
+        // The kernel marks each of a victim's threads.
+        let is_news = !std::mem::replace(&mut tracked.oom_killed, true);
+        let Some(vigil) = self.vigil.as_mut().filter(|_| is_news) else { return };
+        let findings = tracked.job.and_then(|id| self.subjects.get(&id)?.job.as_ref()?.findings.as_ref());
+        let site = findings.and_then(|(_, report)| report.top_site());
+        vigil.oom_kill_count += 1;
+        vigil.oom_kills.retain(|earlier| earlier.job_id != tracked.job_id);
+        vigil.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
+        vigil.oom_kills.push_front(OomKill { job_id: tracked.job_id.clone(), site, unix_seconds: clock::unix_now() });
+    }
+
+    /// For a job that has ended.
+    pub(super) fn close_job(&mut self, subject: &mut Subject) {
+        let Some(vigil) = &mut self.vigil else { return };
+        vigil.jobs.remove(&subject.job_id);
+        let min_growth = vigil.policy.thresholds.min_growth;
+        let unknown =
+            crate::report::Ending { unix_seconds: clock::unix_now(), exit_code: None, signal: None, oom_killed: false };
+        subject.ending.get_or_insert(unknown);
+        subject.refresh_findings(&self.processes, &self.probes, min_growth);
+        let Some(job) = &subject.job else { return };
+        if job.findings.is_some() || job.suspicion().is_some() || subject.oom_victim.is_some() {
+            let report = Arc::new(subject.job_report(&self.processes, &self.probes, min_growth));
+            let kills = vigil.oom_kills.iter_mut().filter(|kill| kill.job_id == subject.job_id);
+            kills.for_each(|kill| kill.site = report.top_site());
+            vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report });
+        }
+        if job.has_moved() {
+            vigil.keepsakes.push(Keepsake::Past { job_id: subject.job_id.clone(), past: None });
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What a report says in words, alike in text and in HTML. Nothing here is escaped yet.
+
+use std::collections::BTreeMap;
+
+use super::{count, pids};
+use crate::observation::LimitKind;
+use crate::report::{Cause, Cycle, Ending, Finding, Holder, MemoryByType, Report, Suspicion, Verdict};
+use crate::units;
+
+fn size(bytes: u64) -> String {
+    units::bytes(bytes as f64)
+}
+
+fn speed(rate: Option<i64>, cycle: Option<Cycle>) -> String {
+    let steps = cycle.map(|cycle| format!(" (+{} every {})", size(cycle.bytes), units::duration(cycle.seconds)));
+    format!("{}{}", units::rate(rate.unwrap_or(0) as f64), steps.unwrap_or_default())
+}
+
+/// Growth on a GPU outranks a steady host.
+pub fn verdict(report: &Report) -> (Verdict, String) {
+    match (report.verdict, report.gpu.as_ref().filter(|gpu| gpu.verdict == Verdict::Growing)) {
+        (Verdict::Growing, _) => {
+            (Verdict::Growing, format!("GROWING at {}", speed(report.growth_bytes_per_second, report.cycle)))
+        }
+        (_, Some(gpu)) => {
+            (Verdict::Growing, format!("GROWING on the GPU at {}", speed(gpu.growth_bytes_per_second, gpu.cycle)))
+        }
+        (Verdict::Steady, _) => (Verdict::Steady, "STEADY".into()),
+        (Verdict::Undecided, _) => (Verdict::Undecided, "UNDECIDED".into()),
+    }
+}
+
+pub fn subject(report: &Report) -> String {
+    let held = report.memory_bytes.map(|bytes| format!(", {}", size(bytes))).unwrap_or_default();
+    format!("{} (pid {}){held}", report.name, report.pid)
+}
+
+/// What follows the verdict.
+pub fn situation(report: &Report) -> Vec<String> {
+    let mut lines = gpu(report);
+    if report.verdict != Verdict::Growing && !report.is_growing() {
+        lines.push(report.explanation.clone());
+    }
+    if let Some((limit, seconds)) = report.limit.and_then(|limit| Some((limit, limit.seconds_left?))) {
+        let what = match limit.kind {
+            LimitKind::Cgroup => "its cgroup's limit",
+            LimitKind::Host => "the host's memory",
+            LimitKind::AddressSpace => "its address-space limit",
+            LimitKind::Commit => "the host's commit limit",
+            LimitKind::SharedMemory => "/dev/shm",
+        };
+        lines.push(format!(
+            "At this rate it uses up {what} ({}) in {}.",
+            size(limit.bytes),
+            units::duration(seconds as f64)
+        ));
+    }
+    lines.extend(report.suspicion.or(report.gpu.as_ref().and_then(|gpu| gpu.suspicion)).map(suspicion));
+    lines.extend(report.comparison.as_ref().map(|comparison| {
+        let (from, to) = (comparison.from.bytes, comparison.to.bytes);
+        let change = |name: &str, part: fn(MemoryByType) -> u64| {
+            format!("{name} {}", units::change(part(to) as f64 - part(from) as f64))
+        };
+        let parts = [change("anonymous", |b| b.anonymous), change("shared", |b| b.shared), change("swap", |b| b.swap)];
+        let then = units::date(comparison.from.unix_seconds);
+        format!("Since {then} it went from {} to {} ({}).", size(from.held()), size(to.held()), parts.join(", "))
+    }));
+    lines.extend(
+        report.ended.map(|ending| format!("It {} at {}.", how_it_ended(&ending), units::date(ending.unix_seconds))),
+    );
+    lines
+}
+
+fn gpu(report: &Report) -> Vec<String> {
+    let Some(gpu) = &report.gpu else { return Vec::new() };
+    let course = |verdict, rate, cycle| match verdict {
+        Verdict::Growing => format!("grows at {}", speed(rate, cycle)),
+        Verdict::Steady => "is flat".into(),
+        Verdict::Undecided => "is undecided".into(),
+    };
+    let host = course(report.verdict, report.growth_bytes_per_second, report.cycle);
+    let mut lines = vec![format!(
+        "Host memory {host}; GPU memory {}.",
+        course(gpu.verdict, gpu.growth_bytes_per_second, gpu.cycle)
+    )];
+    let figures = [
+        (gpu.bytes.allocated, "in tensors"),
+        (gpu.bytes.reserved, "reserved by PyTorch"),
+        (gpu.bytes.used, "used according to NVML"),
+    ];
+    let figures: Vec<_> =
+        figures.into_iter().filter_map(|(bytes, what)| Some(format!("{} {what}", size(bytes?)))).collect();
+    lines.extend((!figures.is_empty()).then(|| format!("On the GPU: {}.", figures.join(", "))));
+    lines.extend(gpu.limit.as_ref().and_then(|limit| {
+        Some(format!(
+            "At this rate GPU {} ({}) is full in {}.",
+            limit.gpu,
+            size(limit.bytes),
+            units::duration(limit.seconds_left? as f64)
+        ))
+    }));
+    lines
+}
+
+fn suspicion(suspicion: Suspicion) -> String {
+    let cause = match suspicion.cause {
+        Cause::FloorRose => "its floor has risen over several cycles",
+        Cause::Lasted => "the growth has lasted",
+        Cause::LimitNear => "its limit is near",
+    };
+    format!("A leak is suspected since {}: {cause}.", units::date(suspicion.since_unix_seconds))
+}
+
+pub fn how_it_ended(ending: &Ending) -> String {
+    let name = |signal| signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), str::to_owned);
+    match ending {
+        Ending { oom_killed: true, .. } => "was OOM-killed".into(),
+        Ending { signal: Some(signal), .. } => format!("was killed by {}", name(*signal)),
+        Ending { exit_code: Some(code), .. } => format!("exited with status {code}"),
+        _ => "ended".into(),
+    }
+}
+
+/// The findings of one kind of memory.
+pub struct Section<'a> {
+    pub findings: &'a [Finding],
+    pub is_gpu: bool,
+    growth: f64,
+}
+
+impl<'a> Section<'a> {
+    pub fn all_of(report: &'a Report) -> impl Iterator<Item = Self> {
+        let section = |verdict, rate: Option<i64>, findings: &'a [Finding], is_gpu| {
+            (verdict == Verdict::Growing || !findings.is_empty()).then_some(Self {
+                findings,
+                is_gpu,
+                growth: rate?.max(1) as f64,
+            })
+        };
+        let gpu =
+            report.gpu.as_ref().and_then(|gpu| section(gpu.verdict, gpu.growth_bytes_per_second, &gpu.findings, true));
+        section(report.verdict, report.growth_bytes_per_second, &report.findings, false).into_iter().chain(gpu)
+    }
+
+    pub fn percent(&self, rate: u64) -> f64 {
+        (100.0 * rate as f64 / self.growth).round().min(100.0)
+    }
+
+    pub fn heading(&self) -> String {
+        let explained = self.percent(self.findings.iter().map(|finding| finding.bytes_per_second).sum());
+        let whose = if self.is_gpu { "the GPU's" } else { "the" };
+        format!(
+            "{} {explained}% of {whose} growth.",
+            count(self.findings.len(), "finding explains", "findings explain")
+        )
+    }
+}
+
+/// What follows a holder's path.
+pub fn holder(holder: &Holder, report: &Report) -> String {
+    let (items, item_type) = (units::grouped(holder.items), holder.item_type.as_deref().unwrap_or("items"));
+    let what = match holder.containers {
+        1 if holder.container.starts_with(['A', 'E', 'I', 'O', 'a', 'e', 'i', 'o']) => {
+            format!("an {} of {items}", holder.container)
+        }
+        1 => format!("a {} of {items}", holder.container),
+        many => format!("{} × {} with {items}", units::grouped(many), holder.container),
+    };
+    let process = if holder.pid == report.pid { String::new() } else { format!(", in pid {}", holder.pid) };
+    format!("{what} {item_type}, +{} a second{process}", units::number(holder.items_per_second))
+}
+
+pub fn growing_types(report: &Report) -> Option<String> {
+    let types = report.python_heaps.iter().flat_map(|heap| &heap.growing_types).take(5);
+    let listed: Vec<_> =
+        types.map(|growth| format!("{} +{}", growth.name, units::number(growth.objects_per_second))).collect();
+    (!listed.is_empty()).then(|| format!("Objects gained a second: {}.", listed.join(", ")))
+}
+
+/// A rate and a name for each group of like workers, which share a parent and a name.
+pub fn process_groups(report: &Report) -> Vec<(String, String)> {
+    let mut groups: BTreeMap<_, (Vec<u32>, i64)> = BTreeMap::new();
+    for process in report.processes.iter().filter(|_| report.processes.len() > 1) {
+        let (members, growth) = groups.entry((process.parent, &process.name)).or_default();
+        members.push(process.pid);
+        *growth += process.growth_bytes_per_second.unwrap_or(0);
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(_, (_, growth))| std::cmp::Reverse(*growth));
+    let line = |((_, name), (mut members, growth)): ((_, &String), (Vec<u32>, i64))| {
+        members.sort_unstable();
+        let times = if members.len() > 1 { format!("{} × ", members.len()) } else { String::new() };
+        (units::rate(growth as f64), format!("{times}{name} ({})", pids(&members)))
+    };
+    groups.into_iter().take(8).map(line).collect()
+}
+
+pub fn footer(report: &Report) -> String {
+    let cost = report.overhead.map(|overhead| {
+        let windows = count(overhead.windows as usize, "malloc window", "malloc windows");
+        format!(", with {windows} and an estimated slowdown of {:.1}%", overhead.estimated_ratio * 100.0)
+    });
+    format!("Observed for {}{}.", units::duration(report.observed_seconds), cost.unwrap_or_default())
+}

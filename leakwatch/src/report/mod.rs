@@ -1,0 +1,218 @@
+//! The one `Report`. Every output is a view of it, and its JSON form is a public interface.
+
+mod finding;
+mod gpu;
+mod holders;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::finding::*;
+pub use self::gpu::*;
+pub use self::holders::*;
+use crate::observation::{LimitKind, Pid, Seconds};
+
+pub const SCHEMA_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub schema_version: u32,
+    pub pid: Pid,
+    pub name: String,
+    pub job_id: String,
+    pub observed_seconds: Seconds,
+    pub verdict: Verdict,
+    pub reason: Reason,
+    /// The reason as a sentence.
+    pub explanation: String,
+    pub memory_bytes: Option<u64>,
+    pub growth_bytes_per_second: Option<i64>,
+    pub unexplained_bytes_per_second: Option<i64>,
+    pub cycle: Option<Cycle>,
+    pub limit: Option<Limit>,
+    /// Set while the daemon takes the growth for a leak.
+    pub suspicion: Option<Suspicion>,
+    pub comparison: Option<Comparison>,
+    pub ended: Option<Ending>,
+    pub timeline: Vec<TimelinePoint>,
+    pub processes: Vec<ProcessGrowth>,
+    pub findings: Vec<Finding>,
+    pub holders: Vec<Holder>,
+    /// What it means that there are no holders, or that the collector is off.
+    pub holders_note: Option<String>,
+    pub python_heaps: Vec<PythonHeap>,
+    pub gpu: Option<Gpu>,
+    pub overhead: Option<Overhead>,
+    pub gaps: Vec<Gap>,
+}
+
+impl Report {
+    pub fn update_unexplained(&mut self) {
+        let explained: u64 = self.findings.iter().map(|finding| finding.bytes_per_second).sum();
+        self.unexplained_bytes_per_second = self.growth_bytes_per_second.map(|rate| (rate - explained as i64).max(0));
+    }
+
+    /// On the host or on a GPU.
+    pub fn is_growing(&self) -> bool {
+        self.verdict == Verdict::Growing || self.gpu.as_ref().is_some_and(|gpu| gpu.verdict == Verdict::Growing)
+    }
+
+    pub fn is_suspected(&self) -> bool {
+        self.suspicion.is_some() || self.gpu.as_ref().is_some_and(|gpu| gpu.suspicion.is_some())
+    }
+
+    pub fn take_findings_from(&mut self, earlier: &Self) {
+        (self.findings, self.holders, self.overhead) =
+            (earlier.findings.clone(), earlier.holders.clone(), earlier.overhead);
+        (self.holders_note, self.python_heaps) = (earlier.holders_note.clone(), earlier.python_heaps.clone());
+        if earlier.gpu.as_ref().is_some_and(|gpu| !gpu.findings.is_empty()) {
+            self.gpu.clone_from(&earlier.gpu);
+        }
+        self.update_unexplained();
+    }
+
+    /// Those of the host, then those of the GPU.
+    pub fn all_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
+    }
+
+    pub fn top_site(&self) -> Option<String> {
+        self.all_findings().find_map(|finding| finding.site.as_ref()).map(Site::to_string)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Suspicion {
+    pub cause: Cause,
+    pub since_unix_seconds: Seconds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    FloorRose,
+    Lasted,
+    LimitNear,
+}
+
+/// The two ends of the time that `--since` asked about.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Comparison {
+    pub from: TimelinePoint,
+    pub to: TimelinePoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Growing,
+    Steady,
+    Undecided,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    Rising,
+    Flat,
+    Shrinking,
+    LevelledOff,
+    SteppedUp,
+    ReleasedEachCycle,
+    PageCache,
+    OnlyReserved,
+    TooShort,
+    BelowMinimum,
+    RecentStep,
+    Slowing,
+    WithinEarlierPeak,
+}
+
+impl Reason {
+    pub fn verdict(self) -> Verdict {
+        use Reason::*;
+        match self {
+            Rising => Verdict::Growing,
+            Flat | Shrinking | LevelledOff | SteppedUp | ReleasedEachCycle | PageCache | OnlyReserved => {
+                Verdict::Steady
+            }
+            TooShort | BelowMinimum | RecentStep | Slowing | WithinEarlierPeak => Verdict::Undecided,
+        }
+    }
+}
+
+/// Growth that comes in steps: `bytes` every `seconds`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cycle {
+    pub bytes: u64,
+    pub seconds: Seconds,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub kind: LimitKind,
+    pub bytes: u64,
+    pub seconds_left: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub unix_seconds: Seconds,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub oom_killed: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TimelinePoint {
+    pub unix_seconds: Seconds,
+    pub bytes: MemoryByType,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MemoryByType {
+    pub anonymous: u64,
+    pub shared: u64,
+    pub swap: u64,
+    pub file: u64,
+}
+
+impl MemoryByType {
+    /// Without page cache, which the kernel can take back.
+    pub fn held(&self) -> u64 {
+        self.anonymous + self.shared + self.swap
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessGrowth {
+    pub pid: Pid,
+    pub name: String,
+    /// `None` for the root. Processes of one parent and name are like workers.
+    pub parent: Option<Pid>,
+    pub growth_bytes_per_second: Option<i64>,
+}
+
+/// The job's slowdown as the governor reckons it from counted events and their timed costs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Overhead {
+    pub estimated_ratio: f64,
+    pub budget_ratio: f64,
+    pub windows: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    pub code: String,
+    pub message: String,
+}
+
+impl Gap {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), message: message.into() }
+    }
+}
+
+/// The name that an enum of the report has in JSON.
+pub fn label(value: &impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+}
