@@ -4,9 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
-from harness import LEAKWATCH, PROGRAMS, Daemon
+from harness import LEAKWATCH, PROGRAMS, Daemon, eventually
 
 
 def pytest_configure():
@@ -58,5 +60,28 @@ def daemon(tmp_path_factory):
 
     yield start_one
     for one in daemons:
-        one.process.kill()
-        one.process.wait()
+        one.kill()
+
+
+@pytest.fixture
+def memory_cgroup():
+    """Makes a cgroup inside a new one that has the limit, in either version of cgroups."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    own = [path for _, controllers, path in lines if "memory" in controllers.split(",")]
+    below = Path("/sys/fs/cgroup/memory" + own[0] if own else "/sys/fs/cgroup")
+    top = Path(tempfile.mkdtemp(prefix="leakwatch-test-", dir=below))
+
+    def make(limit, path="job"):
+        (top / ("memory.limit_in_bytes" if own else "memory.max")).write_text(str(limit))
+        with contextlib.suppress(OSError):
+            (top / ("memory.swappiness" if own else "memory.swap.max")).write_text("0")
+        (top / path).mkdir(parents=True)
+        return top / path
+
+    yield make
+    for folder, _, _ in os.walk(top, topdown=False):
+        members = Path(folder, "cgroup.procs")
+        for pid in members.read_text().split():
+            os.kill(int(pid), signal.SIGKILL)
+        eventually(lambda members=members: not members.read_text())
+        os.rmdir(folder)

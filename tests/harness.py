@@ -38,6 +38,9 @@ def marked(source, mark):
     return source, number
 
 
+SHAPES, STEADY = PROGRAMS / "shapes.py", marked("shapes.py", "steady")
+
+
 def site(of):
     """The file name and line of a finding or a frame."""
     place = of.get("site", of) or {}
@@ -81,10 +84,10 @@ def eventually(condition, seconds=30):
 
 
 class Daemon:
-    def __init__(self, folder, *arguments, env=None):
+    def __init__(self, folder, *arguments, env=None, prefix=()):
         assert {"--pid", "--cgroup", "--config"} & set(arguments), "a test must never watch the whole host"
         self.socket, self.log, self.state = folder / "leakwatch.sock", folder / "log", folder / "state"
-        command = [LEAKWATCH, "daemon", "--socket", self.socket, "--web.listen-address", "127.0.0.1:0"]
+        command = [*prefix, LEAKWATCH, "daemon", "--socket", self.socket, "--web.listen-address", "127.0.0.1:0"]
         command += ["--state-dir", self.state, *arguments]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, env=os.environ | (env or {}))
@@ -94,6 +97,18 @@ class Daemon:
             return re.search(r"http://([\d.:]+)/", self.log.read_text())
 
         self.address = eventually(address)[1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def reports(self):
+        return json.loads(leakwatch("reports", "--format", "json", "--socket", self.socket).stdout)
+
+    def assert_promtool_accepts(self):
+        check = ["promtool", "check", "metrics"]
+        done = subprocess.run(check, input=self.get("/metrics"), capture_output=True, text=True)
+        assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
     def get(self, route):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -2,22 +2,11 @@
 
 import os
 import signal
-import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from harness import MIB, PROGRAMS, assert_rate, eventually, inspect, leakwatch, marked
-
-SHAPES = PROGRAMS / "shapes.py"
-STEADY = marked("shapes.py", "steady")
-
-
-def assert_promtool_accepts(watcher):
-    done = subprocess.run(["promtool", "check", "metrics"], input=watcher.get("/metrics"), capture_output=True, text=True)
-    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+from harness import MIB, SHAPES, STEADY, assert_rate, eventually, inspect, leakwatch
 
 
 def test_metrics_follow_a_process_that_started_earlier(start, build, daemon):
@@ -32,7 +21,7 @@ def test_metrics_follow_a_process_that_started_earlier(start, build, daemon):
     assert not watcher.series("process_memory_bytes", pid=bystander.pid)
     assert (watcher.value("gpu_up"), watcher.value("events_lost_total"), watcher.get("/healthz")) == (0, 0, "ok\n")
     assert {series.value for series in watcher.series("probe_up")} == {1}
-    assert_promtool_accepts(watcher)
+    watcher.assert_promtool_accepts()
     job.kill()
     eventually(lambda: f'"{job.pid}"' not in watcher.get("/metrics") and not watcher.series("job_memory_bytes"))
 
@@ -61,8 +50,7 @@ def test_two_programs_from_one_shell_are_two_jobs_under_the_same_ids_after_a_res
     print(file=shell.stdin, flush=True)
     jobs = eventually(lambda: sizes(watcher))
     assert sorted(jobs.values()) == [1, 1, 3]
-    watcher.process.kill()
-    watcher.process.wait()
+    watcher.kill()
     restarted = daemon("--pid", shell.pid)
     assert eventually(lambda: sizes(restarted)) == jobs
 
@@ -71,21 +59,8 @@ def test_an_awkward_name_stays_text(start, daemon):
     job = start(sys.executable, SHAPES, "named", os.fsdecode(b'a"\n\x1b[2J\\\xff'))
     watcher = daemon("--pid", job.pid)
     eventually(lambda: watcher.series("process_memory_bytes", name='a"\n\x1b[2J\\\ufffd'))
-    assert_promtool_accepts(watcher)
+    watcher.assert_promtool_accepts()
     assert "\x1b" not in leakwatch("inspect", job.pid, "--socket", watcher.socket).stdout
-
-
-def test_gpu_memory_comes_through_nvml(start, build, daemon):
-    [header] = Path(sysconfig.get_path("purelib")).glob("nvidia/*/include/nvml.h")
-    library = build("nvml_stand_in.c", "-shared", "-fPIC", f"-I{header.parent}")
-    job = start(sys.executable, SHAPES, "idle")
-    watcher = daemon("--pid", job.pid, "--nvml-library", library, env={"STAND_IN_PID": str(job.pid)})
-    # A failed or unavailable figure has no series, rather than a zero.
-    [used] = eventually(lambda: watcher.series("process_gpu_memory_bytes", pid=job.pid))
-    assert (used.labels["gpu"], used.value) == ("0", 2 << 30)
-    [device] = watcher.series("gpu_memory_used_bytes")
-    assert (device.labels, device.value, watcher.value("gpu_up")) == ({"gpu": "0", "uuid": "GPU-1"}, 3 << 30, 1)
-    assert_promtool_accepts(watcher)
 
 
 def test_conflicts_at_start_name_the_remedy(start, daemon, tmp_path):

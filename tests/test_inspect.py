@@ -14,10 +14,19 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import LEAKWATCH, MIB, NO_DAEMON, PROGRAMS, assert_rate, gap_codes, inspect, leakwatch, marked, site
-
-SHAPES = PROGRAMS / "shapes.py"
-STEADY = marked("shapes.py", "steady")
+from harness import (
+    LEAKWATCH,
+    MIB,
+    NO_DAEMON,
+    SHAPES,
+    STEADY,
+    assert_rate,
+    gap_codes,
+    inspect,
+    leakwatch,
+    marked,
+    site,
+)
 
 
 def test_the_first_screen_answers(start):

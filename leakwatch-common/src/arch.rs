@@ -89,4 +89,9 @@ impl Registers {
     pub const fn call_arguments(&self) -> [u64; 3] {
         [self.di, self.si, self.dx]
     }
+
+    /// The fourth and the fifth.
+    pub const fn further_arguments(&self) -> [u64; 2] {
+        [self.cx, self.r8]
+    }
 }

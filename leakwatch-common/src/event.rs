@@ -32,6 +32,15 @@ pub mod kind {
     pub const ALLOCATE: u32 = 24;
     /// `address`.
     pub const FREE: u32 = 25;
+    /// `flags` (a [`crate::space`]), `address`, `size`, `weight`; `old_address`: the function that
+    /// has just returned, or 0.
+    pub const DEVICE_ALLOCATE: u32 = 26;
+    /// `flags`, `address`.
+    pub const DEVICE_FREE: u32 = 27;
+    /// `address`; `old_address`: the handle.
+    pub const DEVICE_MAP: u32 = 28;
+    /// `address`, `size`.
+    pub const DEVICE_UNMAP: u32 = 29;
 }
 
 /// The page is a private copy of one that was shared.

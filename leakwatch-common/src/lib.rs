@@ -14,8 +14,10 @@ macro_rules! record {
     };
 }
 
+mod device;
 mod event;
 mod state;
 
+pub use device::*;
 pub use event::*;
 pub use state::*;

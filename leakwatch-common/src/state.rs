@@ -45,6 +45,8 @@ record! {
         /// Bytes copied on write while the process was sampled. No counter of the kernel's has them.
         pub copied_bytes: u64,
         pub program_break: u64,
+        /// As the host numbers it; 0 until the process forks or maps something.
+        pub host_pid: u64,
     }
 }
 
@@ -106,6 +108,7 @@ record! {
 
 record! {
     pub struct BlockKey {
+        /// With a device block's [`crate::space`] in the upper half.
         pub pid: u64,
         pub address: u64,
     }

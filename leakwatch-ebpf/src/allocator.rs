@@ -12,7 +12,7 @@ use crate::maps::{self, BLOCKS, WINDOW};
 use crate::output::{self, event};
 
 #[inline(always)]
-fn registers(context: &impl EbpfContext) -> &Registers {
+pub fn registers(context: &impl EbpfContext) -> &Registers {
     // SAFETY: a uprobe's context is the thread's registers.
     unsafe { &*context.as_ptr().cast() }
 }
@@ -78,7 +78,7 @@ fn begin_call(window: &Window, registers: &Registers, size: u64, result_slot: u6
 
 /// log2 without branches or a count-leading-zeros instruction, which BPF lacks.
 #[inline(always)]
-fn octave_of(size: u64) -> usize {
+pub fn octave_of(size: u64) -> usize {
     let (mut rest, mut octave) = (size, 0);
     for shift in [16, 8, 4, 2, 1] {
         let step = (core::hint::black_box((rest >> shift).wrapping_neg()) >> 63) * shift;

@@ -21,7 +21,7 @@ pub fn on_fork(context: RawTracePointContext) -> u32 {
     let mut start = Event { child: thread, ..event(kind::THREAD_START, pid) };
     if thread == read::<u32>(task, layout!(task_tgid)) {
         let child = kernel::pid_of(task);
-        let fresh = Watched { calls: [0; 4], copied_bytes: 0, program_break: 0 };
+        let fresh = Watched { calls: [0; 4], copied_bytes: 0, program_break: 0, host_pid: thread.into() };
         if WATCHED.insert(child, &fresh, 0).is_err() {
             maps::count(|counters| counters.processes_lost += 1);
             debug!(&context, "no room to watch process {}", child);

@@ -5,6 +5,7 @@
 #![feature(core_intrinsics)]
 
 mod allocator;
+mod device;
 mod kernel;
 mod lifecycle;
 mod mappings;

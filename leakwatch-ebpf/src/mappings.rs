@@ -1,5 +1,6 @@
 //! brk, mmap, munmap and mremap, seen as they return.
 
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{fexit, raw_tracepoint};
 use aya_ebpf::programs::{FExitContext, RawTracePointContext};
 use leakwatch_common::arch::{PAGE_SIZE, Registers, syscall};
@@ -47,6 +48,7 @@ fn whole_pages(bytes: u64) -> u64 {
 fn returned(number: u64, result: u64) {
     let pid = kernel::current_pid();
     let Some(process) = maps::watched(pid) else { return };
+    process.host_pid = bpf_get_current_pid_tgid() >> 32;
     let Some(arguments) = native_arguments() else { return };
     let calls = match number {
         syscall::BRK => &mut process.calls[0],

@@ -15,6 +15,8 @@ pub static SAMPLED: HashMap<u32, Sampling> = HashMap::with_max_entries(MAX_SAMPL
 #[map]
 pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(MAX_TRACKED_BLOCKS, 0);
 #[map]
+static TAPS: HashMap<u32, TapState> = HashMap::with_max_entries(MAX_TAPS, 0);
+#[map]
 pub static WINDOW: Array<Window> = Array::with_max_entries(1, 0);
 #[map]
 static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
@@ -43,6 +45,17 @@ pub struct Thread {
     pub fault_address: u64,
     pub fault_code: u32,
     pub fault_in_user_mode: u32,
+    pub driver_call: DriverCall,
+}
+
+#[repr(C)]
+pub struct DriverCall {
+    /// 0 once it has returned.
+    pub session: u64,
+    pub tag: u64,
+    pub function: u64,
+    pub first: u64,
+    pub size: u64,
 }
 
 /// The current thread's slot. Threads rarely share one; the newcomer then takes it over.
@@ -55,6 +68,7 @@ pub fn thread() -> Option<&'static mut Thread> {
         slot.id = id;
         slot.call_window = 0;
         slot.fault_address = 0;
+        slot.driver_call.session = 0;
     }
     Some(slot)
 }
@@ -77,6 +91,12 @@ pub fn watched(pid: u32) -> Option<&'static mut Watched> {
 pub fn sampled(pid: u32) -> Option<&'static mut Sampling> {
     // SAFETY: RCU keeps the value's memory valid until the program ends.
     SAMPLED.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn tap(pid: u32) -> Option<&'static mut TapState> {
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    TAPS.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
 }
 
 /// Adds to a value that the process's other threads add to as well.

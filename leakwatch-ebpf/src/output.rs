@@ -69,7 +69,7 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
         // SAFETY: the reservation is ours, and any bit pattern is a valid record.
         let record = unsafe { entry.assume_init_mut() };
         record.event = *event;
-        copy_native_stack(&mut record.stack, event.kind == kind::ALLOCATE);
+        copy_native_stack(&mut record.stack, event);
         python::walk(&sampling.python, &mut record.stack);
         entry.submit(wakeup(&SAMPLES, SAMPLE_RING_BYTES));
     } else {
@@ -79,7 +79,7 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
 }
 
 #[inline(always)]
-fn copy_native_stack(stack: &mut StackCapture, after_return: bool) {
+fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
     stack.pages = 0;
     stack.instruction_pointer = 0;
     stack.replaced_slot = 0;
@@ -89,7 +89,8 @@ fn copy_native_stack(stack: &mut StackCapture, after_return: bool) {
     stack.stack_pointer = registers.stack_pointer();
     stack.frame_pointer = registers.frame_pointer();
     match maps::thread() {
-        Some(thread) if after_return => stack.returned_from = thread.call_function,
+        _ if event.kind == kind::DEVICE_ALLOCATE => stack.returned_from = event.old_address,
+        Some(thread) if event.kind == kind::ALLOCATE => stack.returned_from = thread.call_function,
         Some(thread) if thread.call_window != 0 => {
             stack.replaced_slot = thread.call_return_slot;
             stack.replaced_return = thread.call_return_address;

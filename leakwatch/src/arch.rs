@@ -23,8 +23,8 @@ pub struct Placement {
 }
 
 /// For each function entry in `text`, the cheapest place to probe that is provably the same as the
-/// entry: every call passes it exactly once, with its arguments and stack pointer untouched.
-pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64]) -> Vec<Placement> {
+/// entry: every call passes it exactly once, with its `arguments` and stack pointer untouched.
+pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64], arguments: usize) -> Vec<Placement> {
     let mut jumped_to = BTreeSet::new();
     let near_an_entry = |target: u64| entries.iter().any(|entry| (entry + 1..entry + 128).contains(&target));
     for instruction in Decoder::with_ip(64, text, text_address, DecoderOptions::NONE) {
@@ -41,7 +41,7 @@ pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64]) -> Vec<
             if is_emulated(&instruction) {
                 return Some(Placement { address: instruction.ip(), emulated: true });
             }
-            if !leaves_call_intact(&instruction) {
+            if !leaves_call_intact(&instruction, arguments) {
                 break;
             }
         }
@@ -57,8 +57,9 @@ fn is_emulated(instruction: &Instruction) -> bool {
         || instruction.is_jmp_short_or_near()
 }
 
-fn leaves_call_intact(instruction: &Instruction) -> bool {
-    const NEEDED: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RSP];
+fn leaves_call_intact(instruction: &Instruction, arguments: usize) -> bool {
+    let needed =
+        &[Register::RSP, Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8][..=arguments];
     let writes =
         |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
     let mut factory = InstructionInfoFactory::new();
@@ -68,7 +69,7 @@ fn leaves_call_intact(instruction: &Instruction) -> bool {
         && !info
             .used_registers()
             .iter()
-            .any(|used| writes(used.access()) && NEEDED.contains(&used.register().full_register()))
+            .any(|used| writes(used.access()) && needed.contains(&used.register().full_register()))
 }
 
 pub const MAX_CALL_BYTES: usize = 7;
@@ -119,7 +120,7 @@ mod tests {
     use super::*;
 
     fn placement(code: &[u8]) -> (u64, bool) {
-        let found = probe_placements(code, 0x1000, &[0x1000])[0];
+        let found = probe_placements(code, 0x1000, &[0x1000], 3)[0];
         (found.address - 0x1000, found.emulated)
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
-use crate::gpu;
+use crate::gpu::GpuMonitor;
 use crate::probes::{Family, Probes, Tracer};
 use crate::target::Process;
 
@@ -131,12 +131,27 @@ fn proc_files() -> Vec<Check> {
 }
 
 fn gpus(library: Option<&Path>) -> Check {
-    match gpu::connect(library).and_then(|nvml| gpu::read(&nvml)) {
-        Ok(devices) => check(Grade::Works, "GPU", format!("NVML sees {} devices", devices.len())),
-        Err(error) => check(
+    let wait = |monitor: GpuMonitor| loop {
+        match monitor.answer() {
+            Some(answer) => break answer.map_err(|cause| cause.to_string()),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    };
+    match GpuMonitor::start(library.map(Path::to_owned)).map_err(|error| error.to_string()).and_then(wait) {
+        Ok(reading) => {
+            match reading.devices.iter().find(|device| device.memory.is_none() || device.processes.is_none()) {
+                Some(lost) => check(
+                    Grade::Limited,
+                    "GPU",
+                    format!("GPU {} does not answer: see `nvidia-smi` and `dmesg`", lost.name),
+                ),
+                None => check(Grade::Works, "GPU", format!("NVML sees {} devices", reading.devices.len())),
+            }
+        }
+        Err(cause) => check(
             Grade::Limited,
             "GPU",
-            format!("no GPU figures ({error}). If this host has one, install NVIDIA's driver or pass --nvml-library"),
+            format!("no GPU figures ({cause}). If this host has one, install NVIDIA's driver or pass --nvml-library"),
         ),
     }
 }

@@ -5,7 +5,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use prometheus::{Encoder, TextEncoder};
 
 use crate::engine::{JobView, Snapshot};
-use crate::gpu::Gpu;
+use crate::observation::{Gpu, GpuCapacity};
 use crate::report::label;
 use crate::store::Keeper;
 
@@ -65,7 +65,8 @@ pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, keeper: &Keeper) -> pro
     let mut families = Families::default();
     add_jobs(&mut families, &snapshot.jobs);
     add_processes(&mut families, &snapshot.jobs);
-    add_gpus(&mut families, &snapshot.jobs, gpus);
+    add_gpus(&mut families, snapshot, gpus);
+    add_gpu_users(&mut families, if gpus.is_some() { &snapshot.jobs } else { &[] });
     add_oom_kills(&mut families, snapshot);
     add_health(&mut families, snapshot, keeper);
     let mut text = Vec::new();
@@ -161,22 +162,44 @@ fn add_processes(families: &mut Families, jobs: &[JobView]) {
     families.add("process_syscalls_total", "Memory system calls of a process since it was first watched.", calls);
 }
 
-fn add_gpus(families: &mut Families, jobs: &[JobView], gpus: Option<&[Gpu]>) {
+fn add_gpus(families: &mut Families, snapshot: &Snapshot, gpus: Option<&[Gpu]>) {
     families.add("gpu_up", "Whether NVML answers.", [(vec![], f64::from(gpus.is_some()))]);
     let gpus = gpus.unwrap_or_default();
-    let memory = |pick: fn((u64, u64)) -> u64| {
-        gpus.iter().filter_map(move |gpu| {
-            Some((vec![("gpu", gpu.index.to_string()), ("uuid", gpu.uuid.clone())], pick(gpu.memory_bytes?) as f64))
-        })
-    };
-    families.add("gpu_memory_used_bytes", "Memory in use on a GPU.", memory(|(used, _)| used));
-    families.add("gpu_memory_capacity_bytes", "Memory that a GPU has.", memory(|(_, total)| total));
+    let answering = gpus
+        .iter()
+        .map(|gpu| (vec![("gpu", gpu.name.clone())], f64::from(gpu.memory.is_some() && gpu.processes.is_some())));
+    families.add("gpu_device_up", "Whether a GPU answers.", answering);
+    let labels = |gpu: &Gpu| vec![("gpu", gpu.name.clone()), ("uuid", gpu.uuid.clone())];
+    let memory =
+        |pick: fn(GpuCapacity) -> u64| gpus.iter().filter_map(move |gpu| Some((labels(gpu), pick(gpu.memory?) as f64)));
+    families.add("gpu_memory_used_bytes", "Memory in use on a GPU.", memory(|memory| memory.used));
+    families.add("gpu_memory_capacity_bytes", "Memory that a GPU has.", memory(|memory| memory.total));
+    let of_others =
+        gpus.iter().filter_map(|gpu| Some((labels(gpu), *snapshot.gpu_bytes_of_others.get(&gpu.name)? as f64)));
+    families.add("gpu_memory_unwatched_bytes", "Memory on a GPU of processes that the daemon does not see.", of_others);
+}
+
+fn add_gpu_users(families: &mut Families, jobs: &[JobView]) {
     let processes = jobs.iter().flat_map(|job| job.processes.iter().map(move |process| (job, process)));
     let by_process = processes.flat_map(|(job, process)| {
-        gpus.iter().filter_map(move |gpu| {
-            let bytes = *gpu.processes.get(&process.pid)?;
-            Some((process_labels(job, process.pid, &process.name, ("gpu", gpu.index.to_string())), bytes as f64))
+        process.gpus.iter().filter_map(|(gpu, bytes)| {
+            Some((process_labels(job, process.pid, &process.name, ("gpu", gpu.clone())), (*bytes)? as f64))
         })
     });
     families.add("process_gpu_memory_bytes", "Memory that a process holds on a GPU.", by_process);
+    let help = "Memory that a job holds on all GPUs.";
+    families
+        .add_for_jobs("job_gpu_memory_bytes", help, jobs, |job| Some(job.summary.gpu.as_ref()?.memory_bytes as f64));
+    let help = "How fast the floor of a job's GPU memory rises; 0 while no growth shows.";
+    families.add_for_jobs("job_gpu_growth_bytes_per_second", help, jobs, |job| {
+        Some(job.summary.gpu.as_ref()?.growth_bytes_per_second? as f64)
+    });
+    let help = "Whether a job's GPU memory is taken to leak.";
+    families.add_for_jobs("job_gpu_leak_suspected", help, jobs, |job| {
+        Some(job.summary.gpu.as_ref()?.leak_suspected.into())
+    });
+    let help = "When the first GPU of a growing job will be full.";
+    families.add_for_jobs("job_gpu_seconds_to_limit", help, jobs, |job| {
+        Some(job.summary.gpu.as_ref()?.seconds_to_limit? as f64)
+    });
 }

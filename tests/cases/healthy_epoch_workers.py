@@ -2,7 +2,6 @@
 Summed RSS jumps by the parent's size for each, and all of it goes when they end.
 """
 
-import os
 import sys
 import time
 

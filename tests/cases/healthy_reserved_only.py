@@ -3,7 +3,6 @@ VSZ climbs, but no memory stands behind it.
 """
 
 import mmap
-import os
 import sys
 import time
 

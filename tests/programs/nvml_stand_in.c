@@ -1,50 +1,117 @@
-/* Stands in for NVIDIA's library, built against their header. Two GPUs: the first is used by the
- * process in STAND_IN_PID, and every query of the second's memory fails. */
+/* Stands in for NVIDIA's library, built against their header. -DNEWEST=1 or 2 leaves out later calls.
+ * Each call reads the file in STAND_IN_STATE, whose lines are `WORD DEVICE A B C`, with sizes in MiB:
+ *   gpu DEVICE TOTAL     device 10 * (G + 1) + S is MIG instance S of GPU G
+ *   compute, graphics or mps DEVICE PID USED RATE     USED is -1 if unavailable
+ *   lost DEVICE, hang, unloaded */
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
 
-nvmlReturn_t nvmlInit_v2(void) { return NVML_SUCCESS; }
-nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+enum { ANY = -1, MAX = 16 };
+typedef struct { long first; unsigned long long bytes; } Row;
 
-nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length)
+static int rows(const char *wanted, long wanted_device, Row *found)
 {
-    snprintf(version, length, "580.65.06");
-    return NVML_SUCCESS;
+    FILE *file = fopen(getenv("STAND_IN_STATE"), "r");
+    struct stat written;
+    struct timespec now;
+    fstat(fileno(file), &written);
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age = now.tv_sec - written.st_mtim.tv_sec + (now.tv_nsec - written.st_mtim.tv_nsec) / 1e9;
+    int count = 0;
+    for (char line[99], word[99]; fgets(line, sizeof line, file);) {
+        long device = 0, first = 0, used = 0, rate = 0;
+        if (sscanf(line, "%s %ld %ld %ld %ld", word, &device, &first, &used, &rate) < 1 || strcmp(word, wanted))
+            continue;
+        if (wanted_device != ANY && device != wanted_device)
+            continue;
+        if (found)
+            found[count] = (Row){first, used < 0 ? -1ULL : (unsigned long long)(used + rate * age) << 20};
+        count++;
+    }
+    fclose(file);
+    return count;
 }
+
+#define NUMBER(device) ((long)(device) - 1)
+#define CHECK(number) \
+    while (rows("hang", ANY, NULL)) usleep(100000); \
+    if (rows("unloaded", ANY, NULL)) return NVML_ERROR_DRIVER_NOT_LOADED; \
+    if (rows("lost", number, NULL)) return NVML_ERROR_GPU_IS_LOST
+
+nvmlReturn_t nvmlInit_v2(void) { CHECK(99); return NVML_SUCCESS; }
+nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
 {
-    *count = 2;
+    CHECK(99);
+    for (*count = 0; rows("gpu", *count, NULL);)
+        ++*count;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 {
+    CHECK(index);
     *device = (nvmlDevice_t)(index + 1L);
-    return NVML_SUCCESS;
+    return rows("gpu", index, NULL) ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t parent, unsigned slot, nvmlDevice_t *device)
+{
+    return nvmlDeviceGetHandleByIndex_v2(10 * (long)parent + slot, device);
+}
+
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count) { *count = 7; return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending)
+{
+    *current = *pending = NVML_DEVICE_MIG_ENABLE;
+    return rows("gpu", 10 * (long)device, NULL) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
 {
-    snprintf(uuid, length, "GPU-%ld", (long)device);
+    snprintf(uuid, length, "%s-%ld", NUMBER(device) < 10 ? "GPU" : "MIG", NUMBER(device));
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
-{
-    memory->total = 80ULL << 30;
-    memory->used = 3ULL << 30;
-    return (long)device == 1 ? NVML_SUCCESS : NVML_ERROR_GPU_IS_LOST;
-}
+#define MEMORY(name, type) nvmlReturn_t name(nvmlDevice_t device, type *memory) { \
+    Row found[MAX]; \
+    CHECK(NUMBER(device)); \
+    rows("gpu", NUMBER(device), found); \
+    *memory = (type){.total = (unsigned long long)found->first << 20}; \
+    for (int left = rows("compute", NUMBER(device), found); left--;) \
+        memory->used += found[left].bytes == -1ULL ? 0 : found[left].bytes; \
+    memory->free = memory->total - memory->used; \
+    return NVML_SUCCESS; }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *found)
-{
-    unsigned room = *count;
-    *count = 1;
-    if (!room)
-        return NVML_ERROR_INSUFFICIENT_SIZE;
-    unsigned long long used = (long)device == 1 ? 2ULL << 30 : (unsigned long long)NVML_VALUE_NOT_AVAILABLE;
-    *found = (nvmlProcessInfo_t){.pid = atoi(getenv("STAND_IN_PID")), .usedGpuMemory = used};
-    return NVML_SUCCESS;
-}
+#define LISTING(name, word, type) nvmlReturn_t name(nvmlDevice_t device, unsigned *count, type *entries) { \
+    Row found[MAX]; \
+    unsigned room = *count; \
+    CHECK(NUMBER(device)); \
+    if ((*count = rows(word, NUMBER(device), found)) > room) \
+        return NVML_ERROR_INSUFFICIENT_SIZE; \
+    for (unsigned index = 0; index < *count; index++) \
+        entries[index] = (type){.pid = found[index].first, .usedGpuMemory = found[index].bytes}; \
+    return NVML_SUCCESS; }
+
+#define LISTINGS(suffix, type) \
+    LISTING(nvmlDeviceGetComputeRunningProcesses##suffix, "compute", type) \
+    LISTING(nvmlDeviceGetGraphicsRunningProcesses##suffix, "graphics", type) \
+    LISTING(nvmlDeviceGetMPSComputeRunningProcesses##suffix, "mps", type)
+
+MEMORY(nvmlDeviceGetMemoryInfo, nvmlMemory_t)
+LISTINGS(, nvmlProcessInfo_v1_t)
+#if NEWEST >= 2
+LISTINGS(_v2, nvmlProcessInfo_v2_t)
+#endif
+#if NEWEST >= 3
+MEMORY(nvmlDeviceGetMemoryInfo_v2, nvmlMemory_v2_t)
+LISTINGS(_v3, nvmlProcessInfo_t)
+#endif

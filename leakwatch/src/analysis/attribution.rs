@@ -48,6 +48,11 @@ impl Portion {
             shared,
         }
     }
+
+    pub fn scale(&mut self, factor: f64) {
+        self.rate *= factor;
+        self.blocks_per_second = self.blocks_per_second.map(|blocks| blocks * factor);
+    }
 }
 
 /// Shares a positive `rate` among `items` by weight.
@@ -138,7 +143,21 @@ impl<'a> Attribution<'a> {
         }
         portions.extend(self.process_portions(&process_piles, &piled_pids, accounting));
         portions.extend(self.shared_portions());
+        self.add_pinned(&mut portions);
         portions
+    }
+
+    /// The driver backs pinned memory with shared mappings, which must not count a second time.
+    fn add_pinned(&self, portions: &mut Vec<Portion>) {
+        let pinned = self.dossier.devices.portions(Kind::Pinned, self.names, self.since);
+        let is_drivers = |portion: &&mut Portion| {
+            let stack = portion.stack.and_then(|stack| self.names.get(&stack));
+            portion.kind == Kind::SharedMemory && stack.is_none_or(|stack| stack.passes_through("libcuda.so"))
+        };
+        let backing: f64 = portions.iter_mut().filter(is_drivers).map(|portion| portion.rate).sum();
+        let left = (1.0 - pinned.iter().map(|portion| portion.rate).sum::<f64>() / backing).max(0.0);
+        portions.iter_mut().filter(is_drivers).for_each(|portion| portion.scale(left));
+        portions.extend(pinned);
     }
 
     /// A page that went before a check reached it lay where its stack's other pages do.

@@ -3,6 +3,7 @@
 use super::accounting::{Accounting, Reading};
 use super::attribution::Attribution;
 use super::dossier::Dossier;
+use super::gpu::GpuSeries;
 use super::site::Names;
 use super::trend::{Point, Trend, net_rate};
 use super::{findings, series};
@@ -162,6 +163,29 @@ pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting,
     let seconds = dossier.pages.checks.last().map_or(0.0, |end| end - trend.since.max(dossier.started));
     report.findings = findings::gather(portions, &attribution.survivors, names, trend.rate, seconds);
     report.update_unexplained();
+}
+
+pub fn add_gpu_findings(
+    gpu: &mut Gpu,
+    trend: &Trend,
+    series: &GpuSeries,
+    dossier: &Dossier,
+    names: &Names,
+    end: Seconds,
+) {
+    let portions = series.portions(&dossier.devices, names, trend.since);
+    gpu.findings = findings::gather(portions, &[], names, trend.rate, end - trend.since.max(dossier.started));
+}
+
+/// Some drivers pin memory that none of the kernel's counters shows.
+pub fn uncounted_pinned_memory(dossier: &Dossier, min_growth: u64) -> Option<Gap> {
+    let trend =
+        Trend::of(&dossier.devices.pinned_level(), min_growth as f64).filter(|trend| trend.reason == Reason::Rising)?;
+    let message = format!(
+        "Pinned memory grows at {}, but the kernel's counters for the job do not show that.",
+        units::rate(trend.rate)
+    );
+    Some(Gap::new("pinned-not-counted", message))
 }
 
 fn explain(trend: &Trend, min_growth: u64) -> String {

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use super::blocks::BlockLedger;
 use super::governor::FIRST_PAGE_THRESHOLD;
+use super::gpu::DeviceLedger;
 use super::heap::CensusLog;
 use super::pages::{Mapping, Page, PageLedger};
 use super::segments::SegmentLedger;
 use super::tasks::TaskLedger;
-use crate::observation::{Activity, Event, MapPurpose, PageState, Pid, Place, Seconds, StackId};
+use crate::observation::{Activity, DeviceActivity, Event, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId};
 
 /// Beyond these, what is known of a process is dropped when it ends.
 const MAX_CENSUS_LOGS: usize = 32;
@@ -37,6 +38,7 @@ pub struct Dossier {
     pub started: Seconds,
     pub pages: PageLedger,
     pub blocks: BlockLedger,
+    pub devices: DeviceLedger,
     pub segments: SegmentLedger,
     pub threads: TaskLedger,
     pub processes: TaskLedger,
@@ -50,6 +52,7 @@ impl Dossier {
             started: now,
             pages: PageLedger::new(page_seed, FIRST_PAGE_THRESHOLD, now),
             blocks: BlockLedger::default(),
+            devices: DeviceLedger::default(),
             segments: SegmentLedger::default(),
             threads: TaskLedger::default(),
             processes: TaskLedger::default(),
@@ -81,6 +84,7 @@ impl Dossier {
                 Some(Mapping { purpose: MapPurpose::Shared(Some(file)), .. }) => {
                     self.segments.note_touch(file, pid, stack, time)
                 }
+                Some(Mapping { purpose: MapPurpose::Pinned, .. }) => {}
                 mapping => {
                     let bytes = range.end - range.start;
                     self.pages.touch(
@@ -99,6 +103,23 @@ impl Dossier {
                 }
             }
             Activity::Free { address } => self.blocks.free(pid, address, time),
+            Activity::Device(activity) => {
+                match activity {
+                    DeviceActivity::Allocate { space: Space::Pinned, address, size, .. } => {
+                        let range = address..address.saturating_add(size);
+                        self.pages.map(pid, range.clone(), mapping(&range, MapPurpose::Pinned));
+                    }
+                    DeviceActivity::Free { space: Space::Pinned, address } => {
+                        let pinned =
+                            self.pages.mapping_at(pid, address).filter(|found| found.purpose == MapPurpose::Pinned);
+                        pinned.into_iter().for_each(|found| {
+                            self.pages.unmap(pid, &(address..address.saturating_add(found.bytes)), time)
+                        });
+                    }
+                    _ => {}
+                }
+                self.devices.observe(pid, activity, stack, time);
+            }
         }
     }
 
@@ -112,8 +133,8 @@ impl Dossier {
         self.pages.answer(pid, answers.into_iter(), time);
     }
 
-    /// For an exit or an exec. Returns the addresses of the blocks that were followed in it.
-    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<u64> {
+    /// For an exit or an exec. Returns the blocks that were followed in it.
+    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.pages.end_process(pid, time);
         self.threads.end_all_started_by(pid, time);
         if self.censuses.len() > MAX_CENSUS_LOGS {
@@ -122,13 +143,15 @@ impl Dossier {
         if self.profiles.len() > MAX_PROFILES {
             self.profiles.remove(&pid);
         }
-        self.blocks.end_process(pid)
+        let on_devices = self.devices.end_process(pid, time).into_iter().map(|(space, address)| (Some(space), address));
+        self.blocks.end_process(pid).into_iter().map(|address| (None, address)).chain(on_devices).collect()
     }
 
     /// Makes it as if the observation had ended at `moment`. Nothing can be added afterwards.
     pub fn rewind(&mut self, moment: Seconds) {
         self.pages.rewind(moment);
         self.blocks.rewind(moment);
+        self.devices.rewind(moment);
         self.segments.rewind(moment);
         self.threads.rewind(moment);
         self.processes.rewind(moment);
@@ -157,6 +180,7 @@ impl Dossier {
             self.pages.all().flat_map(|page| [page.toucher, page.mapping.and_then(|mapping| mapping.stack)]).flatten();
         pages
             .chain(self.blocks.stacks())
+            .chain(self.devices.stacks())
             .chain(self.segments.stacks())
             .chain(self.threads.stacks())
             .chain(self.processes.stacks())

@@ -29,8 +29,7 @@ pub fn gather(
     let scale = (growth / portions.iter().map(|portion| portion.rate).sum::<f64>()).min(1.0);
     let mut groups: BTreeMap<(Kind, Option<&Site>), Vec<Portion>> = BTreeMap::new();
     for mut portion in portions {
-        portion.rate *= scale;
-        portion.blocks_per_second = portion.blocks_per_second.map(|blocks| blocks * scale);
+        portion.scale(scale);
         groups.entry((portion.kind, site_of(names, portion.stack))).or_default().push(portion);
     }
     groups.retain(|_, portions| total(&*portions) >= (growth * MIN_SHARE).max(1.0));

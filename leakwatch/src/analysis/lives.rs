@@ -34,6 +34,11 @@ pub fn net_rate(lives: &[Life], moments: &[Seconds], observed_from: Seconds) -> 
     let deaths = lives.iter().filter_map(|life| Some((life.died? - life.born, life.weight))).collect();
     let warm = observed_from + (turnover(deaths, surviving) * 1.1).min((end - observed_from) * 0.7);
     let moments = &moments[moments.partition_point(|moment| *moment < warm)..];
+    trend::net_rate(&levels(lives, moments)).unwrap_or(0.0)
+}
+
+/// The bytes alive at each of `moments`, which must be sorted.
+pub fn levels(lives: &[Life], moments: &[Seconds]) -> Vec<trend::Point> {
     let mut changes = vec![0.0; moments.len() + 1];
     for life in lives {
         changes[moments.partition_point(|moment| *moment < life.born)] += life.weight;
@@ -44,7 +49,7 @@ pub fn net_rate(lives: &[Life], moments: &[Seconds], observed_from: Seconds) -> 
         *level += change;
         Some(*level)
     });
-    trend::net_rate(&moments.iter().copied().zip(levels).collect::<Vec<_>>()).unwrap_or(0.0)
+    moments.iter().copied().zip(levels).collect()
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod diagnosis;
 pub mod dossier;
 mod findings;
 pub mod governor;
+pub mod gpu;
 mod heap;
 pub mod jobs;
 mod lives;

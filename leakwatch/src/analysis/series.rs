@@ -75,6 +75,19 @@ pub fn thin<T: Copy>(points: &[(Seconds, T)], wanted: usize, height: impl Fn(&T)
     extremes(points, |time| ((time - first.0) / stretch) as u64, height)
 }
 
+/// The last value up to `time`.
+pub fn value_at(points: &[(Seconds, f64)], time: Seconds) -> Option<f64> {
+    points[..points.partition_point(|point| point.0 <= time + 1e-6)].last().map(|point| point.1)
+}
+
+/// At every time that any part has. A part that begins late counts as level until then.
+pub fn sum(parts: &[Vec<(Seconds, f64)>]) -> Vec<(Seconds, f64)> {
+    let mut times: Vec<_> = parts.iter().flatten().map(|point| point.0).collect();
+    times.sort_by(f64::total_cmp);
+    let total = |time| parts.iter().filter_map(|part| value_at(part, time).or(Some(part.first()?.1))).sum();
+    times.into_iter().map(|time| (time, total(time))).collect()
+}
+
 /// The values at `count` even intervals, between the points around each.
 pub fn resample(points: &[(Seconds, f64)], count: usize) -> Vec<f64> {
     let [first, .., last] = points else { return Vec::new() };

@@ -134,6 +134,10 @@ impl NamedStack {
         Self { frames, truncated, searched: false, site }
     }
 
+    pub fn passes_through(&self, module: &str) -> bool {
+        self.frames.iter().any(|frame| module_is(frame, &[module]))
+    }
+
     pub fn passes_through_allocator(&self) -> bool {
         self.frames.iter().take_while(|frame| frame.language == Language::Native).any(|frame| is_allocator(frame))
     }

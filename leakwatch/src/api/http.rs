@@ -79,7 +79,11 @@ fn scrape(engine: &EngineHandle, cache: &Cache) -> prometheus::Result<Bytes> {
     if let Some((_, text)) = cached.as_ref().filter(|(taken, _)| *taken == snapshot.taken) {
         return Ok(text.clone());
     }
-    let text = Bytes::from(metrics::encode(&snapshot, engine.gpus.latest().as_deref(), &engine.keeper)?);
+    let text = Bytes::from(metrics::encode(
+        &snapshot,
+        engine.gpus.latest().as_ref().map(|reading| &reading.devices[..]),
+        &engine.keeper,
+    )?);
     *cached = Some((snapshot.taken, text.clone()));
     Ok(text)
 }

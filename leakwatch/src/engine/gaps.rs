@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::investigation::Investigation;
-use super::subject::Subject;
+use super::subject::{Instruments, Subject};
+use crate::gpu::Silence;
 use crate::probes::Probes;
 use crate::report::Gap;
 
@@ -35,6 +36,63 @@ pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
         None => {
             gaps.push(Gap::new("not-sampled", "The job is not being sampled at present: add --for 20s to sample it."))
         }
+    }
+    gaps
+}
+
+/// `is_used` is whether anything of a GPU was seen in the job.
+pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    match instruments.gpus.answer() {
+        Some(Ok(reading)) => {
+            let failed: Vec<_> =
+                reading.devices.iter().filter(|device| device.processes.is_none()).map(|device| &device.name).collect();
+            gaps.extend((!failed.is_empty()).then(|| {
+                Gap::new(
+                    "gpu-lost",
+                    format!("GPU {} does not answer, so what the job has there is unknown.", list(failed)),
+                )
+            }));
+        }
+        Some(Err(Silence::NoDriver(_))) if !is_used => {}
+        Some(Err(cause)) => gaps.push(Gap::new(
+            "nvml-unavailable",
+            format!("NVML gives no figures ({cause}), so the GPU's total and limit are unknown."),
+        )),
+        None => gaps.push(Gap::new("nvml-unavailable", "NVML has not answered yet.")),
+    }
+    if subject.gpu.as_ref().is_some_and(|usage| usage.has_unavailable_figures) {
+        gaps.push(Gap::new(
+            "gpu-memory-unavailable",
+            "NVML lists the job on a GPU, but does not say how much it has there.",
+        ));
+    }
+    let Some(found) = &subject.investigation else { return gaps };
+    let reasons: Vec<_> = found.untappable.values().chain(&found.software.blind_to_driver).collect();
+    gaps.extend(
+        (!reasons.is_empty())
+            .then(|| Gap::new("gpu-not-traced", format!("GPU allocations were not all traced: {}.", list(reasons)))),
+    );
+    let seconds = found.dossier.pages.checks.last().map_or(0.0, |end| end - found.dossier.started);
+    let (traced, share) = found.dossier.devices.coverage(seconds);
+    let members = subject.meter.accounting.members.keys().filter_map(|pid| instruments.processes.get(*pid));
+    let untraced: Vec<_> = members
+        .filter(|tracked| !tracked.gpus.is_empty())
+        .map(|tracked| tracked.process.pid())
+        .filter(|pid| !traced.contains(pid))
+        .collect();
+    if !untraced.is_empty() {
+        gaps.push(Gap::new(
+            "gpu-not-traced",
+            format!("No GPU allocation was seen in pid {}, which NVML lists.", list(untraced)),
+        ));
+    }
+    if share < 0.8 {
+        let message = format!(
+            "GPU allocations were traced {:.0}% of the time, which can miss a rare leak: raise --budget or --for.",
+            share * 100.0
+        );
+        gaps.push(Gap::new("gpu-traced-in-part", message));
     }
     gaps
 }

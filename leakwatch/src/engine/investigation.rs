@@ -8,9 +8,10 @@ use crate::analysis::accounting::Accounting;
 use crate::analysis::conclusion;
 use crate::analysis::dossier::{Dossier, Malloc, Profile};
 use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
+use crate::analysis::gpu::GpuSeries;
 use crate::analysis::trend::Trend;
 use crate::clock;
-use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, Uid, WindowOutcome};
+use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, Space, Uid, WindowOutcome};
 use crate::probes::Probes;
 use crate::python::PythonStack;
 use crate::report::{Report, Verdict};
@@ -33,6 +34,8 @@ pub struct Software {
     pub has_static_allocator: bool,
     pub unsampled: BTreeSet<Pid>,
     pub has_other_users: bool,
+    /// Why the CUDA driver's calls were not traced.
+    pub blind_to_driver: BTreeSet<String>,
     interpreter_prefixes: BTreeSet<String>,
 }
 
@@ -44,6 +47,9 @@ pub struct Investigation {
     pub software: Software,
     /// Processes on which windows could not be opened, and why.
     pub untraceable: BTreeMap<Pid, String>,
+    pub untappable: BTreeMap<Pid, String>,
+    /// Those that had the device probes, the latest last.
+    pub tap_turns: Vec<Pid>,
     pub losses_before: leakwatch_common::Counters,
     pub unrecorded_stacks: u64,
     pub failed_censuses: u32,
@@ -69,6 +75,8 @@ impl Investigation {
             governor: Governor::new(budget, now, deadline, fastrand::u64(..)),
             software: Software::default(),
             untraceable: BTreeMap::new(),
+            untappable: BTreeMap::new(),
+            tap_turns: Vec::new(),
             losses_before: probes.counters(),
             unrecorded_stacks: 0,
             failed_censuses: 0,
@@ -98,8 +106,8 @@ impl Investigation {
         match event.what {
             Activity::Page { rank, .. } => self.governor.charge_page_sample(rank),
             Activity::FileWrite { .. } => self.governor.charge_page_sample(0),
-            // Paid for with their window.
-            Activity::Allocate { .. } | Activity::Free { .. } => {}
+            // Paid for with their window or tap.
+            Activity::Allocate { .. } | Activity::Free { .. } | Activity::Device(_) => {}
             _ => self.governor.charge_event(stack.is_some()),
         }
         self.dossier.pages.thin(self.governor.page_threshold);
@@ -118,7 +126,7 @@ impl Investigation {
         self.dossier.blocks.windows.push(outcome.clone());
     }
 
-    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<u64> {
+    pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.walkers.remove(&pid);
         self.software.unread_interpreters.remove(&pid);
         self.dossier.end_address_space(pid, time)
@@ -238,7 +246,7 @@ impl Investigation {
             }
             for (address, state) in blocks {
                 if !self.dossier.blocks.answer(pid, address, state, now) {
-                    probes.forget_block(pid, address);
+                    probes.forget_block(pid, (None, address));
                 }
             }
         }
@@ -308,15 +316,28 @@ impl Investigation {
     }
 
     /// Adds the findings, with their names and source lines.
-    pub fn complete(&self, report: &mut Report, trend: Option<&Trend>, accounting: &Accounting) {
+    pub fn complete(
+        &self,
+        report: &mut Report,
+        trend: Option<&Trend>,
+        on_gpu: (Option<&Trend>, &GpuSeries),
+        accounting: &Accounting,
+    ) {
         report.overhead = Some(self.governor.overhead());
-        let Some(trend) = trend.filter(|trend| report.verdict != Verdict::Steady && trend.rate > 0.0) else { return };
+        let may_grow = |trend: &&Trend| trend.reason.verdict() != Verdict::Steady && trend.rate > 0.0;
+        let (trend, gpu_trend) = (trend.filter(may_grow), on_gpu.0.filter(may_grow));
+        if trend.is_none() && gpu_trend.is_none() {
+            return;
+        }
         let mut symbolizer =
             Symbolizer::new(self.filesystem.clone(), self.software.interpreter_prefixes.iter().cloned().collect());
         let names = self.stacks.name(self.dossier.stacks_to_name(), &mut symbolizer);
         drop(symbolizer);
-        conclusion::add_findings(report, trend, accounting, &self.dossier, &names);
-        for finding in &mut report.findings {
+        trend.into_iter().for_each(|trend| conclusion::add_findings(report, trend, accounting, &self.dossier, &names));
+        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend).zip(self.dossier.pages.checks.last()) {
+            conclusion::add_gpu_findings(gpu, trend, on_gpu.1, &self.dossier, &names, *end);
+        }
+        for finding in report.findings.iter_mut().chain(report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings)) {
             let line =
                 |site: &crate::report::Site| self.filesystem.as_ref()?.source_line(site.file.as_ref()?, site.line?);
             finding.source = finding.site.as_ref().and_then(line);

@@ -8,11 +8,12 @@ use super::processes::Tracked;
 use crate::analysis::accounting::Reading;
 use crate::analysis::conclusion::first_limit;
 use crate::analysis::governor::Pacer;
+use crate::analysis::gpu::{GpuPast, GpuUsage};
 use crate::analysis::series::Series;
 use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::clock;
 use crate::observation::{Ceiling, Seconds, Uid};
-use crate::report::{Cause, Limit, Report, Suspicion};
+use crate::report::{Cause, GpuLimit, Limit, Report, Suspicion};
 
 const HISTORY_POINTS: usize = 1024;
 
@@ -20,8 +21,10 @@ const HISTORY_POINTS: usize = 1024;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Past {
     pub readings: Series<Reading>,
-    watch: Watch,
-    suspicion: Option<Suspicion>,
+    pub(super) watch: Watch,
+    pub(super) suspicion: Option<Suspicion>,
+    /// Only on its way to and from the store: the subject keeps it meanwhile.
+    pub(super) gpu: Option<GpuPast>,
 }
 
 pub struct Job {
@@ -31,6 +34,9 @@ pub struct Job {
     pub owner: Uid,
     pub growth: Option<Growth>,
     pub limit: Option<Limit>,
+    pub gpu_growth: Option<Growth>,
+    pub gpu_limit: Option<GpuLimit>,
+    has_gpu_moved: bool,
     /// When it last grew, or might have.
     pub restless_at: Seconds,
     /// The last report that had findings, and when it was made.
@@ -46,11 +52,14 @@ pub struct Job {
 impl Job {
     pub fn new(root: &Tracked, budget: f64) -> Self {
         Self {
-            past: Past { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None },
+            past: Past { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None, gpu: None },
             budget,
             owner: root.owner,
             growth: None,
             limit: None,
+            gpu_growth: None,
+            gpu_limit: None,
+            has_gpu_moved: false,
             restless_at: Seconds::NEG_INFINITY,
             findings: None,
             reports: Pacer::default(),
@@ -81,6 +90,14 @@ impl Job {
         }
     }
 
+    pub fn note_gpu(&mut self, usage: &mut GpuUsage, thresholds: &Thresholds) {
+        let now = clock::now();
+        self.gpu_limit = usage.judge(now, clock::unix_now(), now - self.started, thresholds);
+        (self.gpu_growth, self.has_gpu_moved) =
+            (usage.latest.and(usage.past.watch.growth()), usage.past.watch.has_moved());
+        self.restless_at = if self.gpu_growth.is_some() { now } else { self.restless_at };
+    }
+
     /// For a job that grows.
     pub fn judge(&mut self, ceilings: &[Ceiling], thresholds: &Thresholds) {
         let Some(growth) = self.growth else { return };
@@ -100,19 +117,24 @@ impl Job {
     }
 
     pub fn has_moved(&self) -> bool {
-        self.past.watch.has_moved()
+        self.past.watch.has_moved() || self.has_gpu_moved
+    }
+
+    /// The largest of the host's figure and the GPU's.
+    fn largest(&self, figure: fn(&Growth) -> f64) -> Option<f64> {
+        self.growth.iter().chain(&self.gpu_growth).map(figure).reduce(f64::max)
     }
 
     /// The shortest time over which its growth shows.
     pub fn scale(&self) -> Seconds {
-        self.growth.map_or(0.0, |growth| growth.scale)
+        self.largest(|growth| growth.scale).unwrap_or(0.0)
     }
 
     pub fn fastest_rate(&self) -> Option<f64> {
-        self.growth.map(|growth| growth.rate)
+        self.largest(|growth| growth.rate)
     }
 
     pub fn grown_for(&self) -> Option<Seconds> {
-        self.growth.map(|growth| growth.seconds)
+        self.largest(|growth| growth.seconds)
     }
 }

@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use super::processes::ProcessTable;
-use super::subject::{Subject, SubjectId};
+use super::subject::{Instruments, Subject, SubjectId};
 use super::{Engine, EngineError};
 use crate::analysis::conclusion;
 use crate::observation::{Pid, Seconds, Uid, may_see};
-use crate::probes::Probes;
-use crate::report::{Comparison, Gap, Report, Verdict};
+use crate::report::{Comparison, Gap, GpuMemory, GpuPoint, Report, Verdict};
 use crate::{clock, units};
 
 /// Findings no older than this are given as they are.
@@ -18,11 +16,11 @@ const RECENT: Seconds = 120.0;
 
 impl Subject {
     /// Returns whether the investigation had any. Earlier ones are never dropped for none.
-    pub(super) fn refresh_findings(&mut self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> bool {
+    pub(super) fn refresh_findings(&mut self, instruments: Instruments) -> bool {
         if self.investigation.is_none() || self.job.is_none() {
             return false;
         }
-        let mut report = self.report(processes, probes, min_growth);
+        let mut report = self.report(instruments);
         let has_findings = report.is_growing() && report.all_findings().next().is_some();
         if has_findings {
             self.add_history(&mut report);
@@ -38,11 +36,22 @@ impl Subject {
             report.timeline = conclusion::timeline(job.past.readings.points(), clock::unix_offset());
         }
         report.suspicion = job.suspicion();
+        if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.gpu.as_ref()) {
+            let begins = gpu.timeline.first().map_or(f64::INFINITY, |point| point.unix_seconds - clock::unix_offset());
+            let earlier = usage.past.readings.points().iter().take_while(|(time, _)| *time < begins - 1.0);
+            let point = |&(time, used): &(Seconds, u64)| GpuPoint {
+                unix_seconds: time + clock::unix_offset(),
+                bytes: GpuMemory { used: Some(used), ..Default::default() },
+            };
+            gpu.timeline.splice(..0, earlier.map(point));
+            gpu.suspicion = usage.past.suspicion;
+            gpu.limit.iter_mut().filter(|_| self.ending.is_some()).for_each(|limit| limit.seconds_left = None);
+        }
         report.limit = job.limit.filter(|_| self.ending.is_none()).or(report.limit);
     }
 
-    pub(super) fn job_report(&self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
-        let Some(job) = &self.job else { return self.report(processes, probes, min_growth) };
+    pub(super) fn job_report(&self, instruments: Instruments) -> Report {
+        let Some(job) = &self.job else { return self.report(instruments) };
         let (first, last) = job
             .past
             .readings
@@ -53,9 +62,8 @@ impl Subject {
         let mut report = match &job.findings {
             Some((made, report)) if last - made <= FRESH => Report { ended: self.ending, ..Report::clone(report) },
             earlier => {
-                let on = |seconds: Seconds| {
-                    self.report_on(&job.past.readings.since(last - seconds), false, processes, probes, min_growth)
-                };
+                let on =
+                    |seconds: Seconds| self.report_on(&job.past.readings.since(last - seconds), false, instruments);
                 let mut seconds = job.grown_for().unwrap_or(last - first);
                 let mut report = on(seconds);
                 // Growth that has stopped is not the present.
@@ -84,9 +92,9 @@ impl Subject {
         report
     }
 
-    fn report_since(&self, since: Seconds, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
+    fn report_since(&self, since: Seconds, instruments: Instruments) -> Report {
         let readings = self.job.as_ref().map(|job| job.past.readings.since(since)).unwrap_or_default();
-        let mut report = self.report_on(&readings, true, processes, probes, min_growth);
+        let mut report = self.report_on(&readings, true, instruments);
         report.suspicion = self.job.as_ref().and_then(|job| job.suspicion());
         report.comparison = report
             .timeline
@@ -130,11 +138,11 @@ impl Engine {
             self.save_report(id);
         }
         let subject = self.subjects.get(&id).ok_or(EngineError::OutOfScope(pid))?;
+        let instruments =
+            Instruments { processes: &self.processes, probes: &self.probes, gpus: &self.gpus, min_growth };
         let report = match since_unix {
-            Some(since) => {
-                subject.report_since(since - clock::unix_offset(), &self.processes, &self.probes, min_growth)
-            }
-            None => subject.job_report(&self.processes, &self.probes, min_growth),
+            Some(since) => subject.report_since(since - clock::unix_offset(), instruments),
+            None => subject.job_report(instruments),
         };
         Ok(Report { pid, ..report })
     }

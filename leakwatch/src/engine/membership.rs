@@ -194,8 +194,8 @@ impl Engine {
     fn end_address_space(&mut self, pid: Pid, time: Seconds) {
         for id in self.processes.get(pid).iter().flat_map(|tracked| &tracked.subjects) {
             let investigation = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut());
-            for address in investigation.map(|found| found.end_address_space(pid, time)).unwrap_or_default() {
-                self.probes.forget_block(pid, address);
+            for block in investigation.map(|found| found.end_address_space(pid, time)).unwrap_or_default() {
+                self.probes.forget_block(pid, block);
             }
         }
     }

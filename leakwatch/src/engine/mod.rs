@@ -3,6 +3,7 @@
 
 mod activity;
 mod gaps;
+mod gpus;
 mod investigation;
 mod job;
 mod job_report;
@@ -13,6 +14,7 @@ mod rules;
 mod sampled;
 mod snapshot;
 mod subject;
+mod taps;
 mod vigil;
 mod windows;
 
@@ -30,7 +32,7 @@ pub use self::job::Past;
 use self::processes::ProcessTable;
 pub use self::rules::{Rule, Rules};
 pub use self::snapshot::{JobView, Snapshot};
-use self::subject::{Subject, SubjectId};
+use self::subject::{Instruments, Subject, SubjectId};
 use self::vigil::Vigil;
 pub use self::vigil::{Keepsake, OomKill, Policy};
 use crate::analysis::governor::Pacer;
@@ -38,7 +40,7 @@ use crate::arch::UnwindCache;
 use crate::clock;
 use crate::gpu::GpuMonitor;
 use crate::observation::{Event, Lifecycle, Pid, ROOT, Seconds, Uid};
-use crate::probes::{ProbeError, Probes, Tracer};
+use crate::probes::{ProbeError, Probes, Tap, Tracer};
 use crate::report::Report;
 use crate::stacks::Binaries;
 use crate::target::{Process, TargetError};
@@ -96,8 +98,12 @@ pub struct Inspection {
 pub struct Engine {
     // First, so that an open window closes before the maps go.
     tracer: Tracer,
+    taps: BTreeMap<Pid, Tap>,
     probes: Probes,
     gpus: GpuMonitor,
+    gpus_read_at: Option<Seconds>,
+    /// For each GPU, what processes that are not watched have on it.
+    gpu_bytes_of_others: BTreeMap<String, u64>,
     scope: Scope,
     processes: ProcessTable,
     subjects: BTreeMap<SubjectId, Subject>,
@@ -127,7 +133,10 @@ impl Engine {
         let mut engine = Self {
             tracer,
             probes,
+            taps: BTreeMap::new(),
             gpus,
+            gpus_read_at: None,
+            gpu_bytes_of_others: BTreeMap::new(),
             scope,
             processes: ProcessTable::default(),
             subjects: BTreeMap::new(),
@@ -216,6 +225,7 @@ impl Engine {
 
         self.drain();
         self.collect_window();
+        self.follow_gpus();
         if self.rescans.is_due(clock::now()) {
             self.rescan();
         }
@@ -230,8 +240,9 @@ impl Engine {
             self.attend(id);
         }
         if self.is_sampling {
+            self.tend_taps();
             self.open_window();
-            self.is_sampling = self.investigations() > 0;
+            self.is_sampling = self.investigations() > 0 || !self.taps.is_empty();
             if !self.is_sampling {
                 self.probes.end_sampling();
                 release_freed_memory();
@@ -258,7 +269,7 @@ impl Engine {
             return self.tracer.close_early();
         }
         // Attaching and detaching take every address space's lock, which a rollup holds for long.
-        let may_stall = !self.tracer.is_busy();
+        let may_stall = !self.tracer.is_busy() && self.taps.values().all(|tap| tap.reading().is_some());
         let has_measured = subject.attend(&mut self.processes, &mut self.probes, may_stall, is_over);
         if subject.investigation.is_some() {
             subject.meter.pids().into_iter().for_each(|pid| self.sync_sampling(pid));
@@ -279,7 +290,12 @@ impl Engine {
             subject.rewind_teardown();
         }
         if let Some(inspection) = self.inspections.remove(&id) {
-            (inspection.deliver)(subject.report(&self.processes, &self.probes, inspection.min_growth));
+            (inspection.deliver)(subject.report(Instruments {
+                processes: &self.processes,
+                probes: &self.probes,
+                gpus: &self.gpus,
+                min_growth: inspection.min_growth,
+            }));
         } else {
             self.close_job(&mut subject);
         }

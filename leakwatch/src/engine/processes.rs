@@ -30,6 +30,9 @@ pub struct Tracked {
     pub subjects: Vec<SubjectId>,
     pub counters: Counters,
     pub calls: [u64; 4],
+    /// Its bytes on each GPU that lists it.
+    pub gpus: Vec<(String, Option<u64>)>,
+    pub host_pid: Option<Pid>,
     pub uses_shared_memory: bool,
     pub oom_killed: bool,
     /// The user who may see its stacks.
@@ -54,6 +57,8 @@ impl Tracked {
             subjects: Vec::new(),
             counters: Counters::default(),
             calls: [0; 4],
+            gpus: Vec::new(),
+            host_pid: None,
             uses_shared_memory: false,
             oom_killed: false,
             owner: 0,
@@ -94,6 +99,7 @@ impl Tracked {
         let slower = (self.interval * 1.5).min(MAX_READING_INTERVAL);
         self.interval = if counters == self.counters { slower } else { slower.min(watch::reading_interval(speed)) };
         self.uses_shared_memory |= counters.shared > 0;
+        self.host_pid = Some(kernel.host_pid as Pid).filter(|pid| *pid != 0);
         (self.counters, self.calls) = (counters, kernel.calls);
         Some(counters)
     }
@@ -133,6 +139,14 @@ impl ProcessTable {
     pub fn remove(&mut self, pid: Pid) -> Option<Tracked> {
         self.missed.remove(&pid);
         self.tracked.remove(&pid)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Tracked> {
+        self.tracked.values()
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Tracked> {
+        self.tracked.values_mut()
     }
 
     pub fn pids(&self) -> impl Iterator<Item = Pid> {

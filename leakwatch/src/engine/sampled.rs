@@ -7,7 +7,7 @@ use leakwatch_common::Sampling;
 use crate::analysis::dossier::Malloc;
 use crate::clock;
 use crate::observation::Seconds;
-use crate::probes::AllocatorProbes;
+use crate::probes::{AllocatorProbes, DeviceLibrary};
 use crate::python::{Interpreter, Runtime, Unsupported};
 use crate::stacks::{AddressSpace, Allocator, Binaries};
 use crate::target::{Memory, Process};
@@ -21,6 +21,7 @@ pub struct Sampled {
     pub runtime: Option<Result<Runtime, Unsupported>>,
     pub interpreter: Option<Interpreter>,
     pub allocator: Option<Allocator>,
+    pub device_libraries: Vec<Arc<DeviceLibrary>>,
     /// Shared with forks, since finding the points means disassembling libc.
     probes: Arc<OnceLock<Option<Arc<AllocatorProbes>>>>,
     /// What the kernel was last told.
@@ -36,6 +37,7 @@ impl Sampled {
             runtime: self.runtime.clone(),
             interpreter: self.interpreter.clone(),
             allocator: self.allocator.clone(),
+            device_libraries: self.device_libraries.clone(),
             probes: self.probes.clone(),
             knows_code: self.knows_code,
             ..Self::default()
@@ -57,11 +59,20 @@ impl Sampled {
             if self.malloc() != malloc {
                 self.probes = Arc::default();
             }
+            self.note_device_libraries();
             self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
             (self.knows_code, self.refreshed) = (true, clock::now());
         }
         if let (None, Some(Ok(runtime)), Some(memory)) = (&self.interpreter, &self.runtime, &self.memory) {
             self.interpreter = Interpreter::attach(runtime, memory, process.working_directory().ok());
+        }
+    }
+
+    fn note_device_libraries(&mut self) {
+        for library in self.space.modules().iter().filter_map(|module| DeviceLibrary::of(&module.binary)) {
+            if !self.device_libraries.iter().any(|known| Arc::ptr_eq(&known.binary, &library.binary)) {
+                self.device_libraries.push(Arc::new(library));
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use crate::clock;
 use crate::observation::{Counters, Pid, Seconds, Uid, may_see};
 use crate::probes::{Family, Status};
 use crate::report::Kind;
-use crate::summary::JobSummary;
+use crate::summary::{GpuSummary, JobSummary};
 
 /// A process must have lasted this long to get series of its own.
 const MIN_PROCESS_AGE: Seconds = 3.0;
@@ -30,6 +30,7 @@ pub struct Snapshot {
     /// Jobs that grow, and wait for their turn to be sampled.
     pub jobs_waiting: usize,
     pub probes: Vec<(Family, Status)>,
+    pub gpu_bytes_of_others: BTreeMap<String, u64>,
     pub events_lost: u64,
     pub oom_kill_count: u64,
     pub oom_kills: Vec<OomKill>,
@@ -49,6 +50,7 @@ pub struct ProcessView {
     pub name: String,
     pub counters: Counters,
     pub calls: [u64; 4],
+    pub gpus: Vec<(String, Option<u64>)>,
 }
 
 impl Engine {
@@ -81,6 +83,7 @@ impl Engine {
             jobs_left_out: ranked.len().saturating_sub(MAX_JOBS),
             jobs_waiting: ranked.iter().filter(is_waiting).count(),
             probes: self.probes.statuses.clone().into_iter().collect(),
+            gpu_bytes_of_others: self.gpu_bytes_of_others.clone(),
             events_lost: counters.lifecycle_lost
                 + counters.samples_lost
                 + counters.stacks_lost
@@ -109,13 +112,16 @@ impl Engine {
         let mut lasting: Vec<_> =
             subject.meter.accounting.members.keys().filter_map(|pid| self.processes.get(*pid)).collect();
         lasting.retain(|tracked| uptime - tracked.stat.started_since_boot() >= MIN_PROCESS_AGE);
-        lasting.sort_by_key(|tracked| std::cmp::Reverse(tracked.counters.anonymous + tracked.counters.shared));
+        lasting.sort_by_key(|tracked| {
+            std::cmp::Reverse((!tracked.gpus.is_empty(), tracked.counters.anonymous + tracked.counters.shared))
+        });
         lasting.first()?;
         let process = |tracked: &&Tracked| ProcessView {
             pid: tracked.process.pid(),
             name: tracked.stat.name.clone(),
             counters: tracked.counters,
             calls: tracked.calls,
+            gpus: tracked.gpus.clone(),
         };
         let shown = lasting.len().min(MAX_PROCESSES_PER_JOB).min(*room);
         *room -= shown;
@@ -154,7 +160,14 @@ fn summary(subject: &Subject) -> Option<JobSummary> {
         leak_suspected: job.suspicion().is_some(),
         seconds_to_limit: job.limit.and_then(|limit| limit.seconds_left),
         top_site: job.findings.as_ref().filter(|_| job.grown_for().is_some()).and_then(|(_, report)| report.top_site()),
-        gpu: None,
+        gpu: subject.gpu.as_ref().and_then(|usage| {
+            Some(GpuSummary {
+                memory_bytes: usage.latest?,
+                growth_bytes_per_second: job.gpu_growth.map(|growth| growth.rate as i64).or(no_growth),
+                leak_suspected: usage.past.suspicion.is_some(),
+                seconds_to_limit: job.gpu_limit.as_ref().and_then(|limit| limit.seconds_left),
+            })
+        }),
         history_bytes: Vec::new(),
     })
 }

@@ -6,11 +6,13 @@ use super::job::Job;
 use super::meter::{Meter, Pace};
 use super::processes::{ProcessTable, Tracked};
 use crate::analysis::accounting::Reading;
-use crate::analysis::conclusion::Circumstances;
+use crate::analysis::conclusion::{self, Circumstances};
+use crate::analysis::gpu::GpuUsage;
 use crate::clock;
+use crate::gpu::GpuMonitor;
 use crate::observation::{Ceiling, Pid, Seconds};
 use crate::probes::Probes;
-use crate::report::{Ending, Report};
+use crate::report::{Ending, Kind, Reason, Report};
 use crate::target::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,11 +23,22 @@ const AFTERMATH: Seconds = 60.0;
 /// A job that outlives its root for this long goes on with another.
 const SUCCESSION: Seconds = 10.0;
 
+/// What the engine lends to a subject that is reported on.
+#[derive(Clone, Copy)]
+pub struct Instruments<'a> {
+    pub processes: &'a ProcessTable,
+    pub probes: &'a Probes,
+    pub gpus: &'a GpuMonitor,
+    pub min_growth: u64,
+}
+
 pub struct Subject {
     pub root: Pid,
     pub name: String,
     pub job_id: String,
     pub meter: Meter,
+    /// `None` until NVML lists one of its processes.
+    pub gpu: Option<Box<GpuUsage>>,
     /// `None` for an inspected tree.
     pub job: Option<Job>,
     pub investigation: Option<Box<Investigation>>,
@@ -48,6 +61,7 @@ impl Subject {
             meter: Meter::new(root.stat.started_unix_seconds()),
             ceilings: if job.is_none() { limits::ceilings(&root.process) } else { Vec::new() },
             job,
+            gpu: None,
             investigation: None,
             ending: None,
             oom_victim: None,
@@ -135,6 +149,7 @@ impl Subject {
         let Some(moment) = self.has_ended().then(|| self.meter.accounting.rewind_teardown()).flatten() else { return };
         self.investigation.iter_mut().for_each(|investigation| investigation.dossier.rewind(moment));
         self.job.iter_mut().for_each(|job| job.past.readings.truncate(moment));
+        self.gpu.iter_mut().for_each(|usage| usage.past.readings.truncate(moment));
     }
 
     pub fn largest<'a>(&self, processes: &'a ProcessTable) -> Option<&'a Tracked> {
@@ -148,18 +163,12 @@ impl Subject {
     }
 
     /// On the time of the investigation, with its findings.
-    pub fn report(&self, processes: &ProcessTable, probes: &Probes, min_growth: u64) -> Report {
-        self.report_on(self.meter.accounting.series.points(), true, processes, probes, min_growth)
+    pub fn report(&self, instruments: Instruments) -> Report {
+        self.report_on(self.meter.accounting.series.points(), true, instruments)
     }
 
-    pub fn report_on(
-        &self,
-        readings: &[(Seconds, Reading)],
-        with_findings: bool,
-        processes: &ProcessTable,
-        probes: &Probes,
-        min_growth: u64,
-    ) -> Report {
+    pub fn report_on(&self, readings: &[(Seconds, Reading)], with_findings: bool, instruments: Instruments) -> Report {
+        let Instruments { processes, min_growth, .. } = instruments;
         let accounting = &self.meter.accounting;
         let circumstances = Circumstances {
             pid: self.root,
@@ -174,10 +183,29 @@ impl Subject {
         };
         let trend = circumstances.trend();
         let mut report = circumstances.report(trend.as_ref());
-        if let Some(investigation) = self.investigation.as_ref().filter(|_| with_findings) {
-            investigation.complete(&mut report, trend.as_ref(), accounting);
+        let (investigation, start) =
+            (self.investigation.as_ref().filter(|_| with_findings), readings.first().map_or(0.0, |first| first.0));
+        let mut on_gpu = investigation.map(|found| found.dossier.devices.series()).unwrap_or_default();
+        let used = self.gpu.iter().flat_map(|usage| usage.past.readings.since(start));
+        on_gpu.used = used.map(|(time, bytes)| (time, bytes as f64)).collect();
+        let gpu_trend = on_gpu.trend(min_growth);
+        report.gpu = on_gpu.report(gpu_trend.as_ref(), clock::unix_offset());
+        if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.gpu.as_ref()) {
+            let rate = gpu_trend
+                .as_ref()
+                .filter(|trend| trend.reason == Reason::Rising && self.ending.is_none())
+                .map(|trend| trend.rate);
+            (gpu.limit, gpu.suspicion) = (usage.first_limit(rate, start).map(|(limit, _)| limit), usage.past.suspicion);
         }
-        report.gaps.extend(gaps::of_subject(self, probes));
+        if let Some(investigation) = investigation {
+            investigation.complete(&mut report, trend.as_ref(), (gpu_trend.as_ref(), &on_gpu), accounting);
+            let is_unseen = report.findings.iter().all(|finding| finding.kind != Kind::Pinned);
+            report
+                .gaps
+                .extend(conclusion::uncounted_pinned_memory(&investigation.dossier, min_growth).filter(|_| is_unseen));
+        }
+        report.gaps.extend(gaps::of_subject(self, instruments.probes));
+        report.gaps.extend(gaps::of_gpus(self, instruments, report.gpu.is_some()));
         report
     }
 }

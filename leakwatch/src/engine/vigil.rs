@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::subject::{Subject, SubjectId};
+use super::subject::{Instruments, Subject, SubjectId};
 use super::{Engine, Past, Rules};
 use crate::analysis::watch::Thresholds;
 use crate::clock;
@@ -71,8 +71,8 @@ impl Vigil {
     fn keep_past(&mut self, subject: &mut Subject) {
         if let Some(job) = subject.job.as_mut().filter(|job| job.has_moved()) {
             job.past_saved_at = clock::now();
-            self.keepsakes
-                .push(Keepsake::Past { job_id: subject.job_id.clone(), past: Some(Box::new(job.past.clone())) });
+            let past = Past { gpu: subject.gpu.as_ref().map(|usage| usage.past.clone()), ..job.past.clone() };
+            self.keepsakes.push(Keepsake::Past { job_id: subject.job_id.clone(), past: Some(Box::new(past)) });
         }
     }
 }
@@ -85,8 +85,9 @@ impl Engine {
     /// Takes up a job where an earlier daemon left it.
     pub fn restore(&mut self, job_id: &str, past: Option<Past>, report: Option<(Uid, Report)>) {
         let id = self.vigil.as_ref().and_then(|vigil| vigil.jobs.get(job_id));
-        let Some(job) = id.and_then(|id| self.subjects.get_mut(id)?.job.as_mut()) else { return };
+        let Some(Subject { job: Some(job), gpu, .. }) = id.and_then(|id| self.subjects.get_mut(id)) else { return };
         past.into_iter().for_each(|past| job.past = past);
+        job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
         if let Some((owner, report)) = report {
             let made = report.timeline.last().map_or(0.0, |point| point.unix_seconds - clock::unix_offset());
             (job.owner, job.findings) = (owner, Some((made, Arc::new(report))));
@@ -168,7 +169,7 @@ impl Engine {
         let mut investigation = subject.investigation.take();
         for pid in subject.meter.pids() {
             let followed = investigation.iter_mut().flat_map(|found| found.end_address_space(pid, clock::now()));
-            followed.for_each(|address| self.probes.forget_block(pid, address));
+            followed.for_each(|block| self.probes.forget_block(pid, block));
             self.sync_sampling(pid);
         }
     }
@@ -179,7 +180,12 @@ impl Engine {
             return;
         };
         let started = clock::now();
-        let is_new = subject.refresh_findings(&self.processes, &self.probes, vigil.policy.thresholds.min_growth);
+        let is_new = subject.refresh_findings(Instruments {
+            processes: &self.processes,
+            probes: &self.probes,
+            gpus: &self.gpus,
+            min_growth: vigil.policy.thresholds.min_growth,
+        });
         let Some(job) = &mut subject.job else { return };
         let interval = (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end);
         job.reports.done(started, clock::now(), REPORT_SHARE, interval);
@@ -207,14 +213,23 @@ impl Engine {
     pub(super) fn close_job(&mut self, subject: &mut Subject) {
         let Some(vigil) = &mut self.vigil else { return };
         vigil.jobs.remove(&subject.job_id);
-        let min_growth = vigil.policy.thresholds.min_growth;
+        let instruments = Instruments {
+            processes: &self.processes,
+            probes: &self.probes,
+            gpus: &self.gpus,
+            min_growth: vigil.policy.thresholds.min_growth,
+        };
         let unknown =
             crate::report::Ending { unix_seconds: clock::unix_now(), exit_code: None, signal: None, oom_killed: false };
         subject.ending.get_or_insert(unknown);
-        subject.refresh_findings(&self.processes, &self.probes, min_growth);
+        subject.refresh_findings(instruments);
         let Some(job) = &subject.job else { return };
-        if job.findings.is_some() || job.suspicion().is_some() || subject.oom_victim.is_some() {
-            let report = Arc::new(subject.job_report(&self.processes, &self.probes, min_growth));
+        if job.findings.is_some()
+            || job.suspicion().is_some()
+            || subject.gpu.as_ref().is_some_and(|usage| usage.past.suspicion.is_some())
+            || subject.oom_victim.is_some()
+        {
+            let report = Arc::new(subject.job_report(instruments));
             let kills = vigil.oom_kills.iter_mut().filter(|kill| kill.job_id == subject.job_id);
             kills.for_each(|kill| kill.site = report.top_site());
             vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report });

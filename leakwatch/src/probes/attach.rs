@@ -16,8 +16,16 @@ use crate::arch;
 use crate::observation::Pid;
 use crate::stacks::Binary;
 
-const ON_CALL: &str = "on_call";
-const ON_RETURN: &str = "on_return";
+#[derive(Clone, Copy)]
+pub(super) enum Handler {
+    MallocCall,
+    MallocReturn,
+    DeviceCall,
+    DeviceReturn,
+}
+
+/// In the order of [`Handler`].
+const HANDLERS: [&str; 4] = ["on_call", "on_return", "on_device_call", "on_device_back"];
 
 /// None of these throws, so a return probe on them cannot break unwinding.
 const FUNCTIONS: [(&str, u64); 7] = [
@@ -54,19 +62,28 @@ pub struct AllocatorProbes {
 
 impl AllocatorProbes {
     pub fn locate(library: Arc<Binary>) -> Option<Self> {
-        let entries = FUNCTIONS.iter().map(|(name, _)| library.exported(name)).collect::<Option<Vec<_>>>()?;
-        let (text_address, text) = library.text()?;
-        let placements = arch::probe_placements(text, text_address, &entries);
-        let point = |(placement, (_, function)): (arch::Placement, (&str, u64))| {
-            let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
-            Some(Point { file_offset: library.file_offset(placement.address)?, cookie })
-        };
-        let mut points = placements.into_iter().zip(FUNCTIONS).map(point).collect::<Option<Vec<_>>>()?;
-        // aligned_alloc is often another name for memalign.
-        points.sort();
-        points.dedup();
-        Some(Self { library, points })
+        let entries = FUNCTIONS
+            .iter()
+            .map(|(name, cookie)| Some((library.exported(name)?, *cookie)))
+            .collect::<Option<Vec<_>>>()?;
+        Some(Self { points: place(&library, &entries, 3)?, library })
     }
+}
+
+/// From each function's address and cookie, and how many arguments the handler reads.
+pub(super) fn place(library: &Binary, entries: &[(u64, u64)], arguments: usize) -> Option<Vec<Point>> {
+    let (text_address, text) = library.text()?;
+    let addresses: Vec<_> = entries.iter().map(|(address, _)| *address).collect();
+    let point = |(placement, (_, function)): (arch::Placement, &(u64, u64))| {
+        let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
+        Some(Point { file_offset: library.file_offset(placement.address)?, cookie })
+    };
+    let placements = arch::probe_placements(text, text_address, &addresses, arguments);
+    let mut points = placements.into_iter().zip(entries).map(point).collect::<Option<Vec<_>>>()?;
+    // aligned_alloc is often another name for memalign.
+    points.sort();
+    points.dedup();
+    Some(points)
 }
 
 /// Its probes are removed when it is dropped.
@@ -75,10 +92,7 @@ pub(super) struct Link {
 }
 
 pub enum Method {
-    Multi {
-        on_call: MultiProgram,
-        on_return: MultiProgram,
-    },
+    Multi([MultiProgram; HANDLERS.len()]),
     /// One perf event for each probe. They close slowly, and their traps stay until they have.
     PerfEvents,
 }
@@ -86,12 +100,12 @@ pub enum Method {
 impl Method {
     pub(super) fn best(ebpf: &mut Ebpf) -> Result<Self> {
         if !super::is_disabled("uprobe-multi") {
-            match MultiProgram::load(ebpf, [ON_CALL, ON_RETURN]) {
-                Ok([on_call, on_return]) => return Ok(Self::Multi { on_call, on_return }),
+            match MultiProgram::load(ebpf, HANDLERS) {
+                Ok(programs) => return Ok(Self::Multi(programs)),
                 Err(error) => log::debug!("falling back on perf events: {error:#}"),
             }
         }
-        for name in [ON_CALL, ON_RETURN] {
+        for name in HANDLERS {
             uprobe(ebpf, name)?.load()?;
         }
         Ok(Self::PerfEvents)
@@ -99,13 +113,13 @@ impl Method {
 
     pub(super) fn describe(&self) -> &'static str {
         match self {
-            Self::Multi { .. } => "uprobe_multi links",
+            Self::Multi(_) => "uprobe_multi links",
             Self::PerfEvents => "perf events, which close slowly: windows will be fewer",
         }
     }
 
     pub(super) fn closes_at_once(&self) -> bool {
-        matches!(self, Self::Multi { .. })
+        matches!(self, Self::Multi(_))
     }
 
     pub(super) fn attach(
@@ -114,20 +128,21 @@ impl Method {
         library: &Binary,
         points: &[Point],
         pid: Pid,
-        returns: bool,
+        handler: Handler,
     ) -> Result<Vec<Link>> {
         // By descriptor: the file may be deleted, or lie in another mount namespace.
         let path = format!("/proc/self/fd/{}", library.file().as_raw_fd());
-        if let Self::Multi { on_call, on_return } = self {
+        if let Self::Multi(handlers) = self {
             let (offsets, cookies): (Vec<_>, Vec<_>) =
                 points.iter().map(|point| (point.file_offset, point.cookie)).unzip();
-            let program = if returns { on_return } else { on_call };
+            let (program, returns) =
+                (&handlers[handler as usize], matches!(handler, Handler::MallocReturn | Handler::DeviceReturn));
             return Ok(vec![Link {
                 _owner: Box::new(program.attach(&CString::new(path)?, &offsets, &cookies, pid, returns)?),
             }]);
         }
         let mut ebpf = programs.lock();
-        let program = uprobe(&mut ebpf, if returns { ON_RETURN } else { ON_CALL })?;
+        let program = uprobe(&mut ebpf, HANDLERS[handler as usize])?;
         let attach_one = |point: &Point| -> Result<Link> {
             let at = UProbeAttachPoint { location: point.file_offset.into(), cookie: Some(point.cookie) };
             let link = program.attach(at, &path, UProbeScope::OneProcess(pid.try_into()?))?;

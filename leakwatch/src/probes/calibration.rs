@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use leakwatch_common::arch::syscall;
 use leakwatch_common::{Counters, cookie};
 
-use super::attach::{Link, Point, close_in};
+use super::WindowError;
+use super::attach::{Handler, Link, Point, close_in};
 use crate::arch::specimen;
 use crate::clock;
 use crate::observation::{Pid, Seconds};
@@ -30,19 +31,32 @@ pub struct Calibration {
 }
 
 impl Calibration {
+    /// From the hits that were emulated, stepped, and on return.
+    pub(super) fn traps(&self, [emulated, stepped, returned]: [u64; 3]) -> Seconds {
+        emulated as f64 * self.emulated_hit + stepped as f64 * self.stepped_hit + returned as f64 * self.return_hit
+    }
+
     pub(super) fn stall(&self, counters: &Counters) -> Seconds {
-        counters.emulated_hits as f64 * self.emulated_hit
-            + counters.stepped_hits as f64 * self.stepped_hit
-            + counters.return_hits as f64 * self.return_hit
+        self.traps([counters.emulated_hits, counters.stepped_hits, counters.return_hits])
             + counters.block_stacks as f64 * crate::analysis::governor::STACK_COST
     }
 
+    pub(super) fn allows_return_probes(&self, process: &Process) -> Result<(), WindowError> {
+        match process.confinement().map_err(|_| WindowError::Ended)? {
+            confinement if confinement.seccomp && !self.safe_under_seccomp => Err(WindowError::Seccomp),
+            confinement if confinement.shadow_stack => Err(WindowError::ShadowStack),
+            _ => Ok(()),
+        }
+    }
+
     /// `attach` puts entry or return probes on a process.
-    pub(super) fn measure(mut attach: impl FnMut(&Binary, &[Point], Pid, bool) -> Result<Vec<Link>>) -> Result<Self> {
+    pub(super) fn measure(
+        mut attach: impl FnMut(&Binary, &[Point], Pid, Handler) -> Result<Vec<Link>>,
+    ) -> Result<Self> {
         let (binary, points) = specimen_points().context("cannot find leakwatch's own code in its binary")?;
         let mut child = Child::start()?;
-        let mut links = attach(&binary, &points, child.pid as Pid, false)?;
-        links.extend(attach(&binary, &points[2..], child.pid as Pid, true)?);
+        let mut links = attach(&binary, &points, child.pid as Pid, Handler::MallocCall)?;
+        links.extend(attach(&binary, &points[2..], child.pid as Pid, Handler::MallocReturn)?);
         let mut costs = [0.0_f64; 3];
         child.socket.write_all(&[0])?;
         child.socket.read_exact(bytemuck::bytes_of_mut(&mut costs))?;

@@ -2,7 +2,7 @@
 
 use leakwatch_common::{Event as Record, PAGE_COPIED, StackCapture, kind};
 
-use crate::observation::{Activity, Event, FileId, Lifecycle, MapPurpose, PAGE_SIZE};
+use crate::observation::{Activity, DeviceActivity, Event, FileId, Lifecycle, MapPurpose, PAGE_SIZE, Space};
 
 fn head(bytes: &[u8]) -> Option<(Record, &[u8])> {
     let (head, rest) = bytes.split_at_checked(size_of::<Record>())?;
@@ -49,6 +49,12 @@ pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activit
         kind::PROCESS_START => Activity::ProcessStart { child: record.child },
         kind::ALLOCATE => Activity::Allocate { address, size, weight },
         kind::FREE => Activity::Free { address },
+        kind::DEVICE_ALLOCATE => {
+            Activity::Device(DeviceActivity::Allocate { space: space(&record)?, address, size, weight })
+        }
+        kind::DEVICE_FREE => Activity::Device(DeviceActivity::Free { space: space(&record)?, address }),
+        kind::DEVICE_MAP => Activity::Device(DeviceActivity::Map { address, handle: record.old_address }),
+        kind::DEVICE_UNMAP => Activity::Device(DeviceActivity::Unmap { range }),
         _ => return None,
     };
     let has_stack = captured.len() == size_of::<StackCapture>();
@@ -59,6 +65,12 @@ pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activit
         stack.memory[..filled].copy_from_slice(&captured[header..header + filled]);
     }
     Some((event(&record, what), has_stack))
+}
+
+fn space(record: &Record) -> Option<Space> {
+    [Space::Tensor, Space::Cache, Space::Driver, Space::Handle, Space::Pinned]
+        .into_iter()
+        .find(|space| *space as u32 == record.flags)
 }
 
 fn purpose(record: &Record) -> MapPurpose {

@@ -4,6 +4,7 @@ mod attach;
 mod calibration;
 mod events;
 mod kernel_layout;
+mod tap;
 mod uprobe_multi;
 mod window;
 
@@ -22,8 +23,9 @@ use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, StackCapture
 
 pub use self::attach::{AllocatorProbes, Method};
 pub use self::calibration::Calibration;
+pub use self::tap::{DeviceLibrary, Tap, Tapper};
 pub use self::window::{Tracer, WindowError, WindowRequest};
-use crate::observation::{Activity, Event, Lifecycle, Pid};
+use crate::observation::{Activity, Event, Lifecycle, Pid, Space};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/probes/leakwatch.bpf.o"));
 
@@ -127,6 +129,8 @@ pub struct Probes {
     permanent_links: Vec<RawTracePointLink>,
     pub statuses: BTreeMap<Family, Status>,
     pub page_seed: u32,
+    /// Whether our pids are not the host's.
+    pub is_in_namespace: bool,
 }
 
 const PAGE_PROBES: [(&str, &str); 3] =
@@ -156,7 +160,7 @@ impl Probes {
         let logger = EbpfLogger::init(&mut ebpf).inspect_err(|error| log::debug!("no kernel log: {error}")).ok();
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let Map::RingBuf(samples) = take("SAMPLES")? else { return Err(anyhow!("SAMPLES is not a ring buffer")) };
-        let window = take("WINDOW")?.try_into()?;
+        let (window, states) = (take("WINDOW")?.try_into()?, Mutex::new(take("TAPS")?.try_into()?));
         let mut probes = Self {
             watched: take("WATCHED")?.try_into()?,
             sampled: take("SAMPLED")?.try_into()?,
@@ -170,9 +174,11 @@ impl Probes {
             permanent_links: Vec::new(),
             statuses: BTreeMap::from([(Family::Malloc, malloc_status)]),
             page_seed: layout.page_seed,
+            is_in_namespace: layout.pid_namespace != 0,
         };
         probes.attach_permanent()?;
-        let tracer = Tracer::start(method.ok(), probes.programs.clone(), window, probes.counters.clone())?;
+        let tapper = method.ok().map(|method| Arc::new(Tapper { method, programs: probes.programs.clone(), states }));
+        let tracer = Tracer::start(tapper, window, probes.counters.clone())?;
         Ok((probes, tracer))
     }
 
@@ -251,8 +257,11 @@ impl Probes {
         }
     }
 
-    pub fn forget_block(&mut self, pid: Pid, address: u64) {
-        let _ = self.blocks.remove(&Plain(BlockKey { pid: pid.into(), address }));
+    /// A malloc block has no `space`.
+    pub fn forget_block(&mut self, pid: Pid, (space, address): (Option<Space>, u64)) {
+        let _ = self
+            .blocks
+            .remove(&Plain(BlockKey { pid: space.map_or(0, |space| space as u64) << 32 | u64::from(pid), address }));
     }
 
     pub fn counters(&self) -> Counters {

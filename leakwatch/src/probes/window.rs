@@ -9,8 +9,8 @@ use std::time::Duration;
 use aya::maps::{Array, MapData};
 use leakwatch_common::{SIZE_OCTAVES, Window};
 
-use super::attach::{AllocatorProbes, Method, Point, close_in};
-use super::{Calibration, CounterMap, Plain, Programs};
+use super::attach::{AllocatorProbes, Handler, Point, close_in};
+use super::{Calibration, CounterMap, Plain, Tapper};
 use crate::analysis::governor::{Phase, WindowPlan};
 use crate::clock;
 use crate::observation::{Seconds, WindowOutcome};
@@ -49,6 +49,8 @@ enum Done {
 }
 
 pub struct Tracer {
+    /// `None` if uprobes did not load.
+    pub tapper: Option<Arc<Tapper>>,
     jobs: Option<mpsc::Sender<Job>>,
     done: mpsc::Receiver<Done>,
     thread: Option<JoinHandle<()>>,
@@ -60,21 +62,20 @@ pub struct Tracer {
 
 impl Tracer {
     pub(super) fn start(
-        method: Option<Method>,
-        programs: Programs,
+        tapper: Option<Arc<Tapper>>,
         window: Array<MapData, Plain<Window>>,
         counters: CounterMap,
     ) -> std::io::Result<Self> {
         let ((jobs, queue), (report, done)) = (mpsc::channel(), mpsc::channel());
         let hurry = Arc::new(AtomicBool::new(false));
-        let closes_at_once = method.as_ref().is_some_and(Method::closes_at_once);
-        let calibration = method.is_none().then(|| Err("the malloc probes did not load".to_owned()));
-        let spawn = |method| {
-            let worker = Worker { method, programs, window, counters, hurry: hurry.clone(), last_id: 0 };
+        let closes_at_once = tapper.as_ref().is_some_and(|tapper| tapper.method.closes_at_once());
+        let calibration = tapper.is_none().then(|| Err("the malloc probes did not load".to_owned()));
+        let spawn = |tapper| {
+            let worker = Worker { tapper, window, counters, hurry: hurry.clone(), last_id: 0 };
             std::thread::Builder::new().name("windows".into()).spawn(move || worker.serve(&queue, &report))
         };
-        let thread = method.map(spawn).transpose()?;
-        Ok(Self { jobs: Some(jobs), done, thread, hurry, busy: false, closes_at_once, calibration })
+        let thread = tapper.clone().map(spawn).transpose()?;
+        Ok(Self { tapper, jobs: Some(jobs), done, thread, hurry, busy: false, closes_at_once, calibration })
     }
 
     fn send(&mut self, job: Job) {
@@ -131,8 +132,7 @@ impl Drop for Tracer {
 }
 
 struct Worker {
-    method: Method,
-    programs: Programs,
+    tapper: Arc<Tapper>,
     window: Array<MapData, Plain<Window>>,
     counters: CounterMap,
     hurry: Arc<AtomicBool>,
@@ -162,21 +162,15 @@ impl Worker {
     }
 
     fn calibrate(&mut self) -> anyhow::Result<Calibration> {
-        Calibration::measure(|binary, points, pid, returns| {
+        Calibration::measure(|binary, points, pid, handler| {
             self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
-            self.method.attach(&self.programs, binary, points, pid, returns)
+            self.tapper.method.attach(&self.tapper.programs, binary, points, pid, handler)
         })
     }
 
     fn trace(&mut self, request: &WindowRequest, calibration: &Calibration) -> Result<WindowOutcome, WindowError> {
         let WindowRequest { process, probes, plan } = request;
-        let confinement = process.confinement().map_err(|_| WindowError::Ended)?;
-        if confinement.seccomp && !calibration.safe_under_seccomp {
-            return Err(WindowError::Seccomp);
-        }
-        if confinement.shadow_stack {
-            return Err(WindowError::ShadowStack);
-        }
+        calibration.allows_return_probes(process)?;
         self.last_id += 1;
         let pid = process.pid();
         let window = Window { pid, id: self.last_id, recording: 1, interval_bytes: plan.interval_bytes };
@@ -184,16 +178,16 @@ impl Worker {
         self.publish(window)?;
         let (before, opened) = (self.counters.total(), clock::now());
         let stall_before = calibration.stall(&before);
-        let attach = |wanted: fn(&Point) -> bool, returns| {
+        let attach = |wanted: fn(&Point) -> bool, handler| {
             let points: Vec<_> = probes.points.iter().copied().filter(wanted).collect();
-            let links = self.method.attach(&self.programs, &probes.library, &points, pid, returns);
+            let links = self.tapper.method.attach(&self.tapper.programs, &probes.library, &points, pid, handler);
             // The pid could have passed to another process just before.
             if process.is_alive() { Ok(links?) } else { Err(WindowError::Ended) }
         };
         // Frees first, so that no recorded block can die unseen.
-        let following = attach(Point::frees, false)?;
-        let mut recording = attach(Point::allocates, true)?;
-        recording.extend(attach(|point| !point.frees(), false)?);
+        let following = attach(Point::frees, Handler::MallocCall)?;
+        let mut recording = attach(Point::allocates, Handler::MallocReturn)?;
+        recording.extend(attach(|point| !point.frees(), Handler::MallocCall)?);
 
         let (recorded_until, recording_stall, closed) = std::thread::scope(|scope| {
             self.wait(&plan.record, calibration);
@@ -215,7 +209,7 @@ impl Worker {
             allocations: self.counters.total().allocations,
         };
         outcome.allocations.iter_mut().zip(before.allocations).for_each(|(count, earlier)| *count -= earlier);
-        if !self.method.closes_at_once() {
+        if !self.tapper.method.closes_at_once() {
             // Traps whose program is already gone are not counted: assume that they cost as much.
             let share = recording_stall / (recorded_until - opened);
             outcome.stall = outcome.stall.max(share.min(1.0) * (clock::now() - opened));

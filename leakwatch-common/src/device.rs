@@ -1,0 +1,64 @@
+//! What the probes on PyTorch's GPU allocator and on the CUDA driver share with the daemon.
+
+use crate::SIZE_OCTAVES;
+
+pub const MAX_TAPS: u32 = 128;
+pub const MAX_DEVICES: usize = 16;
+/// [`DeviceUse::lowest`] begins anew every 2^27 ns, about an eighth of a second.
+pub const EPOCH_SHIFT: u32 = 27;
+
+/// What a block's address names. The same number can mean a block in several of these.
+pub mod space {
+    pub const TENSOR: u32 = 1;
+    /// No block: PyTorch's cache has grown.
+    pub const CACHE: u32 = 2;
+    pub const DRIVER: u32 = 3;
+    /// From cuMemCreate.
+    pub const HANDLE: u32 = 4;
+    pub const PINNED: u32 = 5;
+}
+
+/// A device probe's cookie is one of these, plus a [`space`] and [`crate::cookie::STEPPED`].
+pub mod device_call {
+    pub const MASK: u64 = 0xff;
+    pub const SPACE_SHIFT: u32 = 16;
+
+    /// `(address, signed size, allocated, reserved, device)`
+    pub const REPORT: u64 = 1;
+    /// `(where to store the address, size)`
+    pub const ALLOCATE: u64 = 2;
+    /// `(address, size)`
+    pub const REGISTER: u64 = 3;
+    /// `(address)`
+    pub const FREE: u64 = 4;
+    /// `(address, size, offset, handle)`
+    pub const MAP: u64 = 5;
+    /// `(address, size)`
+    pub const UNMAP: u64 = 6;
+}
+
+record! {
+    /// PyTorch's own totals for one device, as of its last call.
+    pub struct DeviceUse {
+        pub allocated: u64,
+        pub reserved: u64,
+        /// Of `allocated`, during `epoch`.
+        pub lowest: u64,
+        /// 0 before the first call.
+        pub epoch: u64,
+    }
+}
+
+record! {
+    /// Kept for a process while the device probes are attached to it.
+    pub struct TapState {
+        pub session: u64,
+        pub emulated_hits: u64,
+        pub stepped_hits: u64,
+        pub return_hits: u64,
+        pub stacks: u64,
+        /// For each octave of sizes: a second's number in the upper half, its allocations in the lower.
+        pub recent: [u64; SIZE_OCTAVES],
+        pub devices: [DeviceUse; MAX_DEVICES],
+    }
+}

@@ -1,0 +1,125 @@
+//! PyTorch's GPU allocator and the CUDA driver. These probes stay for as long as the budget lets them.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_ktime_get_ns};
+use aya_ebpf::macros::{uprobe, uretprobe};
+use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+use leakwatch_common::*;
+
+use crate::allocator::{octave_of, registers};
+use crate::kernel;
+use crate::maps::{self, BLOCKS};
+use crate::output::{self, event};
+
+/// Each second, this many blocks of each octave are all sampled, and later ones ever more rarely.
+const ALWAYS_SAMPLED: u64 = 64;
+const TORCH_CUDA: u8 = 1;
+
+#[inline(always)]
+fn key(pid: u32, space: u32, address: u64) -> BlockKey {
+    BlockKey { pid: u64::from(space) << 32 | u64::from(pid), address }
+}
+
+#[uprobe]
+pub fn on_device_call(context: ProbeContext) -> u32 {
+    let pid = kernel::current_pid();
+    let Some(tap) = maps::tap(pid) else { return 0 };
+    // SAFETY: the helper takes the program's own context.
+    let tag = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
+    maps::add(if tag & cookie::STEPPED != 0 { &mut tap.stepped_hits } else { &mut tap.emulated_hits }, 1);
+    let registers = registers(&context);
+    let ([first, second, third], [fourth, fifth]) = (registers.call_arguments(), registers.further_arguments());
+    let mut block =
+        Event { address: first, size: second, flags: (tag >> device_call::SPACE_SHIFT) as u32, ..event(0, pid) };
+    match tag & device_call::MASK {
+        device_call::REPORT if fifth as u8 == TORCH_CUDA => {
+            let grown = note_totals(tap, (fifth >> 8) as usize, third, fourth);
+            release(&mut block);
+            if second as i64 > 0 {
+                sample(tap, &mut block);
+            }
+            if grown > 0 {
+                (block.flags, block.size) = (space::CACHE, grown);
+                sample(tap, &mut block);
+            }
+        }
+        device_call::ALLOCATE | device_call::REGISTER => {
+            let Some(thread) = maps::thread() else { return 0 };
+            let function = registers.instruction_pointer();
+            thread.driver_call = maps::DriverCall { session: tap.session, tag, function, first, size: second };
+        }
+        device_call::FREE => release(&mut block),
+        device_call::MAP => {
+            (block.kind, block.old_address) = (kind::DEVICE_MAP, fourth);
+            output::send(&block);
+        }
+        device_call::UNMAP => {
+            block.kind = kind::DEVICE_UNMAP;
+            output::send(&block);
+        }
+        _ => {}
+    }
+    0
+}
+
+#[uretprobe]
+pub fn on_device_back(context: RetProbeContext) -> u32 {
+    let pid = kernel::current_pid();
+    let (Some(tap), Some(thread)) = (maps::tap(pid), maps::thread()) else { return 0 };
+    maps::add(&mut tap.return_hits, 1);
+    let call = &mut thread.driver_call;
+    // Consumed, so that of two functions that call each other only one counts.
+    if core::mem::take(&mut call.session) != tap.session || registers(&context).return_value() as u32 != 0 {
+        return 0;
+    }
+    let address = if call.tag & device_call::MASK == device_call::REGISTER {
+        call.first
+    } else {
+        kernel::read_user(call.first, 0)
+    };
+    let flags = (call.tag >> device_call::SPACE_SHIFT) as u32;
+    let mut block = Event { address, size: call.size, old_address: call.function, flags, ..event(0, pid) };
+    // If a tracked block had this address, it was freed while the probes were away.
+    release(&mut block);
+    sample(tap, &mut block);
+    0
+}
+
+/// Returns by how much the cache has grown.
+#[inline(always)]
+fn note_totals(tap: &mut TapState, device: usize, allocated: u64, reserved: u64) -> u64 {
+    let totals = &mut tap.devices[core::hint::black_box(device) % MAX_DEVICES];
+    // SAFETY: the helper has no preconditions.
+    let epoch = unsafe { bpf_ktime_get_ns() } >> EPOCH_SHIFT;
+    let grown = if totals.epoch == 0 { 0 } else { reserved.saturating_sub(totals.reserved) };
+    let lowest = if totals.epoch == epoch { totals.lowest.min(allocated) } else { allocated };
+    *totals = DeviceUse { allocated, reserved, lowest, epoch };
+    grown
+}
+
+#[inline(never)]
+fn sample(tap: &mut TapState, block: &mut Event) {
+    let (recent, second) = (&mut tap.recent[octave_of(block.size)], block.nanoseconds >> 30);
+    *recent = if *recent >> 32 == second { *recent } else { second << 32 } + 1;
+    let one_in = u64::from(*recent as u32).max(ALWAYS_SAMPLED);
+    if (u64::from(output::random()) * one_in) >> 32 >= ALWAYS_SAMPLED {
+        return;
+    }
+    let Some(sampling) = maps::sampled(block.pid) else { return };
+    if block.flags != space::CACHE && BLOCKS.insert(key(block.pid, block.flags, block.address), 0, 0).is_err() {
+        maps::count(|counters| counters.samples_lost += 1);
+        return;
+    }
+    maps::add(&mut tap.stacks, 1);
+    (block.kind, block.weight) = (kind::DEVICE_ALLOCATE, block.size * one_in / ALWAYS_SAMPLED);
+    output::send_with_stack(block, sampling);
+}
+
+#[inline(always)]
+fn release(block: &mut Event) {
+    let key = key(block.pid, block.flags, block.address);
+    if BLOCKS.get_ptr(key).is_some() && BLOCKS.remove(key).is_ok() {
+        block.kind = kind::DEVICE_FREE;
+        output::send(block);
+    }
+}

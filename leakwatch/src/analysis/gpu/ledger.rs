@@ -1,0 +1,255 @@
+//! The ledger of sampled GPU and pinned blocks, and of when the probes were there to see them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+
+use super::GpuSeries;
+use crate::analysis::attribution::{Portion, spread};
+use crate::analysis::lives::{self, Life};
+use crate::analysis::series::{self, Series};
+use crate::analysis::site::{Names, site_of};
+use crate::analysis::trend::Point;
+use crate::observation::{DeviceActivity, Pid, Seconds, Space, StackId, TapReading};
+use crate::report::{Evidence, Kind};
+
+const MAX_FINISHED: usize = 100_000;
+const MAX_PERIODS: usize = 4000;
+const TOTALS_POINTS: usize = 600;
+const TOTALS_INTERVAL: Seconds = 0.1;
+/// At which the level of a site's blocks is judged, within each period.
+const MOMENTS: usize = 300;
+
+#[derive(Clone)]
+struct Block {
+    pid: Pid,
+    space: Space,
+    stack: Option<StackId>,
+    size: u64,
+    life: Life,
+    /// A handle's memory stays until it is both released and mapped nowhere.
+    references: u32,
+}
+
+/// A stretch in which every call of one process was seen.
+struct Period {
+    pid: Pid,
+    session: u64,
+    time: Range<Seconds>,
+    stall: Seconds,
+}
+
+#[derive(Default)]
+pub struct DeviceLedger {
+    alive: BTreeMap<(Pid, Space, u64), Block>,
+    finished: Vec<Block>,
+    /// Blocks that lived for less than this were dropped: they hardly move the floor.
+    shortest_life: Seconds,
+    mapped_handles: BTreeMap<(Pid, u64), u64>,
+    periods: Vec<Period>,
+    /// Allocated and reserved bytes, by process and device.
+    totals: BTreeMap<(Pid, u32), Series<(u64, u64)>>,
+}
+
+impl DeviceLedger {
+    pub fn observe(&mut self, pid: Pid, activity: DeviceActivity, stack: Option<StackId>, time: Seconds) {
+        match activity {
+            DeviceActivity::Allocate { space, address, size, weight } => {
+                let block = Block {
+                    pid,
+                    space,
+                    stack,
+                    size,
+                    life: Life { born: time, died: None, weight: weight as f64 },
+                    references: 1,
+                };
+                if space != Space::Cache {
+                    self.alive
+                        .insert((pid, space, address), block)
+                        .into_iter()
+                        .for_each(|old| self.finish(old, Some(time)));
+                } else if self.finished.len() < MAX_FINISHED / 2 {
+                    self.finish(block, None);
+                }
+            }
+            DeviceActivity::Free { space, address } => self.release((pid, space, address), time),
+            DeviceActivity::Map { address, handle } => {
+                if let Some(block) = self.alive.get_mut(&(pid, Space::Handle, handle)) {
+                    block.references += u32::from(self.mapped_handles.insert((pid, address), handle) != Some(handle));
+                }
+            }
+            DeviceActivity::Unmap { range } => {
+                let handles: Vec<_> =
+                    self.mapped_handles.extract_if((pid, range.start)..(pid, range.end), |_, _| true).collect();
+                handles.into_iter().for_each(|(_, handle)| self.release((pid, Space::Handle, handle), time));
+            }
+        }
+    }
+
+    fn release(&mut self, key: (Pid, Space, u64), time: Seconds) {
+        let Some(block) = self.alive.get_mut(&key) else { return };
+        block.references -= 1;
+        if block.references == 0 {
+            self.alive.remove(&key).into_iter().for_each(|block| self.finish(block, Some(time)));
+        }
+    }
+
+    fn finish(&mut self, mut block: Block, died: Option<Seconds>) {
+        block.life.died = died;
+        let matters = |block: &Block, shortest| block.life.died.is_none_or(|died| died - block.life.born >= shortest);
+        if self.finished.len() >= MAX_FINISHED {
+            self.shortest_life = (2.0 * self.shortest_life).max(0.01);
+            self.finished.retain(|block| matters(block, self.shortest_life));
+        }
+        self.finished.extend(matters(&block, self.shortest_life).then_some(block));
+    }
+
+    /// Returns the blocks that need no more following.
+    pub fn end_process(&mut self, pid: Pid, time: Seconds) -> Vec<(Space, u64)> {
+        self.mapped_handles.retain(|(owner, _), _| *owner != pid);
+        let (keys, blocks): (Vec<_>, Vec<_>) = self.alive.extract_if(.., |(owner, ..), _| *owner == pid).unzip();
+        blocks.into_iter().for_each(|block| self.finish(block, Some(time)));
+        keys.into_iter().map(|(_, space, address)| (space, address)).collect()
+    }
+
+    /// Returns the stall that is new since the last reading.
+    pub fn note_reading(&mut self, reading: &TapReading, observed_from: Seconds) -> Seconds {
+        for &(device, allocated, reserved) in &reading.totals {
+            let series = self.totals.entry((reading.pid, device)).or_insert_with(|| Series::new(TOTALS_POINTS));
+            if series.points().last().is_none_or(|(time, _)| reading.time - time >= TOTALS_INTERVAL) {
+                series.push(reading.time, (allocated, reserved), |(allocated, _)| *allocated as f64);
+            }
+        }
+        if let Some(period) = self.periods.iter_mut().rfind(|period| period.session == reading.session) {
+            period.time.end = reading.time;
+            return reading.stall - std::mem::replace(&mut period.stall, reading.stall);
+        }
+        if self.periods.len() == MAX_PERIODS {
+            self.periods.remove(0);
+        }
+        let time = reading.opened.max(observed_from)..reading.time;
+        self.periods.push(Period { pid: reading.pid, session: reading.session, time, stall: reading.stall });
+        if reading.opened < observed_from { 0.0 } else { reading.stall }
+    }
+
+    pub fn rewind(&mut self, moment: Seconds) {
+        self.periods.iter_mut().for_each(|period| period.time.end = period.time.end.min(moment));
+        self.totals.values_mut().for_each(|series| series.truncate(moment));
+        self.finished.iter_mut().for_each(|block| block.life.died = block.life.died.filter(|died| *died <= moment));
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Block> {
+        self.alive.values().chain(&self.finished)
+    }
+
+    pub fn stacks(&self) -> impl Iterator<Item = StackId> {
+        self.all().filter_map(|block| block.stack)
+    }
+
+    pub fn has_torch_totals(&self, pid: Pid) -> bool {
+        self.totals.range((pid, 0)..=(pid, u32::MAX)).next().is_some()
+    }
+
+    /// The processes that were seen to use a GPU, and the least share of the time that one was traced for.
+    pub fn coverage(&self, seconds: Seconds) -> (BTreeSet<Pid>, f64) {
+        let pids: BTreeSet<_> =
+            self.all().map(|block| block.pid).chain(self.totals.keys().map(|(pid, _)| *pid)).collect();
+        let traced =
+            |pid: &Pid| self.periods_of(*pid, 0.0).map(|(time, _)| time.end - time.start).sum::<f64>() / seconds;
+        let least = pids.iter().map(traced).fold(1.0, f64::min);
+        (pids, least)
+    }
+
+    /// With the share of each in which the job was not stalled.
+    fn periods_of(&self, pid: Pid, since: Seconds) -> impl Iterator<Item = (Range<Seconds>, f64)> {
+        let periods = self
+            .periods
+            .iter()
+            .filter(move |period| period.pid == pid && period.time.end > period.time.start.max(since));
+        periods.map(move |Period { time, stall, .. }| {
+            (time.start.max(since)..time.end, (1.0 - stall / (time.end - time.start)).max(0.1))
+        })
+    }
+
+    fn level(&self, wanted: impl Fn(&Block) -> bool) -> Vec<Point> {
+        let lives: Vec<_> = self.all().filter(|block| wanted(block)).map(|block| block.life).collect();
+        let start = self.periods.first().filter(|_| !lives.is_empty()).map(|period| period.time.start);
+        let end = self.periods.iter().map(|period| period.time.end).reduce(f64::max);
+        start.zip(end).map(|(start, end)| lives::levels(&lives, &moments(&(start..end)))).unwrap_or_default()
+    }
+
+    pub fn pinned_level(&self) -> Vec<Point> {
+        self.level(|block| block.space == Space::Pinned)
+    }
+
+    pub fn series(&self) -> GpuSeries {
+        let sum = |part: fn(&(u64, u64)) -> u64| {
+            series::sum(
+                &self.totals.values().map(|series| series.project(|totals| part(totals) as f64)).collect::<Vec<_>>(),
+            )
+        };
+        let driver = self.level(|block| kind_of(block.space) == Kind::Driver && !self.has_torch_totals(block.pid));
+        GpuSeries { used: Vec::new(), allocated: sum(|totals| totals.0), reserved: sum(|totals| totals.1), driver }
+    }
+
+    pub fn portions(&self, kind: Kind, names: &Names, since: Seconds) -> Vec<Portion> {
+        // What PyTorch's cache takes from the driver counts as its tensors and its cache.
+        let is_torchs = |block: &Block| {
+            let is_made_by_torch =
+                block.stack.and_then(|stack| names.get(&stack)).is_none_or(|stack| stack.passes_through("libc10"));
+            kind == Kind::Driver && self.has_torch_totals(block.pid) && is_made_by_torch
+        };
+        let mut groups: HashMap<_, Vec<&Block>> = HashMap::new();
+        for block in self.all().filter(|block| kind_of(block.space) == kind && !is_torchs(block)) {
+            groups.entry((block.pid, site_of(names, block.stack))).or_default().push(block);
+        }
+        let mut portions = Vec::new();
+        for ((pid, _), mut blocks) in groups {
+            let rate = self.net_rate(pid, &blocks, since);
+            blocks.retain(|block| block.life.died.is_none());
+            portions.extend(spread(rate, &blocks, |block| block.life.weight).map(|(block, rate)| Portion {
+                block_bytes: Some(block.size),
+                ..Portion::new(kind, Evidence::GpuAllocator, pid, block.stack, rate)
+            }));
+        }
+        portions
+    }
+
+    /// A block that was found gone in a later period says nothing about when it went, and is left out.
+    fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {
+        let (mut gained, mut worked) = (0.0, 0.0);
+        for (time, unstalled) in self.periods_of(pid, since) {
+            let is_inside = |life: &Life| {
+                time.contains(&life.born) && life.died.is_none_or(|died| died <= time.end + TOTALS_INTERVAL)
+            };
+            let lives: Vec<_> = blocks.iter().map(|block| block.life).filter(is_inside).collect();
+            if !lives.is_empty() {
+                gained += lives::net_rate(&lives, &moments(&time), time.start) * (time.end - time.start);
+            }
+            worked += (time.end - time.start) * unstalled;
+        }
+        gained / worked
+    }
+
+    /// Divides `rate` among the requests that made the cache grow.
+    pub fn cache_portions(&self, rate: f64, since: Seconds) -> Vec<Portion> {
+        let requests: Vec<_> =
+            self.all().filter(|block| block.space == Space::Cache && block.life.born >= since).collect();
+        let portion = |(block, rate): (&&Block, f64)| {
+            Portion::new(Kind::Cache, Evidence::GpuAllocator, block.pid, block.stack, rate)
+        };
+        spread(rate, &requests, |block| block.life.weight).map(portion).collect()
+    }
+}
+
+fn kind_of(space: Space) -> Kind {
+    match space {
+        Space::Tensor => Kind::Tensors,
+        Space::Cache => Kind::Cache,
+        Space::Driver | Space::Handle => Kind::Driver,
+        Space::Pinned => Kind::Pinned,
+    }
+}
+
+fn moments(time: &Range<Seconds>) -> Vec<Seconds> {
+    (0..=MOMENTS).map(|number| time.start + (time.end - time.start) * number as f64 / MOMENTS as f64).collect()
+}

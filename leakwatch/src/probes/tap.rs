@@ -1,0 +1,225 @@
+//! Keeps the device probes on one process until they have used up their allowance. Each tap has a
+//! thread, so that it closes on time whatever the engine is busy with.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use aya::maps::{HashMap, MapData};
+use leakwatch_common::device_call::{ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP};
+use leakwatch_common::{EPOCH_SHIFT, TapState, space};
+
+use super::attach::{self, Handler, Link, Method, Point, close_in};
+use super::{Calibration, Plain, Programs, WindowError};
+use crate::analysis::governor::STACK_COST;
+use crate::clock;
+use crate::observation::{Pid, Seconds, TapReading};
+use crate::stacks::Binary;
+use crate::target::Process;
+
+const POLL: Duration = Duration::from_millis(5);
+
+/// The driver's functions are C, and do not throw; PyTorch's needs no return probe.
+const FUNCTIONS: [(&str, u64, u32); 19] = [
+    ("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", REPORT, space::TENSOR),
+    ("cuMemAlloc_v2", ALLOCATE, space::DRIVER),
+    ("cuMemAllocManaged", ALLOCATE, space::DRIVER),
+    ("cuMemAllocAsync", ALLOCATE, space::DRIVER),
+    ("cuMemAllocAsync_ptsz", ALLOCATE, space::DRIVER),
+    ("cuMemAllocFromPoolAsync", ALLOCATE, space::DRIVER),
+    ("cuMemAllocFromPoolAsync_ptsz", ALLOCATE, space::DRIVER),
+    ("cuMemFree_v2", FREE, space::DRIVER),
+    ("cuMemFreeAsync", FREE, space::DRIVER),
+    ("cuMemFreeAsync_ptsz", FREE, space::DRIVER),
+    ("cuMemCreate", ALLOCATE, space::HANDLE),
+    ("cuMemRelease", FREE, space::HANDLE),
+    ("cuMemMap", MAP, space::HANDLE),
+    ("cuMemUnmap", UNMAP, space::HANDLE),
+    ("cuMemHostAlloc", ALLOCATE, space::PINNED),
+    ("cuMemAllocHost_v2", ALLOCATE, space::PINNED),
+    ("cuMemHostRegister_v2", REGISTER, space::PINNED),
+    ("cuMemFreeHost", FREE, space::PINNED),
+    ("cuMemHostUnregister", FREE, space::PINNED),
+];
+
+/// libc10 or libcuda.
+pub struct DeviceLibrary {
+    pub binary: Arc<Binary>,
+    /// Found when first needed, on a tap's thread: that means disassembling the library.
+    points: OnceLock<Vec<Point>>,
+}
+
+impl DeviceLibrary {
+    pub fn of(binary: &Arc<Binary>) -> Option<Self> {
+        ["libc10.so", "libcuda.so"]
+            .iter()
+            .any(|name| binary.name().starts_with(name))
+            .then(|| Self { binary: binary.clone(), points: OnceLock::new() })
+    }
+
+    fn points(&self) -> &[Point] {
+        let entry = |(name, call, space): &(&str, u64, u32)| {
+            Some((self.binary.exported(name)?, call | u64::from(*space) << SPACE_SHIFT))
+        };
+        self.points.get_or_init(|| {
+            attach::place(&self.binary, &FUNCTIONS.iter().filter_map(entry).collect::<Vec<_>>(), 5).unwrap_or_default()
+        })
+    }
+}
+
+/// What all taps share.
+pub struct Tapper {
+    pub(super) method: Method,
+    pub(super) programs: Programs,
+    pub(super) states: Mutex<HashMap<MapData, Pid, Plain<TapState>>>,
+}
+
+impl Tapper {
+    fn states(&self) -> MutexGuard<'_, HashMap<MapData, Pid, Plain<TapState>>> {
+        self.states.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open(
+        self: &Arc<Self>,
+        process: Arc<Process>,
+        libraries: Vec<Arc<DeviceLibrary>>,
+        calibration: Calibration,
+        allowance: Seconds,
+    ) -> std::io::Result<Tap> {
+        let shared = Arc::new(Shared {
+            allowance: AtomicU64::new(allowance.to_bits()),
+            latest: Mutex::default(),
+            blind_to_driver: OnceLock::new(),
+        });
+        let session = Session {
+            tapper: self.clone(),
+            process,
+            libraries: libraries.clone(),
+            calibration,
+            shared: shared.clone(),
+        };
+        let thread = std::thread::Builder::new().name("tap".into()).spawn(move || session.run())?;
+        Ok(Tap { libraries, shared, thread: Some(thread) })
+    }
+}
+
+struct Shared {
+    /// The bits of how much stall the tap may cause in all.
+    allowance: AtomicU64,
+    latest: Mutex<Option<TapReading>>,
+    blind_to_driver: OnceLock<WindowError>,
+}
+
+pub struct Tap {
+    pub libraries: Vec<Arc<DeviceLibrary>>,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<Result<(), WindowError>>>,
+}
+
+impl Tap {
+    /// `None` while it is being attached.
+    pub fn reading(&self) -> Option<TapReading> {
+        self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn allow(&self, total_stall: Seconds) {
+        self.shared.allowance.store(total_stall.to_bits(), Ordering::Relaxed);
+    }
+
+    pub fn close(&self) {
+        self.allow(-1.0);
+    }
+
+    /// Why the driver's functions were left alone, if they were.
+    pub fn blind_to_driver(&self) -> Option<&WindowError> {
+        self.shared.blind_to_driver.get()
+    }
+
+    /// Once its probes are gone.
+    pub fn outcome(&mut self) -> Option<Result<(), WindowError>> {
+        Some(self.thread.take_if(|thread| thread.is_finished())?.join().unwrap_or(Err(WindowError::Ended)))
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+struct Session {
+    tapper: Arc<Tapper>,
+    process: Arc<Process>,
+    libraries: Vec<Arc<DeviceLibrary>>,
+    calibration: Calibration,
+    shared: Arc<Shared>,
+}
+
+impl Session {
+    fn run(self) -> Result<(), WindowError> {
+        let (pid, session) = (self.process.pid(), fastrand::u64(1..));
+        let links = self.attach()?;
+        // Only now do the programs act, so no block is recorded whose free could be missed.
+        let started = self.tapper.states().insert(pid, Plain(TapState { session, ..bytemuck::Zeroable::zeroed() }), 0);
+        let mut reading = TapReading { pid, session, opened: clock::now(), ..TapReading::default() };
+        while self.has_allowance_left(&mut reading) {
+            std::thread::sleep(POLL);
+        }
+        let _ = self.tapper.states().remove(&pid);
+        let closing = clock::now();
+        std::thread::scope(|scope| close_in(scope, links));
+        if !self.tapper.method.closes_at_once() {
+            reading.stall *= 1.0 + (clock::now() - closing) / (closing - reading.opened);
+            self.publish(&reading);
+        }
+        Ok(started.map_err(anyhow::Error::from)?)
+    }
+
+    fn attach(&self) -> Result<Vec<Link>, WindowError> {
+        let (pid, mut links) = (self.process.pid(), Vec::new());
+        for library in &self.libraries {
+            let returning: Vec<_> = library
+                .points()
+                .iter()
+                .copied()
+                .filter(|point| [ALLOCATE, REGISTER].contains(&(point.cookie & MASK)))
+                .collect();
+            if let (false, Err(reason)) = (returning.is_empty(), self.calibration.allows_return_probes(&self.process)) {
+                let _ = self.shared.blind_to_driver.set(reason);
+                continue;
+            }
+            for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, library.points())]
+            {
+                if !points.is_empty() {
+                    let attached =
+                        self.tapper.method.attach(&self.tapper.programs, &library.binary, points, pid, handler);
+                    // The pid could have passed to another process just before.
+                    links.extend(if self.process.is_alive() { attached? } else { return Err(WindowError::Ended) });
+                }
+            }
+        }
+        Ok(links)
+    }
+
+    /// Updates the reading on the way.
+    fn has_allowance_left(&self, reading: &mut TapReading) -> bool {
+        let Ok(Plain(state)) = self.tapper.states().get(&reading.pid, 0) else { return false };
+        reading.time = clock::now();
+        reading.stall = self.calibration.traps([state.emulated_hits, state.stepped_hits, state.return_hits])
+            + state.stacks as f64 * STACK_COST;
+        let epoch = (reading.time * 1e9) as u64 >> EPOCH_SHIFT;
+        let used = (0..).zip(state.devices).filter(|(_, device)| device.epoch != 0);
+        reading.totals = used
+            .map(|(index, device)| {
+                (index, if device.epoch == epoch { device.lowest } else { device.allocated }, device.reserved)
+            })
+            .collect();
+        self.publish(reading);
+        reading.stall < f64::from_bits(self.shared.allowance.load(Ordering::Relaxed))
+    }
+
+    fn publish(&self, reading: &TapReading) {
+        *self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(reading.clone());
+    }
+}
