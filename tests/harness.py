@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -17,6 +18,9 @@ LEAKWATCH = Path(os.environ.get("LEAKWATCH", TESTS.parent / "target/release/leak
 CACHE = Path(os.environ.get("LEAKWATCH_CACHE", Path.home() / ".cache/leakwatch"))
 NO_DAEMON = "/nonexistent/leakwatch.sock"
 MIB = 1 << 20
+INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 15)}
+# Debian's is static, stripped and not position-independent; the tests' own may use a libpython.
+INTERPRETERS |= {"debian": "/usr/bin/python3", "own": sys.executable}
 
 
 def leakwatch(*arguments, env=None, prefix=(), **options):

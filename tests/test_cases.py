@@ -14,7 +14,7 @@ ALL = {case["file"].split(".")[0]: case for case in json.loads((CASES / "cases.j
 
 def judged(name, fixed):
     case, source = ALL[name], CASES / ALL[name]["file"]
-    args = argparse.Namespace(leakwatch=LEAKWATCH, python=sys.executable, seconds=20, fixed=fixed, holders=False)
+    args = argparse.Namespace(leakwatch=LEAKWATCH, python=sys.executable, seconds=20, fixed=fixed, holders=True)
     with score.running(source, args) as (job, _):
         before, start = score.settled_bytes(job.pid), time.monotonic()
         report = inspect(job.pid, args.seconds)
@@ -53,7 +53,7 @@ def near(value, expected):
 DIAGNOSES = {
     "weight_snapshots": lambda r: has_frame(r, "c10::alloc_cpu") and first(r)["origin"] in ("tensor-storage", None),
     "tree_hidden_list": lambda r: has_frame(r, "torch::autograd::") and keeps_graph(r),
-    "total_loss": keeps_graph,
+    "total_loss": lambda r: keeps_graph(r) and "total += loss" in r["holders_note"],
     "loss_list": lambda r: first(r)["kind"] == "fragmentation" or keeps_graph(r),
     "detached_outputs": fragments,
     "glibc_fragmentation": lambda r: fragments(r) and first(r)["pinned_by"]["function"] == "embed",

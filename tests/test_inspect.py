@@ -45,7 +45,8 @@ def test_json_has_every_promised_field(start, tmp_path):
     done = leakwatch("inspect", job.pid, "--for", 6, "--format", "json", "-o", tmp_path / "r", "--socket", NO_DAEMON)
     assert (done.returncode, done.stdout) == (0, "")
     report = json.loads((tmp_path / "r").read_text())
-    assert (report["schema_version"], report["pid"], report["holders"], report["gpu"]) == (1, job.pid, [], None)
+    assert (report["schema_version"], report["pid"], report["gpu"]) == (1, job.pid, None)
+    assert report["holders"][0].keys() >= {"pid", "path", "type", "items", "items_per_second", "item_type"}
     assert report["job_id"] and report["observed_seconds"] == pytest.approx(6, abs=1)
     assert report["limit"].keys() == {"kind", "bytes", "seconds_left"}
     assert report["timeline"][0]["bytes"].keys() == {"anonymous", "shared", "swap", "file"}

@@ -6,11 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import CACHE, MIB, PROGRAMS, SHAPES, assert_rate, finding_at, gap_codes, inspect, marked, site
+from harness import INTERPRETERS, MIB, PROGRAMS, SHAPES, assert_rate, finding_at, gap_codes, inspect, marked, site
 
-INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 15)}
-# Debian's is static, stripped and not position-independent; the tests' own may use a libpython.
-INTERPRETERS |= {"debian": "/usr/bin/python3", "own": sys.executable}
 
 
 def heaviest_stack(report, mark):

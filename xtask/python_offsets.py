@@ -27,6 +27,7 @@ INCLUDES = """\
 #include <internal/pycore_runtime.h>
 #endif
 #if PY_MINOR_VERSION >= 11
+#include <internal/pycore_dict.h>
 #include <internal/pycore_frame.h>
 #endif
 #if PY_MINOR_VERSION >= 14
@@ -35,6 +36,7 @@ INCLUDES = """\
 """
 
 # For each field: the C expression from a minor version on. Before the first, the field is absent.
+# Numbers stand for a struct that older versions keep out of their headers.
 FIELDS: dict[str, dict[int, str]] = {
     "minor": {8: "PY_MINOR_VERSION"},
     "runtime_interpreter": {8: "offsetof(_PyRuntimeState, interpreters.main)", 13: ""},
@@ -79,6 +81,41 @@ FIELDS: dict[str, dict[int, str]] = {
     "string_state": {8: "offsetof(PyASCIIObject, state)"},
     "string_ascii_data": {8: "sizeof(PyASCIIObject)"},
     "string_compact_data": {8: "sizeof(PyCompactUnicodeObject)"},
+    "interpreter_modules": {
+        8: "offsetof(PyInterpreterState, modules)",
+        12: "offsetof(PyInterpreterState, imports.modules)",
+        13: "",
+    },
+    "published_modules": {13: "offsetof(_PyRuntimeState, debug_offsets.interpreter_state.imports_modules)"},
+    "collector": {8: "offsetof(_PyRuntimeState, gc)", 9: "offsetof(PyInterpreterState, gc)", 13: ""},
+    "published_collector": {13: "offsetof(_PyRuntimeState, debug_offsets.interpreter_state.gc)"},
+    "collector_enabled": {8: "offsetof(struct _gc_runtime_state, enabled)"},
+    "frame_locals": {8: "offsetof(PyFrameObject, f_localsplus)", 11: "offsetof(_PyInterpreterFrame, localsplus)"},
+    "code_names": {8: "offsetof(PyCodeObject, co_names)"},
+    "code_variables": {8: "offsetof(PyCodeObject, co_varnames)", 11: "offsetof(PyCodeObject, co_localsplusnames)"},
+    "code_cell_variables": {8: "offsetof(PyCodeObject, co_cellvars)", 11: ""},
+    "code_free_variables": {8: "offsetof(PyCodeObject, co_freevars)", 11: ""},
+    "code_stack_size": {8: "offsetof(PyCodeObject, co_stacksize)"},
+    "function_code": {8: "offsetof(PyFunctionObject, func_code)"},
+    "function_defaults": {8: "offsetof(PyFunctionObject, func_defaults)"},
+    "function_keyword_defaults": {8: "offsetof(PyFunctionObject, func_kwdefaults)"},
+    "function_closure": {8: "offsetof(PyFunctionObject, func_closure)"},
+    "generator_frame": {8: "offsetof(PyGenObject, gi_frame)", 11: "offsetof(PyGenObject, gi_iframe)"},
+    "generator_state": {11: "offsetof(PyGenObject, gi_frame_state)"},
+    "tuple_items": {8: "offsetof(PyTupleObject, ob_item)"},
+    "keys_entry_count": {8: "32", 11: "offsetof(PyDictKeysObject, dk_nentries)"},
+    "keys_indices": {8: "40", 11: "offsetof(PyDictKeysObject, dk_indices)"},
+    "values_items": {8: "0", 11: "offsetof(PyDictValues, values)"},
+    "type_name": {8: "offsetof(PyTypeObject, tp_name)"},
+    "type_basic_size": {8: "offsetof(PyTypeObject, tp_basicsize)"},
+    "type_item_size": {8: "offsetof(PyTypeObject, tp_itemsize)"},
+    "type_flags": {8: "offsetof(PyTypeObject, tp_flags)"},
+    "type_weak_list_offset": {8: "offsetof(PyTypeObject, tp_weaklistoffset)"},
+    "type_members": {8: "offsetof(PyTypeObject, tp_members)"},
+    "type_base": {8: "offsetof(PyTypeObject, tp_base)"},
+    "type_dict": {8: "offsetof(PyTypeObject, tp_dict)"},
+    "type_dict_offset": {8: "offsetof(PyTypeObject, tp_dictoffset)"},
+    "type_cached_keys": {8: "offsetof(PyHeapTypeObject, ht_cached_keys)"},
 }
 
 

@@ -1,9 +1,8 @@
 //! What the probes on PyTorch's GPU allocator and on the CUDA driver share with the daemon.
 
-use crate::SIZE_OCTAVES;
-
 pub const MAX_TAPS: u32 = 128;
 pub const MAX_DEVICES: usize = 16;
+pub const CALLER_BUCKETS: usize = 512;
 /// [`DeviceUse::lowest`] begins anew every 2^27 ns, about an eighth of a second.
 pub const EPOCH_SHIFT: u32 = 27;
 
@@ -57,8 +56,8 @@ record! {
         pub stepped_hits: u64,
         pub return_hits: u64,
         pub stacks: u64,
-        /// For each octave of sizes: a second's number in the upper half, its allocations in the lower.
-        pub recent: [u64; SIZE_OCTAVES],
+        /// By a hash of caller and size: a second's number in the upper half, its allocations in the lower.
+        pub recent: [u64; CALLER_BUCKETS],
         pub devices: [DeviceUse; MAX_DEVICES],
     }
 }

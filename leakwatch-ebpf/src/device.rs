@@ -7,12 +7,13 @@ use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use leakwatch_common::*;
 
 use crate::allocator::{octave_of, registers};
-use crate::kernel;
 use crate::maps::{self, BLOCKS};
 use crate::output::{self, event};
+use crate::{kernel, python};
 
-/// Each second, this many blocks of each octave are all sampled, and later ones ever more rarely.
-const ALWAYS_SAMPLED: u64 = 64;
+/// Each second, this many like blocks from one caller are all sampled, and later ones ever more
+/// rarely. So a line that keeps one tensor a step is not lost among thousands of activations.
+const ALWAYS_SAMPLED: u64 = 16;
 const TORCH_CUDA: u8 = 1;
 
 #[inline(always)]
@@ -99,13 +100,18 @@ fn note_totals(tap: &mut TapState, device: usize, allocated: u64, reserved: u64)
 
 #[inline(never)]
 fn sample(tap: &mut TapState, block: &mut Event) {
-    let (recent, second) = (&mut tap.recent[octave_of(block.size)], block.nanoseconds >> 30);
+    let Some(sampling) = maps::sampled(block.pid) else { return };
+    let second = block.nanoseconds >> 30;
+    let caller = python::fingerprint(
+        &sampling.python,
+        second << 16 | u64::from(block.flags) << 8 | octave_of(block.size) as u64,
+    );
+    let recent = &mut tap.recent[core::hint::black_box(caller as usize) % CALLER_BUCKETS];
     *recent = if *recent >> 32 == second { *recent } else { second << 32 } + 1;
     let one_in = u64::from(*recent as u32).max(ALWAYS_SAMPLED);
     if (u64::from(output::random()) * one_in) >> 32 >= ALWAYS_SAMPLED {
         return;
     }
-    let Some(sampling) = maps::sampled(block.pid) else { return };
     if block.flags != space::CACHE && BLOCKS.insert(key(block.pid, block.flags, block.address), 0, 0).is_err() {
         maps::count(|counters| counters.samples_lost += 1);
         return;

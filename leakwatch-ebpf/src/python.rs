@@ -44,6 +44,22 @@ fn innermost_frame(python: &PythonLayout) -> u64 {
     if python.cframe_frame == ABSENT { frame } else { word(frame, python.cframe_frame) }
 }
 
+/// Tells the current line and its nearest callers from others, for a fraction of what a stack costs.
+#[inline(always)]
+pub fn fingerprint(python: &PythonLayout, salt: u64) -> u64 {
+    const FRAMES: u32 = 5;
+    const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
+    let (mut frame, mut hash) = (innermost_frame(python), salt.wrapping_mul(MIX));
+    for _ in 0..FRAMES {
+        if frame == 0 {
+            break;
+        }
+        hash = (hash.rotate_left(23) ^ u64::from(word(frame, python.frame_instruction) as u32)).wrapping_mul(MIX);
+        frame = word(frame, python.frame_previous);
+    }
+    hash >> 32
+}
+
 #[inline(always)]
 pub fn walk(python: &PythonLayout, stack: &mut StackCapture) {
     let mut frame = innermost_frame(python);

@@ -164,12 +164,16 @@ impl Dossier {
 
     /// Bytes of heap that each process has gained and still has.
     pub fn heap_gains(&self) -> HashMap<Pid, f64> {
-        let mut gains = HashMap::new();
         let is_heap = |page: &Page| match page.place {
             Some(Place::Anonymous) => self.malloc_of(page.pid) == Malloc::Other,
             place => place == Some(Place::Heap),
         };
-        for page in self.pages.all().filter(|page| page.died.is_none() && !page.copied && is_heap(page)) {
+        self.gains(|page| !page.copied && is_heap(page))
+    }
+
+    pub fn gains(&self, counts: impl Fn(&Page) -> bool) -> HashMap<Pid, f64> {
+        let mut gains = HashMap::new();
+        for page in self.pages.all().filter(|page| page.died.is_none() && counts(page)) {
             *gains.entry(page.pid).or_default() += self.pages.life(page).weight;
         }
         gains

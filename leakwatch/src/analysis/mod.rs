@@ -10,6 +10,7 @@ mod findings;
 pub mod governor;
 pub mod gpu;
 mod heap;
+pub mod holders;
 pub mod jobs;
 mod lives;
 pub mod pages;

@@ -23,7 +23,8 @@ const SYSTEM_FOLDERS: [&str; 9] = [
 const TOOLCHAIN_SOURCES: [&str; 6] =
     ["/usr/include/", "/include/c++/", "/lib/gcc/", "/rustc/", "/.cargo/registry/", "/sysdeps/"];
 const ALLOCATOR_MODULES: [&str; 4] = ["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl"];
-const RUNTIME_MODULES: [&str; 6] = ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libpthread"];
+const RUNTIME_MODULES: [&str; 8] =
+    ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libpthread", "libcuda.so", "libcudart"];
 const ALLOCATOR_FUNCTIONS: [&str; 10] = [
     "malloc",
     "malloc_impl",

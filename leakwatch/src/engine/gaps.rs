@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::investigation::Investigation;
+use super::processes::ProcessTable;
 use super::subject::{Instruments, Subject};
 use crate::gpu::Silence;
 use crate::probes::Probes;
+use crate::python::heap::{MAX_OBJECTS, MAX_SECONDS};
 use crate::report::Gap;
+use crate::units;
 
 pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
     let mut gaps = Vec::new();
@@ -97,6 +100,31 @@ pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Ve
     gaps
 }
 
+/// For a job that grows.
+pub fn of_scans(subject: &Subject, processes: &ProcessTable) -> Vec<Gap> {
+    let Some(ledgers) = subject.investigation.as_ref().map(|found| &found.scans.ledgers) else { return Vec::new() };
+    let mut gaps = Vec::new();
+    if !ledgers.is_empty() && ledgers.values().all(|ledger| ledger.scans < 2) {
+        gaps.push(Gap::new(
+            "holders-not-compared",
+            "The Python objects could not be read twice in the time, so what holds the memory is unknown: raise --for.",
+        ));
+    }
+    if ledgers.values().any(|ledger| ledger.latest.is_capped) {
+        let (objects, seconds) = (units::grouped(MAX_OBJECTS), units::duration(MAX_SECONDS));
+        gaps.push(Gap::new(
+            "holders-capped",
+            format!(
+                "A scan stops at {objects} objects or {seconds}: a holder inside a very large container may be missed."
+            ),
+        ));
+    }
+    if ledgers.keys().filter_map(|pid| processes.get(*pid)).any(|tracked| tracked.counters.swap > 0) {
+        gaps.push(Gap::new("swapped-objects", "Python objects that are swapped out were not read."));
+    }
+    gaps
+}
+
 fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items
         .into_iter()
@@ -142,7 +170,7 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
             !software.unsupported_interpreters.is_empty(),
             "unknown-interpreter",
             format!(
-                "The job runs {}, so its stacks are native only. CPython 3.8 to 3.14 is understood.",
+                "The job runs {}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.14 is understood.",
                 list(&software.unsupported_interpreters)
             ),
         ),

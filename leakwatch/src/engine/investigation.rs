@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::meter::{Measured, Pace};
 use super::processes::{ProcessTable, Tracked};
+use super::scans::{MAX_HEAPS_SCANNED, Scans};
 use crate::analysis::accounting::Accounting;
 use crate::analysis::conclusion;
 use crate::analysis::dossier::{Dossier, Malloc, Profile};
 use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
 use crate::analysis::gpu::GpuSeries;
+use crate::analysis::holders;
 use crate::analysis::trend::Trend;
 use crate::clock;
 use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, Space, Uid, WindowOutcome};
@@ -53,6 +55,7 @@ pub struct Investigation {
     pub losses_before: leakwatch_common::Counters,
     pub unrecorded_stacks: u64,
     pub failed_censuses: u32,
+    pub scans: Scans,
     stacks: StackTable,
     deadline: Option<Seconds>,
     filesystem: Option<Filesystem>,
@@ -80,6 +83,7 @@ impl Investigation {
             losses_before: probes.counters(),
             unrecorded_stacks: 0,
             failed_censuses: 0,
+            scans: Scans::default(),
             stacks: StackTable::default(),
             deadline,
             filesystem: None,
@@ -128,6 +132,7 @@ impl Investigation {
 
     pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.walkers.remove(&pid);
+        self.scans.end_process(pid);
         self.software.unread_interpreters.remove(&pid);
         self.dossier.end_address_space(pid, time)
     }
@@ -146,11 +151,15 @@ impl Investigation {
         is_last: bool,
     ) {
         let (share, interval) = (self.governor.budget() * EACH_CHORE / READ_STALL, self.pace().interval);
+        if let Some(reading) = self.scans.collect(share, self.deadline.is_some()) {
+            self.governor.charge_blocking(reading * READ_STALL);
+        }
         let started = clock::now();
         if is_last || self.checks.is_due(started) {
             self.follow_cpu_share(root, processes);
             self.note_software(accounting, processes);
             self.check(processes, probes);
+            self.attend_scans(root, accounting, processes, is_last);
             self.governor.charge_blocking((clock::now() - started) * READ_STALL);
             self.checks.done(started, clock::now(), share, interval * (2.0 + fastrand::f64()));
         }
@@ -162,6 +171,47 @@ impl Investigation {
         }
         if let Some(cpu_share) = self.cpu_share {
             self.governor.advance_to(clock::now(), cpu_share);
+        }
+    }
+
+    /// Of the Pythons that gained most, and of the outermost one, which may hold what others made.
+    fn attend_scans(&mut self, root: Pid, accounting: &Accounting, processes: &ProcessTable, is_last: bool) {
+        let with_python = |pid: &Pid| {
+            with_memory(processes, *pid, self.viewer)
+                .filter(|(tracked, _)| tracked.sampled.as_ref().is_some_and(|s| s.interpreter.is_some()))
+        };
+        for (pid, ledger) in &mut self.scans.ledgers {
+            if let Some((_, memory)) = with_python(pid) {
+                ledger.question_witnesses(|container| container.length(memory), clock::now());
+            }
+        }
+        let mut gains: Vec<_> = self
+            .dossier
+            .gains(|page| !page.copied)
+            .into_iter()
+            .filter(|(_, bytes)| *bytes >= 2.0 * MIB as f64)
+            .collect();
+        gains.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);
+        let is_rising = |pid: &Pid| {
+            accounting
+                .members
+                .get(pid)
+                .is_some_and(|member| rises(&member.series.project(|counters| counters.anonymous as f64)))
+        };
+        let gainers = gains
+            .into_iter()
+            .filter(|(pid, bytes)| *bytes >= floor && is_rising(pid))
+            .map(|(pid, _)| pid)
+            .take(MAX_HEAPS_SCANNED - 1);
+        let outermost =
+            [root].into_iter().chain(accounting.members.keys().copied()).find(|pid| with_python(pid).is_some());
+        let candidates =
+            outermost.into_iter().chain(gainers).filter_map(|pid| with_python(&pid)).map(|(tracked, _)| tracked);
+        let grows = rises(&accounting.series.project(|reading| reading.bytes.held() as f64))
+            || self.dossier.devices.has_blocks();
+        if !is_last {
+            self.scans.begin(candidates, grows, self.dossier.started, self.deadline);
         }
     }
 
@@ -337,12 +387,18 @@ impl Investigation {
         if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend).zip(self.dossier.pages.checks.last()) {
             conclusion::add_gpu_findings(gpu, trend, on_gpu.1, &self.dossier, &names, *end);
         }
+        holders::add_holders(report, &self.scans.ledgers);
         for finding in report.findings.iter_mut().chain(report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings)) {
             let line =
                 |site: &crate::report::Site| self.filesystem.as_ref()?.source_line(site.file.as_ref()?, site.line?);
             finding.source = finding.site.as_ref().and_then(line);
         }
     }
+}
+
+/// In its second half, unlike a worker that has only started up.
+fn rises(points: &[(Seconds, f64)]) -> bool {
+    points.get(points.len() / 2).zip(points.last()).is_some_and(|(middle, last)| last.1 - middle.1 >= MIB as f64 / 2.0)
 }
 
 fn with_memory(processes: &ProcessTable, pid: Pid, viewer: Uid) -> Option<(&Tracked, &Memory)> {

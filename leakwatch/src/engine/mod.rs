@@ -12,6 +12,7 @@ mod meter;
 mod processes;
 mod rules;
 mod sampled;
+mod scans;
 mod snapshot;
 mod subject;
 mod taps;

@@ -8,6 +8,7 @@ use crate::analysis::dossier::Malloc;
 use crate::clock;
 use crate::observation::Seconds;
 use crate::probes::{AllocatorProbes, DeviceLibrary};
+use crate::python::heap::Heap;
 use crate::python::{Interpreter, Runtime, Unsupported};
 use crate::stacks::{AddressSpace, Allocator, Binaries};
 use crate::target::{Memory, Process};
@@ -26,6 +27,7 @@ pub struct Sampled {
     probes: Arc<OnceLock<Option<Arc<AllocatorProbes>>>>,
     /// What the kernel was last told.
     pub published: Option<Sampling>,
+    tensor_vtables: Option<[u64; 2]>,
     knows_code: bool,
     refreshed: Seconds,
 }
@@ -39,6 +41,7 @@ impl Sampled {
             allocator: self.allocator.clone(),
             device_libraries: self.device_libraries.clone(),
             probes: self.probes.clone(),
+            tensor_vtables: self.tensor_vtables,
             knows_code: self.knows_code,
             ..Self::default()
         }
@@ -60,12 +63,27 @@ impl Sampled {
                 self.probes = Arc::default();
             }
             self.note_device_libraries();
+            self.tensor_vtables = self.tensor_vtables.or_else(|| self.find_tensor_vtables());
             self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
             (self.knows_code, self.refreshed) = (true, clock::now());
         }
         if let (None, Some(Ok(runtime)), Some(memory)) = (&self.interpreter, &self.runtime, &self.memory) {
             self.interpreter = Interpreter::attach(runtime, memory, process.working_directory().ok());
         }
+    }
+
+    pub fn python_heap(&self) -> Option<Heap> {
+        let mut heap = self.interpreter.as_ref()?.heap();
+        heap.tensor_vtables = self.tensor_vtables;
+        Some(heap)
+    }
+
+    fn find_tensor_vtables(&self) -> Option<[u64; 2]> {
+        /// An object points past the first two entries of its class's table.
+        const FIRST_METHOD: u64 = 16;
+        let module = self.space.modules().iter().find(|module| module.binary.name() == "libc10.so")?;
+        let vtable = |name| Some(module.binary.exported(name)?.wrapping_add(module.bias).wrapping_add(FIRST_METHOD));
+        Some([vtable("_ZTVN3c1010TensorImplE")?, vtable("_ZTVN3c1011StorageImplE")?])
     }
 
     fn note_device_libraries(&mut self) {

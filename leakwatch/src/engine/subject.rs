@@ -147,7 +147,10 @@ impl Subject {
 
     pub fn rewind_teardown(&mut self) {
         let Some(moment) = self.has_ended().then(|| self.meter.accounting.rewind_teardown()).flatten() else { return };
-        self.investigation.iter_mut().for_each(|investigation| investigation.dossier.rewind(moment));
+        if let Some(investigation) = &mut self.investigation {
+            investigation.dossier.rewind(moment);
+            investigation.scans.ledgers.values_mut().for_each(|ledger| ledger.rewind(moment));
+        }
         self.job.iter_mut().for_each(|job| job.past.readings.truncate(moment));
         self.gpu.iter_mut().for_each(|usage| usage.past.readings.truncate(moment));
     }
@@ -199,6 +202,9 @@ impl Subject {
         }
         if let Some(investigation) = investigation {
             investigation.complete(&mut report, trend.as_ref(), (gpu_trend.as_ref(), &on_gpu), accounting);
+            if report.is_growing() {
+                report.gaps.extend(gaps::of_scans(self, processes));
+            }
             let is_unseen = report.findings.iter().all(|finding| finding.kind != Kind::Pinned);
             report
                 .gaps

@@ -87,6 +87,7 @@ impl Engine {
         let id = self.vigil.as_ref().and_then(|vigil| vigil.jobs.get(job_id));
         let Some(Subject { job: Some(job), gpu, .. }) = id.and_then(|id| self.subjects.get_mut(id)) else { return };
         past.into_iter().for_each(|past| job.past = past);
+        job.growth = job.past.watch.growth();
         job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
         if let Some((owner, report)) = report {
             let made = report.timeline.last().map_or(0.0, |point| point.unix_seconds - clock::unix_offset());

@@ -19,6 +19,8 @@ use crate::stacks::Binary;
 use crate::target::Process;
 
 const POLL: Duration = Duration::from_millis(5);
+/// Of reading a few Python frames, which about every second call does.
+const FINGERPRINT_COST: Seconds = 0.2e-6;
 
 /// The driver's functions are C, and do not throw; PyTorch's needs no return probe.
 const FUNCTIONS: [(&str, u64, u32); 19] = [
@@ -207,6 +209,7 @@ impl Session {
         let Ok(Plain(state)) = self.tapper.states().get(&reading.pid, 0) else { return false };
         reading.time = clock::now();
         reading.stall = self.calibration.traps([state.emulated_hits, state.stepped_hits, state.return_hits])
+            + (state.emulated_hits + state.stepped_hits) as f64 * FINGERPRINT_COST
             + state.stacks as f64 * STACK_COST;
         let epoch = (reading.time * 1e9) as u64 >> EPOCH_SHIFT;
         let used = (0..).zip(state.devices).filter(|(_, device)| device.epoch != 0);

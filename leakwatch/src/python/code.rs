@@ -6,7 +6,7 @@ use leakwatch_common::{PythonFrame, code_identity};
 
 use super::lines::{self, LineRun};
 use super::version::Offsets;
-use crate::target::Memory;
+use crate::target::{Memory, Readable};
 
 const MAX_NAME_CHARACTERS: u64 = 4096;
 const MAX_LINE_TABLE_BYTES: u64 = 4 << 20;
@@ -30,19 +30,20 @@ impl Code {
         frame: &PythonFrame,
         working_directory: Option<&str>,
     ) -> Option<Self> {
-        let object = Object { memory, address: frame.code };
-        let (filename, table) = (object.follow(offsets.code_filename)?, object.follow(offsets.code_line_table)?);
-        if frame.identity != 0 && frame.identity != code_identity(filename.address, table.address) {
+        let (mut memory, code) = (memory, frame.code);
+        let (filename, table) =
+            (memory.word(code, offsets.code_filename)?, memory.word(code, offsets.code_line_table)?);
+        if frame.identity != 0 && frame.identity != code_identity(filename, table) {
             return None;
         }
-        let mut file = filename.string(offsets)?;
+        let mut file = string(&mut memory, offsets, filename)?;
         if let Some(folder) = working_directory.filter(|_| !file.starts_with(['/', '<'])) {
             file = format!("{folder}/{}", file.trim_start_matches("./"));
         }
-        let name = object.follow(offsets.code_name)?.string(offsets)?;
-        let first_line = object.field(offsets.code_first_line)?;
-        let length = table.field(offsets.bytes_length).filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
-        let lines = lines::decode(offsets.minor, &table.bytes(offsets.bytes_data, length)?, first_line);
+        let name = memory.word(code, offsets.code_name).and_then(|name| string(&mut memory, offsets, name))?;
+        let first_line = memory.field(code, offsets.code_first_line)?;
+        let length = memory.word(table, offsets.bytes_length).filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
+        let lines = lines::decode(offsets.minor, &memory.bytes(table, offsets.bytes_data, length)?, first_line);
         Some(Self { function: Arc::new(Function { name, file }), first_line, lines })
     }
 
@@ -52,39 +53,18 @@ impl Code {
     }
 }
 
-struct Object<'a> {
-    memory: &'a Memory,
-    address: u64,
-}
-
-impl Object<'_> {
-    fn field<T: bytemuck::Pod>(&self, offset: u32) -> Option<T> {
-        self.memory.value(self.address.checked_add(offset.into())?)
+pub fn string(memory: &mut impl Readable, offsets: &Offsets, address: u64) -> Option<String> {
+    let length = memory.word(address, offsets.string_length).filter(|length| *length <= MAX_NAME_CHARACTERS)?;
+    // Bit fields: interned:2, kind:3 (bytes to a character), compact:1, ascii:1.
+    let state: u8 = memory.field(address, offsets.string_state)?;
+    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
+    if !is_compact || ![1, 2, 4].contains(&width) {
+        return None;
     }
-
-    fn follow(&self, offset: u32) -> Option<Self> {
-        Some(Self { memory: self.memory, address: self.field(offset)? })
-    }
-
-    fn bytes(&self, offset: u32, length: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; length as usize];
-        self.memory.read(self.address.checked_add(offset.into())?, &mut bytes)?;
-        Some(bytes)
-    }
-
-    fn string(&self, offsets: &Offsets) -> Option<String> {
-        let length = self.field::<u64>(offsets.string_length).filter(|length| *length <= MAX_NAME_CHARACTERS)?;
-        // Bit fields: interned:2, kind:3 (bytes to a character), compact:1, ascii:1.
-        let state: u8 = self.field(offsets.string_state)?;
-        let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
-        if !is_compact || ![1, 2, 4].contains(&width) {
-            return None;
-        }
-        let data = if is_ascii { offsets.string_ascii_data } else { offsets.string_compact_data };
-        let character = |bytes: &[u8]| {
-            let code_point = bytes.iter().rev().fold(0, |value, byte| value << 8 | u32::from(*byte));
-            char::from_u32(code_point).unwrap_or(char::REPLACEMENT_CHARACTER)
-        };
-        Some(self.bytes(data, length * u64::from(width))?.chunks(width.into()).map(character).collect())
-    }
+    let data = if is_ascii { offsets.string_ascii_data } else { offsets.string_compact_data };
+    let character = |bytes: &[u8]| {
+        let code_point = bytes.iter().rev().fold(0, |value, byte| value << 8 | u32::from(*byte));
+        char::from_u32(code_point).unwrap_or(char::REPLACEMENT_CHARACTER)
+    };
+    Some(memory.bytes(address, data, length * u64::from(width))?.chunks(width.into()).map(character).collect())
 }

@@ -1,6 +1,7 @@
 //! CPython from outside: finds the interpreter, tells the kernel how to walk its frames, and names them.
 
 mod code;
+pub mod heap;
 mod lines;
 mod offsets;
 mod version;
@@ -41,6 +42,9 @@ pub struct PythonStack {
 #[derive(Clone)]
 pub struct Interpreter {
     offsets: &'static Offsets,
+    /// Of `_PyRuntime`, and of the interpreter's own state.
+    runtime: u64,
+    address: u64,
     layout: PythonLayout,
     working_directory: Option<Arc<str>>,
     /// By address and identity.
@@ -79,7 +83,14 @@ impl Interpreter {
             code_line_table: offsets.code_line_table,
             padding: 0,
         };
-        Some(Self { offsets, layout, working_directory: working_directory.map(Arc::from), code: HashMap::new() })
+        Some(Self {
+            offsets,
+            runtime: runtime.address,
+            address: interpreter,
+            layout,
+            working_directory: working_directory.map(Arc::from),
+            code: HashMap::new(),
+        })
     }
 
     pub fn layout(&self) -> PythonLayout {

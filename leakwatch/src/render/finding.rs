@@ -24,7 +24,8 @@ pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
         out.push('\n');
     }
     let site = finding.site.as_ref().map(|site| printable(site.to_string().rsplit('/').next().unwrap_or_default()));
-    let _ = writeln!(out, "{}  {}  {}", heading(finding, share), finding.title, style.bold(&site.unwrap_or_default()));
+    let site = site.map(|site| format!("  {}", style.bold(&site))).unwrap_or_default();
+    let _ = writeln!(out, "{}  {}{site}", heading(finding, share), finding.title);
 }
 
 pub fn detailed(out: &mut String, finding: &Finding, share: f64, with_advice: bool, style: Style) {

@@ -64,6 +64,16 @@ impl Memory {
         Some(self.entries(range).ok()?.into_iter().map(|entry| entry & PRESENT != 0).collect())
     }
 
+    /// Which of the pages from `address` on are resident, and anonymous or else in a private mapping.
+    pub(super) fn readable_pages<const N: usize>(&self, address: u64, is_private: impl Fn(u64) -> bool) -> [bool; N] {
+        let mut entries = [0_u64; N];
+        let _ = self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), address / PAGE_SIZE * 8);
+        std::array::from_fn(|page| {
+            entries[page] & PRESENT != 0
+                && (entries[page] & FILE_OR_SHARED == 0 || is_private(address + page as u64 * PAGE_SIZE))
+        })
+    }
+
     /// `addresses` must be sorted.
     pub fn page_states(&self, addresses: &[u64]) -> io::Result<Vec<PageState>> {
         let mut states = Vec::with_capacity(addresses.len());

@@ -1,5 +1,6 @@
 //! The only door to a watched process's /proc files, memory and binaries. Everything here reads.
 
+mod cached;
 pub mod cgroup;
 pub mod discovery;
 mod files;
@@ -9,9 +10,11 @@ mod memory;
 pub mod places;
 mod proc_text;
 mod process;
+pub mod pymalloc;
 mod regions;
 pub mod shared;
 
+pub use self::cached::{CachedMemory, Readable};
 pub use self::files::Filesystem;
 pub use self::memory::Memory;
 pub use self::proc_text::Stat;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::pymalloc::PoolHeader;
 use super::{Memory, Process, Region, Regions, TargetError, glibc};
 use crate::observation::Place;
 
@@ -65,12 +66,8 @@ impl<'a> Surveyor<'a> {
     }
 
     fn python_object_bytes(&self, address: u64) -> Option<u64> {
-        const SIZE_CLASSES: u32 = 32;
         POOL_BYTES.into_iter().find_map(|pool_bytes| {
-            // A pool's header ends with its size class, its next offset and its last offset.
-            let [class, next, last]: [u32; 3] = self.memory.resident_value((address & !(pool_bytes - 1)) + 36)?;
-            let bytes = (u64::from(class) + 1) * 16;
-            (class < SIZE_CLASSES && u64::from(last) + bytes == pool_bytes && next % 16 == 0).then_some(bytes)
+            self.memory.resident_value::<PoolHeader>(address & !(pool_bytes - 1))?.block_bytes(pool_bytes)
         })
     }
 

@@ -145,6 +145,10 @@ impl DeviceLedger {
         self.all().filter_map(|block| block.stack)
     }
 
+    pub fn has_blocks(&self) -> bool {
+        !self.alive.is_empty()
+    }
+
     pub fn has_torch_totals(&self, pid: Pid) -> bool {
         self.totals.range((pid, 0)..=(pid, u32::MAX)).next().is_some()
     }

@@ -1,0 +1,197 @@
+//! Where the walk begins, and in which order. The user's code goes first and outer frames before
+//! inner ones, so that a container keeps its path from scan to scan, and that path is the user's.
+
+use leakwatch_common::ABSENT;
+
+use super::paths::{PathId, Step};
+use super::types::{LENGTH, Shape};
+use super::walk::Walk;
+use super::{Objects, containers};
+use crate::analysis::site::is_users_python_code;
+use crate::python::code::string;
+
+const MAX_THREADS: usize = 1024;
+const MAX_FRAMES: usize = 1024;
+const MAX_FRAMES_IN_ALL: usize = 20_000;
+const MAX_NAMES: u64 = 20_000;
+/// CPython 3.14 keeps flags in the low bits of a frame's pointers.
+const POINTER_TAG: u64 = 0b11;
+
+struct Frame {
+    address: u64,
+    code: u64,
+    function: String,
+    /// How many of the user's functions lie outside it; `None` for a library's frame.
+    users_depth: Option<usize>,
+}
+
+impl<M: Objects> Walk<'_, M> {
+    pub fn visit_all(&mut self) {
+        let (modules, mut frames) = (self.modules(), self.frames());
+        frames.sort_by_key(|frame| frame.users_depth.unwrap_or(usize::MAX));
+        let (users, others) = frames.split_at(frames.partition_point(|frame| frame.users_depth.is_some()));
+        modules
+            .iter()
+            .filter(|(_, _, is_users)| *is_users)
+            .for_each(|(name, namespace, _)| self.add_module(name, *namespace));
+        for alike in users.chunk_by(|outer, inner| outer.users_depth == inner.users_depth) {
+            alike.iter().for_each(|frame| self.add_frame(frame));
+            self.follow();
+        }
+        self.follow();
+        self.is_users = false;
+        others.iter().for_each(|frame| self.add_frame(frame));
+        modules
+            .iter()
+            .filter(|(_, _, is_users)| !is_users)
+            .for_each(|(name, namespace, _)| self.add_module(name, *namespace));
+        self.follow();
+        // Last, because a value stack also has stale pointers.
+        for frame in &frames {
+            let path = self.paths.root(&format!("{}: <temporary>", frame.function));
+            self.add_value_stack(frame, path);
+        }
+        self.follow();
+        for index in 0..self.types.all.len() {
+            let kind = self.types.all[index].kind.clone();
+            let step = self.paths.text(&kind.name);
+            self.add(kind.address, super::paths::TOP, step);
+        }
+        self.follow();
+    }
+
+    /// Since 3.13 some offsets may move between patch releases, and the interpreter publishes them.
+    fn offset(&mut self, fixed: u32, published: u32) -> Option<u32> {
+        if fixed == ABSENT { self.memory.word(self.heap.runtime, published)?.try_into().ok() } else { Some(fixed) }
+    }
+
+    pub fn is_collector_enabled(&mut self) -> Option<bool> {
+        let offsets = self.heap.offsets;
+        let base = if offsets.minor == 8 { self.heap.runtime } else { self.heap.interpreter };
+        let collector = self.offset(offsets.collector, offsets.published_collector)?;
+        [false, true]
+            .get(self.memory.field::<u32>(base + u64::from(collector), offsets.collector_enabled)? as usize)
+            .copied()
+    }
+
+    /// The name and namespace of each, and whether it is the user's. All count as visited from here
+    /// on, so that no other path runs through them.
+    fn modules(&mut self) -> Vec<(String, u64, bool)> {
+        let (offsets, mut entries) = (self.heap.offsets, Vec::new());
+        let table = self
+            .offset(offsets.interpreter_modules, offsets.published_modules)
+            .and_then(|offset| self.memory.word(self.heap.interpreter, offset));
+        if let Some(table) = table.filter(|table| self.shape(*table) == Some(Shape::Dict)) {
+            containers::items(self.memory, offsets, Shape::Dict, table, 5 * MAX_NAMES, &mut |name, module| {
+                entries.push((name, module))
+            });
+        }
+        let mut describe = |(name, module): (u64, u64)| {
+            let namespace = (self.shape(module) == Some(Shape::Module)).then(|| self.memory.word(module, 16))??;
+            (self.is_new(module) && self.is_new(namespace)).then_some(())?;
+            let name = string(self.memory, offsets, name)?;
+            let file = containers::look_up(self.memory, offsets, namespace, "__file__")
+                .and_then(|file| string(self.memory, offsets, file));
+            let is_users = name == "__main__" || file.is_some_and(|file| is_users_python_code(&file));
+            Some((name, namespace, is_users))
+        };
+        entries.into_iter().filter_map(&mut describe).collect()
+    }
+
+    fn add_module(&mut self, name: &str, namespace: u64) {
+        let path = self.paths.root(name);
+        self.add_namespace(namespace, path);
+    }
+
+    fn frames(&mut self) -> Vec<Frame> {
+        let (offsets, mut found) = (self.heap.offsets, Vec::new());
+        let first = self.memory.word(self.heap.thread_list, 0);
+        let states: Vec<_> = std::iter::successors(first, |state| self.memory.word(*state, offsets.state_next))
+            .take(MAX_THREADS)
+            .collect();
+        // Oldest thread first. All frames are listed before anything else is read, as they soon change.
+        for state in states.into_iter().rev().filter(|state| *state != 0) {
+            let innermost = self.memory.word(state, offsets.state_frame);
+            let innermost = innermost.and_then(|frame| {
+                if offsets.cframe_frame == ABSENT { Some(frame) } else { self.memory.word(frame, offsets.cframe_frame) }
+            });
+            let chain = std::iter::successors(innermost, |frame| self.memory.word(*frame, offsets.frame_previous));
+            let chain: Vec<_> = chain.take(MAX_FRAMES.min(MAX_FRAMES_IN_ALL - found.len())).collect();
+            let mut depth = 0;
+            for address in chain.into_iter().rev() {
+                let Some(code) = self.code_of(address) else { continue };
+                let mut text = |offset| {
+                    self.memory
+                        .word(code, offset)
+                        .and_then(|text| string(self.memory, offsets, text))
+                        .unwrap_or_default()
+                };
+                let (function, is_users) =
+                    (text(offsets.code_name), is_users_python_code(&text(offsets.code_filename)));
+                let users_depth = is_users.then_some(depth);
+                depth += usize::from(is_users && function != "<module>");
+                found.push(Frame { address, code, function, users_depth });
+            }
+        }
+        found
+    }
+
+    fn code_of(&mut self, frame: u64) -> Option<u64> {
+        let code = self.memory.word(frame, self.heap.offsets.frame_code)? & !POINTER_TAG;
+        (self.shape(code) == Some(Shape::Code)).then_some(code)
+    }
+
+    fn names(&mut self, code: u64, offset: u32) -> Vec<u64> {
+        let mut names = Vec::new();
+        if let Some(tuple) = (offset != ABSENT).then(|| self.memory.word(code, offset)).flatten() {
+            let count = self.memory.word(tuple, LENGTH).unwrap_or(0).min(MAX_NAMES);
+            containers::items(self.memory, self.heap.offsets, Shape::Tuple, tuple, count, &mut |_, name| {
+                names.push(name)
+            });
+        }
+        names
+    }
+
+    pub fn note_names(&mut self, code: u64) {
+        let names = self.names(code, self.heap.offsets.code_names);
+        self.paths.names_in_code.extend(names);
+    }
+
+    /// In the order of a frame's slots: those of its closure come last.
+    pub fn variables(&mut self, code: u64) -> Vec<u64> {
+        let offsets = self.heap.offsets;
+        [offsets.code_variables, offsets.code_cell_variables, offsets.code_free_variables]
+            .into_iter()
+            .flat_map(|offset| self.names(code, offset))
+            .collect()
+    }
+
+    fn add_frame(&mut self, frame: &Frame) {
+        let path = self.paths.root(&format!("{}: ", frame.function));
+        self.add_locals(frame.address, path);
+    }
+
+    pub fn add_locals(&mut self, frame: u64, path: PathId) -> Option<()> {
+        let code = self.code_of(frame)?;
+        self.note_names(code);
+        for (slot, name) in (0..).zip(self.variables(code)) {
+            let (value, step) = (
+                self.memory.word(frame, self.heap.offsets.frame_locals + 8 * slot)?,
+                self.paths.step(Step::Variable(name)),
+            );
+            self.add(value & !POINTER_TAG, path, step);
+        }
+        Some(())
+    }
+
+    /// A generator that a `for` loop drives has no variable.
+    fn add_value_stack(&mut self, frame: &Frame, path: PathId) -> Option<()> {
+        const MAX_SLOTS: u32 = 64;
+        let (first, offsets) = (self.variables(frame.code).len() as u32, self.heap.offsets);
+        for slot in first..first + self.memory.field::<u32>(frame.code, offsets.code_stack_size)?.min(MAX_SLOTS) {
+            let value = self.memory.word(frame.address, offsets.frame_locals + 8 * slot)?;
+            self.add(value & !POINTER_TAG, path, super::paths::NOTHING);
+        }
+        Some(())
+    }
+}

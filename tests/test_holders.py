@@ -1,0 +1,82 @@
+"""What holds the memory: the object graph, read from outside, on real interpreters."""
+
+import json
+import sys
+
+import pytest
+from harness import INTERPRETERS, NO_DAEMON, PROGRAMS, inspect, leakwatch
+
+HOLDERS = PROGRAMS / "holders.py"
+VERSIONS = [version for version in INTERPRETERS if version != "own"]
+
+
+def assert_holders(report, expected):
+    found = {holder["path"]: (holder["type"], holder["item_type"]) for holder in report["holders"]}
+    assert found == expected, report["gaps"]
+    for holder in report["holders"]:
+        assert holder["items_per_second"] == pytest.approx(50 * holder["containers"], rel=0.2)
+    assert "secret" not in json.dumps(report["holders"]), "keys are data, as is a name that no code has"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_attributes_of_every_layout_beside_a_faster_harmless_list(start, version):
+    report = inspect(start(INTERPRETERS[version], HOLDERS, "attributes").pid, 8)
+    expected = {
+        "attributes: inline.table": ("dict", "Record"),
+        "attributes: materialised.ordered": ("collections.OrderedDict", "bytes"),
+        "attributes: slotted.members": ("set", "bytes"),
+        "attributes: slotted.queue": ("collections.deque", "bytes"),
+        "attributes: named_by_data.*": ("list", "bytes"),
+        "__main__.Plain.shared": ("list", "bytes"),
+    }
+    assert_holders(report, expected)
+    rates = {found["type"]: found["objects_per_second"] for found in report["python_heaps"][0]["growing_types"]}
+    assert (rates["float"], rates["Record"]) == pytest.approx((500, 50), rel=0.2)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_globals_closures_generators_caches_and_items(start, version):
+    report = inspect(start(INTERPRETERS[version], HOLDERS, "places").pid, 8)
+    paths = [
+        "__main__.REGISTRY",
+        "__main__.BY_USER[*]",
+        "__main__.with_default.__defaults__[*]",
+        "places: record.<closure>.remembered",
+        "places: steps.<locals>.backlog",
+        "places: pair[*][*]",
+        "places: <temporary>.<internal>[*].<locals>.backlog",
+    ]
+    assert_holders(report, dict.fromkeys(paths, ("list", "bytes")) | {"__main__.lookup.<internal>": ("dict", "bytes")})
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_cycles_with_the_collector_disabled(start, version):
+    report = inspect(start(INTERPRETERS[version], HOLDERS, "cycles").pid, 6)
+    [heap] = report["python_heaps"]
+    [nodes] = [found for found in heap["growing_types"] if found["type"] == "Node"]
+    assert nodes["unreached_per_second"] == pytest.approx(300, rel=0.2)
+    assert (heap["collector_enabled"], report["holders"]) == (False, [])
+    assert "Node" in report["holders_note"] and "collector is disabled" in report["holders_note"]
+
+
+def test_a_thread_local_in_the_text_report(start):
+    text = leakwatch("inspect", start(sys.executable, HOLDERS, "in_thread").pid, "--for", 6, "--socket", NO_DAEMON).stdout
+    [line] = [line for line in text.splitlines()[:4] if line.startswith("Held by `")]
+    assert "collect: local." in line and "a list of" in line and "bytes, +50 a second" in line
+
+
+def test_tensors_rank_by_the_size_of_their_storage(start):
+    holders = inspect(start(sys.executable, PROGRAMS / "tensor_holders.py").pid, 12)["holders"]
+    assert [(holder["path"], holder["item_type"]) for holder in holders] == [
+        ("__main__.slices", "torch.Tensor"),
+        ("__main__.scalars", "torch.Tensor"),
+    ]
+    assert holders[0]["readable_bytes_per_second"] == pytest.approx(16 * 4 * 65536, rel=0.2)
+
+
+def test_containers_that_are_rebuilt_are_no_holders(start):
+    job = start(sys.executable, HOLDERS, "rebuilding")
+    for _ in range(3):
+        report = inspect(job.pid, 8, "--min-growth", "1MiB")
+        assert report["python_heaps"][0]["scans"] >= 4 and report["holders"] == []
+        assert "No Python container grows" in report["holders_note"]
