@@ -82,6 +82,8 @@ pub struct Governor {
     cpu_share: f64,
     pages: Bucket,
     stacks: Bucket,
+    /// Below 1, windows and the pauses between them are shorter.
+    pub window_scale: f64,
     pub page_threshold: u32,
     pub stack_chance: u32,
     interval_bytes: [u32; SIZE_OCTAVES],
@@ -106,6 +108,7 @@ impl Governor {
             cpu_share: 1.0,
             pages: Bucket::new(PAGE_SAMPLES),
             stacks: Bucket::new(OTHER_STACKS),
+            window_scale: 1.0,
             page_threshold: FIRST_PAGE_THRESHOLD,
             stack_chance: u32::MAX,
             interval_bytes: [FIRST_INTERVAL_BYTES; SIZE_OCTAVES],
@@ -118,6 +121,10 @@ impl Governor {
             random: fastrand::Rng::with_seed(seed),
         };
         governor.schedule_window();
+        if deadline.is_none() {
+            // One window on credit, once it shows whose heap grows: a job near its limit cannot wait for it.
+            (governor.credit, governor.not_before) = (governor.next_stall, now + 3.0);
+        }
         governor
     }
 
@@ -203,7 +210,7 @@ impl Governor {
             .map_or(f64::INFINITY, |deadline| (deadline - self.now + self.job_time) * self.budget * SPENDABLE);
         self.next_stall = stall.min(whole / 4.0);
         // A random pause keeps windows from falling into step with the job.
-        self.not_before = self.now + 0.05 + self.random.f64() * 0.4;
+        self.not_before = self.now + (0.05 + self.random.f64() * 0.4) * self.window_scale;
     }
 
     /// `tail` is how long traps stay after a window is told to close.
@@ -211,7 +218,7 @@ impl Governor {
         // Survivors need time to be confirmed.
         let left = self.deadline.map_or(f64::INFINITY, |deadline| deadline - self.now - 0.5 - tail);
         (self.now >= self.not_before && self.credit >= self.next_stall + tail && left >= 0.3).then(|| {
-            let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(1.0);
+            let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
             let phase =
                 |seconds, share| Phase { max_seconds: seconds * shortening, allowance: self.next_stall * share };
             WindowPlan {

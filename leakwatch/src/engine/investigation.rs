@@ -26,6 +26,8 @@ use crate::target::{Filesystem, Memory};
 /// job makes at that moment. This share of their time is charged as a stall.
 const READ_STALL: f64 = 0.1;
 const MAX_HEAPS_WALKED: usize = 4;
+/// For stress tests, which want as many windows as can be had.
+const WINDOW_SCALE_VARIABLE: &str = "LEAKWATCH_WINDOW_SCALE";
 
 /// What was found out about the job's programs, for the report's gaps and for naming.
 #[derive(Default)]
@@ -72,10 +74,13 @@ impl Investigation {
     pub fn new(probes: &Probes, viewer: Uid, budget: f64, seconds: Option<Seconds>) -> Self {
         let now = clock::now();
         let deadline = seconds.map(|seconds| now + seconds);
+        let mut governor = Governor::new(budget, now, deadline, fastrand::u64(..));
+        governor.window_scale =
+            std::env::var(WINDOW_SCALE_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(1.0);
         Self {
             viewer,
             dossier: Dossier::new(probes.page_seed, now),
-            governor: Governor::new(budget, now, deadline, fastrand::u64(..)),
+            governor,
             software: Software::default(),
             untraceable: BTreeMap::new(),
             untappable: BTreeMap::new(),

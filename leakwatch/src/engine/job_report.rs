@@ -14,6 +14,14 @@ const FRESH: Seconds = 15.0;
 /// The least history that is judged, where the trend test sees no growth.
 const RECENT: Seconds = 120.0;
 
+/// An investigation that has only just begun knows less than the one before it did.
+fn supersedes(report: &Report, earlier: &Report) -> bool {
+    const ENOUGH: (Seconds, u32) = (300.0, 3);
+    let windows = |report: &Report| report.overhead.map_or(0, |overhead| overhead.windows);
+    report.observed_seconds >= earlier.observed_seconds.min(ENOUGH.0)
+        || (windows(report) >= ENOUGH.1 && report.observed_seconds >= RECENT / 2.0)
+}
+
 impl Subject {
     /// Returns whether the investigation had any. Earlier ones are never dropped for none.
     pub(super) fn refresh_findings(&mut self, instruments: Instruments) -> bool {
@@ -21,7 +29,10 @@ impl Subject {
             return false;
         }
         let mut report = self.report(instruments);
-        let has_findings = report.is_growing() && report.all_findings().next().is_some();
+        let earlier = self.job.as_ref().and_then(|job| job.findings.as_ref());
+        let has_findings = report.is_growing()
+            && report.all_findings().next().is_some()
+            && earlier.is_none_or(|(_, earlier)| supersedes(&report, earlier));
         if has_findings {
             self.add_history(&mut report);
             let made = self.meter.accounting.series.points().last().map_or(0.0, |(time, _)| *time);

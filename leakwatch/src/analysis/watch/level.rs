@@ -55,6 +55,8 @@ pub struct Level {
     pub climb: Option<Climb>,
     /// Coarse rungs go on showing growth long after it has stopped, so older lows count no more.
     pub cleared_at: Tick,
+    /// The width of the last rung to show growth while there was no climb, and when.
+    proposal: Option<(Tick, Tick)>,
 }
 
 impl Level {
@@ -65,6 +67,15 @@ impl Level {
         {
             climb.mark = (now, rung.low());
         }
+    }
+
+    /// The edges of one rung's blocks can cut a step or two into three even rises, but hardly those of two rungs.
+    pub fn is_seconded(&mut self, now: Tick, rung: &Rung) -> bool {
+        let earlier = self.proposal.replace((rung.width, now));
+        self.climb.is_some()
+            || earlier.is_some_and(|(width, time)| {
+                (width, time) != (rung.width, now) && now - time <= 2 * width.min(rung.width)
+            })
     }
 
     /// For a rung that shows growth.

@@ -202,7 +202,9 @@ impl Moving {
                     self.growth.note(now, index, rung, None);
                 }
                 if pattern.first_low_at >= self.suspicion.cleared_at
-                    && (cause.is_some() || (self.suspicion.climb.is_some() && has_cycles))
+                    && (has_lasted
+                        || ((cause.is_some() || (self.suspicion.climb.is_some() && has_cycles))
+                            && self.suspicion.is_seconded(now, rung)))
                 {
                     self.suspicion.note(now, index, rung, cause);
                 }

@@ -1,0 +1,78 @@
+"""A training loop that works in slices: loop.py WORKLOAD
+
+For each line `SECONDS LEAKS` on standard input it trains for that long, and prints the cost of a
+step in seconds and its slowest step's wall time. The cost is CPU time plus the time slept on purpose.
+"""
+
+import gc
+import random
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from train import build
+
+kept: list[torch.Tensor] = []
+
+
+class Sample:
+    def __init__(self, number: int) -> None:
+        self.label, self.weight, self.box = f"class {number}", number / 7, [number + 1000]
+
+
+def many_objects(count: int) -> list[Sample]:
+    samples = [Sample(number) for number in range(count // 5)]
+    random.shuffle(samples)
+    gc.freeze()
+    return samples
+
+
+def trainer(model_name: str, repeats: int = 1) -> Callable[[], None]:
+    model, batch = build(model_name)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+
+    def train() -> None:
+        for _ in range(repeats):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+    return train
+
+
+def in_threads(count: int) -> Callable[[], None]:
+    pool, trainers = ThreadPoolExecutor(count), [trainer("tree") for _ in range(count)]
+
+    def train() -> None:
+        list(pool.map(lambda one: one(), trainers))
+
+    return train
+
+
+def main(workload: str) -> None:
+    _samples = many_objects(5_000_000 if workload == "objects" else 0)
+    train, sleep, kept_floats = {
+        "sleeping": lambda: (trainer("tree", repeats=40), 1.8, 1 << 20),
+        "threads": lambda: (in_threads(8), 0.0, 8 * 8192),
+        "objects": lambda: (trainer("mlp"), 0.0, 8192),
+    }.get(workload, lambda: (trainer(workload), 0.0, 8192))()
+    for _ in range(5):
+        train()
+    print("ready", flush=True)
+    for line in sys.stdin:
+        seconds, leaks = map(float, line.split())
+        steps, slowest, began, cpu = 0, 0.0, time.monotonic(), time.process_time()
+        while (before := time.monotonic()) - began < seconds:
+            train()
+            if leaks:
+                kept.append(torch.ones(kept_floats))  # the leak
+            if sleep:
+                time.sleep(sleep)
+            steps, slowest = steps + 1, max(slowest, time.monotonic() - before)
+        print("slice", (time.process_time() - cpu) / steps + sleep, slowest, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
