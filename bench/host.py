@@ -12,7 +12,11 @@ from rig import BENCH, PROGRAMS, Table, compiled, cpu_seconds, daemon, hear, mib
 def bystander() -> Table:
     table = [["a process that is not watched", "system call", "page fault", "slowest fork"]]
     with compiled(BENCH / "bystander.c") as program, started(program) as process:
-        for name, shape, settling in [("no daemon", None, 0), ("daemon watching", "idle", 1), ("daemon attributing", "steady", 25)]:
+        for name, shape, settling in [
+            ("no daemon", None, 0),
+            ("daemon watching", "idle", 1),
+            ("daemon attributing", "steady", 25),
+        ]:
             with contextlib.ExitStack() as stack:
                 if shape:
                     job = stack.enter_context(started(sys.executable, PROGRAMS / "shapes.py", shape))
@@ -39,12 +43,21 @@ def crowd() -> Table:
                 watcher.get("/metrics")
                 scrapes.append(time.monotonic() - asked)
             share = (cpu_seconds(pid) - cpu) / (time.monotonic() - began)
-            table.append([f"{count:,}", f"{share:.2%}", f"{mib(pid, 'VmRSS'):.0f} MiB", f"{statistics.median(scrapes) * 1000:.0f} ms"])
+            table.append(
+                [
+                    f"{count:,}",
+                    f"{share:.2%}",
+                    f"{mib(pid, 'VmRSS'):.0f} MiB",
+                    f"{statistics.median(scrapes) * 1000:.0f} ms",
+                ]
+            )
     return table
 
 
 def big_job() -> Table:
-    table = [["8 GiB and 64 forked workers", "time blocked, summed over all", "longest block", "the daemon's own estimate"]]
+    table = [
+        ["8 GiB and 64 forked workers", "time blocked, summed over all", "longest block", "the daemon's own estimate"]
+    ]
     with compiled(BENCH / "big_job.c") as program, started(program, "leaks") as job:
         for name, seconds in [("no daemon", 30), ("daemon, from its start", 120)]:
             tell(job)
@@ -73,6 +86,12 @@ def soak() -> Table:
                 time.sleep(1)
                 memory.append(mib(watcher.process.pid, "RssAnon"))
                 descriptors.append(len(os.listdir(f"/proc/{watcher.process.pid}/fd")))
-            figures = [f"{min(memory):.1f} MiB", f"{max(memory):.1f} MiB", min(descriptors), max(descriptors), len(watcher.reports())]
+            figures = [
+                f"{min(memory):.1f} MiB",
+                f"{max(memory):.1f} MiB",
+                min(descriptors),
+                max(descriptors),
+                len(watcher.reports()),
+            ]
             table.append([f"{5 * quarter} to {5 * quarter + 5}", *map(str, figures)])
     return table

@@ -46,7 +46,14 @@ def row(name: str, pid: int, seconds: int) -> list[str]:
     heap = (report["python_heaps"] or [{"objects": 0, "scan_seconds": 0}])[0]
     capped = ", capped" if any(gap["code"] == "holders-capped" for gap in report["gaps"]) else ""
     holder = f"`{report['holders'][0]['path']}`" if report["holders"] else "MISSED"
-    return [name, f"{heap['objects']:,}", f"{heap['scan_seconds']:.1f} s{capped}", f"{peak:.0f} MiB", f"{delay:.1f} s", holder]
+    return [
+        name,
+        f"{heap['objects']:,}",
+        f"{heap['scan_seconds']:.1f} s{capped}",
+        f"{peak:.0f} MiB",
+        f"{delay:.1f} s",
+        holder,
+    ]
 
 
 def reports() -> Table:
@@ -70,7 +77,9 @@ def scans() -> Table:
         before = pair.run(20, leaks=True)
         stretch, report = inspected(pair)
         figure = judged(stretch.against(before, pair.run(20, leaks=True)), 1.05)
-        table.append(["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"])
+        table.append(
+            ["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"]
+        )
 
     with started(sys.executable, "-c", LARGE_HEAP, 5_000_000, 3, 100_000) as job:
         pids = [job.pid, *map(int, open(f"/proc/{job.pid}/task/{job.pid}/children").read().split())]
@@ -83,7 +92,12 @@ def scans() -> Table:
         pss_after, rss_after = pss_and_rss()
         # What the processes allocate themselves shows in both sums; a page that was unshared, only in PSS.
         unshared = (pss_after - pss) - (rss_after - rss)
-        table.append([f"PSS gained by a job with 3 forks, through {sum(heap['scans'] for heap in heaps)} scans", f"{unshared / pss:.2%}"])
+        table.append(
+            [
+                f"PSS gained by a job with 3 forks, through {sum(heap['scans'] for heap in heaps)} scans",
+                f"{unshared / pss:.2%}",
+            ]
+        )
 
     with started(sys.executable, PROGRAMS / "holders.py", "rebuilding", 900) as job:
         count = false_holders = 0

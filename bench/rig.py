@@ -23,8 +23,13 @@ Table = list[list[str]]
 def started(*command: object, env: dict[str, str] | None = None) -> Iterator[subprocess.Popen[str]]:
     """Waits for the program's `ready`, and ends it with its children afterwards."""
     job = subprocess.Popen(
-        list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-        text=True, start_new_session=True, env=os.environ | (env or {}),
+        list(map(str, command)),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,
+        env=os.environ | (env or {}),
     )
     try:
         hear(job, "ready")

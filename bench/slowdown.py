@@ -138,7 +138,10 @@ def column(workload: str) -> dict[str, str]:
     }
     with tempfile.TemporaryDirectory() as folder:
         memray = [sys.executable, "-m", "memray", "run", "--quiet", "--native", "--output", f"{folder}/memray"]
-        for name, wrap in [("Memray `--native`", memray), ("heaptrack", ["heaptrack", "-o", f"{folder}/h", sys.executable])]:
+        for name, wrap in [
+            ("Memray `--native`", memray),
+            ("heaptrack", ["heaptrack", "-o", f"{folder}/h", sys.executable]),
+        ]:
             with twins(workload, wrap) as pair:
                 cells[name] = f"{statistics.mean(pair.run(10).ratios):.2f}"
     return cells
@@ -146,11 +149,16 @@ def column(workload: str) -> dict[str, str]:
 
 def slowdown() -> Table:
     columns = [column(workload) for workload in WORKLOADS]
-    return [["", *(f"`{name}`" for name in WORKLOADS)], *([row, *(cells[row] for cells in columns)] for row in columns[0])]
+    return [
+        ["", *(f"`{name}`" for name in WORKLOADS)],
+        *([row, *(cells[row] for cells in columns)] for row in columns[0]),
+    ]
 
 
 def variants() -> Table:
-    table = [["", "untraced control", "daemon, attributing a leak (target 1.01)", "its slowest step (the untraced copy's)"]]
+    table = [
+        ["", "untraced control", "daemon, attributing a leak (target 1.01)", "its slowest step (the untraced copy's)"]
+    ]
     for name, workload, default_heap in [
         ("`mlp`, glibc's default heap", "mlp", True),
         ("a step of 2 s that mostly sleeps", "sleeping", False),

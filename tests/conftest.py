@@ -21,10 +21,15 @@ def start():
     """Starts a program, waits for its `ready`, and ends it and its children afterwards."""
     jobs = []
 
-    def start_one(*command, env=None, **options):
+    def start_one(*command, env=None, stdin=subprocess.PIPE, **options):
         job = subprocess.Popen(
-            list(map(str, command)), env=os.environ | (env or {}), text=True, start_new_session=True,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options,
+            list(map(str, command)),
+            env=os.environ | (env or {}),
+            text=True,
+            start_new_session=True,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            **options,
         )
         jobs.append(job)
         assert job.stdout.readline() == "ready\n", f"{command} did not start"
@@ -54,7 +59,7 @@ def daemon(tmp_path_factory):
     """Starts a daemon with a socket, a port and a state folder of its own."""
     daemons, folder = [], tmp_path_factory.mktemp("daemon")
 
-    def start_one(*arguments, **options):
+    def start_one(*arguments, folder=folder, **options):
         daemons.append(Daemon(folder, *arguments, **options))
         return daemons[-1]
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import time
 import urllib.request
 from pathlib import Path
@@ -39,7 +40,7 @@ def marked(source, mark):
     """The file and number of the one line of a program that ends in `@mark`."""
     lines = (PROGRAMS / source).read_text().splitlines()
     [number] = [number for number, text in enumerate(lines, 1) if re.search(rf"@{mark}\b", text)]
-    return source, number
+    return Path(source).name, number
 
 
 SHAPES, STEADY = PROGRAMS / "shapes.py", marked("shapes.py", "steady")
@@ -87,10 +88,30 @@ def eventually(condition, seconds=30):
     return value
 
 
+def fetch(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def nvidia_headers(name):
+    return f"-I{next(Path(sysconfig.get_path('purelib')).glob(f'nvidia/*/include/{name}')).parent}"
+
+
+def build_driver_user(folder):
+    """With the stand-in libcuda beside it."""
+    compiler, library = ["cc", "-O2", "-g", nvidia_headers("cuda.h")], folder / "libcuda.so.1"
+    shared = ["-shared", "-fPIC", "-fno-ipa-icf", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, *shared, PROGRAMS / "cuda_stand_in.c", "-o", library], check=True)
+    program = [PROGRAMS / "driver_user.c", library, f"-Wl,-rpath,{folder}", "-o", folder / "driver_user"]
+    subprocess.run([*compiler, *program], check=True)
+    return folder / "driver_user"
+
+
 class Daemon:
-    def __init__(self, folder, *arguments, env=None, prefix=()):
+    def __init__(self, folder, *arguments, env=None, prefix=(), state=None):
         assert {"--pid", "--cgroup", "--config"} & set(arguments), "a test must never watch the whole host"
-        self.socket, self.log, self.state = folder / "leakwatch.sock", folder / "log", folder / "state"
+        self.socket, self.log, self.state = folder / "leakwatch.sock", folder / "log", state or folder / "state"
         command = [*prefix, LEAKWATCH, "daemon", "--socket", self.socket, "--web.listen-address", "127.0.0.1:0"]
         command += ["--state-dir", self.state, *arguments]
         with self.log.open("w") as log:
@@ -115,9 +136,7 @@ class Daemon:
         assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
     def get(self, route):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.address}{route}", timeout=10) as response:
-            return response.read().decode()
+        return fetch(f"http://{self.address}{route}")
 
     def series(self, name, /, **labels):
         families = text_string_to_metric_families(self.get("/metrics"))

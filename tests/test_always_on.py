@@ -100,7 +100,11 @@ def job_of(watcher, process):
 
 
 def test_the_config_file_sets_scope_and_rules(start, build, daemon, tmp_path):
-    included, excluded, other = start(sys.executable, SHAPES, "idle"), start(build("simple_leak.c")), start(build("mappings.c"))
+    included, excluded, other = (
+        start(sys.executable, SHAPES, "idle"),
+        start(build("simple_leak.c")),
+        start(build("mappings.c")),
+    )
     config = tmp_path / "leakwatch.toml"
     config.write_bytes(
         f"\ufeffpid = {[included.pid, excluded.pid, other.pid]}\r\nbudget = '2 %'\r\n"
@@ -109,7 +113,9 @@ def test_the_config_file_sets_scope_and_rules(start, build, daemon, tmp_path):
     )
     assert "budget: 2.0%" in leakwatch("daemon", "--config", config, "--check").stdout
     watcher = daemon("--config", config)
-    assert [job["pid"] for job in json.loads(leakwatch("top", "--format", "json", "--socket", watcher.socket).stdout)] == [included.pid]
+    assert [
+        job["pid"] for job in json.loads(leakwatch("top", "--format", "json", "--socket", watcher.socket).stdout)
+    ] == [included.pid]
     config.write_text("budget = '1%'\nsuspect_after = '1h'\n")
     refused = leakwatch("daemon", "--config", config, "--check")
     assert refused.returncode == 1 and all(words in refused.stderr for words in ["line 2", "suspect-after"])

@@ -67,7 +67,8 @@ DIAGNOSES = {
     "threads_never_joined": lambda r: near(first(r)["started_per_second"], 5) and "start()" in first(r)["source"],
     "workers_never_closed": lambda r: near(first(r)["started_per_second"], 1) and "start()" in first(r)["source"],
     "cext_missing_free": lambda r: (
-        (first(r)["origin"], first(r)["block_bytes"]) == ("c-extension", 65536) and near(first(r)["blocks_per_second"], 64)
+        (first(r)["origin"], first(r)["block_bytes"]) == ("c-extension", 65536)
+        and near(first(r)["blocks_per_second"], 64)
     ),
     "growing_concat": lambda r: "getting larger" in first(r)["title"],
     "pandas_history": lambda r: first(r)["origin"] == "numpy",

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -12,21 +11,19 @@ from harness import (
     PROGRAMS,
     SHAPES,
     assert_rate,
+    build_driver_user,
     eventually,
     finding_at,
     gap_codes,
     inspect,
     leakwatch,
     marked,
+    nvidia_headers,
     rate_at,
     site,
 )
 
 ALLOCATOR = PROGRAMS / "torch_allocator.py"
-
-
-def nvidia_headers(name):
-    return f"-I{next(Path(sysconfig.get_path('purelib')).glob(f'nvidia/*/include/{name}')).parent}"
 
 
 class Nvml:
@@ -43,13 +40,6 @@ class Nvml:
 @pytest.fixture
 def nvml(build, tmp_path):
     return Nvml(build, tmp_path)
-
-
-@pytest.fixture
-def driver_user(build, tmp_path):
-    headers = nvidia_headers("cuda.h")
-    library = build("cuda_stand_in.c", "-shared", "-fPIC", "-fno-ipa-icf", headers).rename(tmp_path / "libcuda.so.1")
-    return build("driver_user.c", headers, library)
 
 
 def by_gpu(watcher, name, **labels):
@@ -150,8 +140,8 @@ def test_a_report_states_both_memories(start, nvml):
     assert "in tensors, 178 MiB reserved by PyTorch, 1000 MiB used according to NVML" in text
 
 
-def test_driver_allocations_and_pinned_memory(start, driver_user):
-    report = inspect(start(driver_user).pid, 10)
+def test_driver_allocations_and_pinned_memory(start, tmp_path):
+    report = inspect(start(build_driver_user(tmp_path)).pid, 10)
     for findings, kind, rates in [
         (on_gpu(report), "driver", {"plain": 64, "async": 32, "created": 16}),
         (report, "pinned", {"pinned": 4, "registered": 2}),

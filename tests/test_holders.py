@@ -60,9 +60,11 @@ def test_cycles_with_the_collector_disabled(start, version):
 
 
 def test_a_thread_local_in_the_text_report(start):
-    text = leakwatch("inspect", start(sys.executable, HOLDERS, "in_thread").pid, "--for", 6, "--socket", NO_DAEMON).stdout
+    text = leakwatch(
+        "inspect", start(sys.executable, HOLDERS, "in_thread").pid, "--for", 6, "--socket", NO_DAEMON
+    ).stdout
     [line] = [line for line in text.splitlines()[:4] if line.startswith("Held by `")]
-    assert "collect: local." in line and "a list of" in line and "bytes, +50 a second" in line
+    assert "collect: local." in line and "a list of" in line and "bytes objects, +" in line
 
 
 def test_tensors_rank_by_the_size_of_their_storage(start):

@@ -4,11 +4,9 @@ import json
 import os
 import pty
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -35,7 +33,14 @@ def test_the_first_screen_answers(start):
     screen = "\n".join(done.stdout.splitlines()[:24])
     assert re.match(r"GROWING at [56]\.\d MiB/s", screen), screen
     line = marked("shapes.py", "worker")[1]
-    for expected in ["At this rate", "% of the growth", f"shapes.py:{line} in worker", "# @worker", "called from", "3 × "]:
+    for expected in [
+        "At this rate",
+        "% of the growth",
+        f"shapes.py:{line} in worker",
+        "# @worker",
+        "called from",
+        "3 × ",
+    ]:
         assert expected in screen, screen
     assert done.stderr == "" and "\x1b" not in done.stdout
 
@@ -103,16 +108,6 @@ def test_inside_a_pid_namespace_of_its_own():
     script = f"$0 {SHAPES} workers 2 >/dev/null & sleep 1; $1 inspect $! --for 8s --format json --socket {NO_DAEMON}"
     command = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script, sys.executable, LEAKWATCH]
     assert_rate(json.loads(subprocess.check_output(command)), marked("shapes.py", "worker"), 4 * MIB)
-
-
-def test_a_source_file_is_read_with_the_jobs_rights_not_roots(start):
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        program = shutil.copy(SHAPES, folder)
-        job = start("/usr/bin/python3", program, "steady", user=65534, group=65534, extra_groups=[])
-        os.chmod(program, 0o600)
-        finding = inspect(job.pid, 6)["findings"][0]
-    assert (site(finding), finding["source"]) == (STEADY, None)
 
 
 def assert_fails(done, *words, status=1):

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import MIB, assert_rate, finding_at, functions, gap_codes, inspect, marked, outline, rate_at
+from harness import MIB, assert_rate, finding_at, functions, gap_codes, inspect, leakwatch, marked, outline, rate_at
 
 LEAK = marked("simple_leak.c", "leak")
 
@@ -59,6 +59,22 @@ def test_a_deleted_program_with_a_deleted_libc_of_its_own_is_traced(start, build
     assert finding_at(inspect(job.pid, 8), LEAK)["evidence"] == "malloc"
 
 
+def test_a_program_that_was_replaced_on_disk_keeps_its_own_lines(start, build):
+    program = build("simple_leak.c")
+    job = start(program)
+    build("three_leaks.c").replace(program)
+    assert_rate(inspect(job.pid, 6), LEAK, 4 * MIB)
+
+
+def test_a_probe_that_cannot_load_degrades_one_feature_visibly(start, build, daemon):
+    job, env = start(build("simple_leak.c")), {"LEAKWATCH_DISABLE": "uprobes"}
+    watcher = daemon("--pid", job.pid, env=env)
+    assert [series.labels["probe"] for series in watcher.series("probe_up") if not series.value] == ["malloc"]
+    report = inspect(job.pid, 6, socket=watcher.socket)
+    assert {"probe-failed", "malloc-not-traced"} <= gap_codes(report) and report["findings"]
+    assert "limited malloc probes" in leakwatch("doctor", "--socket", watcher.socket, env=env).stdout
+
+
 def test_no_return_probe_where_seccomp_could_kill(start, build):
     job = start(build("simple_leak.c"), "confined")
     unsafe = inspect(job.pid, 12, env={"LEAKWATCH_DISABLE": "uretprobe-seccomp"})
@@ -68,9 +84,3 @@ def test_no_return_probe_where_seccomp_could_kill(start, build):
     # Whatever this kernel does about that system call, the job must live.
     assert_rate(inspect(job.pid, 6), LEAK, 4 * MIB)
     assert job.poll() is None
-
-
-def test_a_job_that_throws_and_forks_is_unharmed(start, build):
-    job = start(build("self_checking.cc", compiler="c++"))
-    assert inspect(job.pid, 10, "--budget", "100%")["overhead"]["windows"] >= 2
-    assert job.communicate("\n")[0] == "intact\n"

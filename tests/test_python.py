@@ -9,7 +9,6 @@ import pytest
 from harness import INTERPRETERS, MIB, PROGRAMS, SHAPES, assert_rate, finding_at, gap_codes, inspect, marked, site
 
 
-
 def heaviest_stack(report, mark):
     return finding_at(report, marked("python_frames.py", mark))["stacks"][0]
 
@@ -33,7 +32,7 @@ def test_exact_lines(start, version):
     assert (callback["site"]["function"], callback["site"]["file"]) == ("größe", str(PROGRAMS / "python_frames.py"))
     sites = [site(frame) for frame in callback["stacks"][0]["frames"]]
     inner, outer = (sites.index(marked("python_frames.py", mark)) for mark in ("callback", "mapper"))
-    between = callback["stacks"][0]["frames"][inner + 1:outer]
+    between = callback["stacks"][0]["frames"][inner + 1 : outer]
     assert between and all(frame["language"] == "native" for frame in between), "map() lies between the two"
 
 

@@ -10,6 +10,8 @@ mod config;
 mod daemon;
 mod doctor;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gpu;
 mod metrics;
 mod observation;

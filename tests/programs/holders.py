@@ -74,7 +74,7 @@ def attributes():
 
 def places():
     record, steps, pair = recorder(), stream(), ("name", [[]])
-    for step, _ in zip(paced(50), stream()):
+    for step, _ in zip(paced(50), stream()):  # noqa: B905
         REGISTRY.append(blob())
         record(blob())
         next(steps)

@@ -1,5 +1,6 @@
 // Threads that allocate, throw through allocating frames, fork, and check every byte.
-// Prints `intact` once its input closes.
+// Prints `intact` once its input closes. With an argument, it runs under a seccomp filter.
+#include "confine.h"
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -37,16 +38,18 @@ static void work(int size)
     }
 }
 
-int main()
+int main(int argc, char **)
 {
+    if (argc > 1 && confine())
+        return 1;
     std::vector<std::thread> threads;
     for (int number = 0; number < 3; number++)
         threads.emplace_back([] {
-            for (int round = 0; !stop; round++, usleep(300))
+            for (int round = 0; !stop; round++, usleep(3000))
                 work(1 + round % 900);
         });
     threads.emplace_back([] {
-        for (int status; !stop; usleep(20000)) {
+        for (int status; !stop; usleep(50000)) {
             if (fork() == 0)
                 _exit(std::vector<int>(5000, 3)[4999] != 3);
             if (wait(&status) < 0 || status != 0)

@@ -2,6 +2,8 @@
 
 mod demo;
 mod ebpf;
+mod fuzz;
+mod package;
 mod shell;
 mod suite;
 mod tools;
@@ -29,12 +31,28 @@ enum Task {
     },
     /// Regenerate the CPython struct offsets from each version's headers
     PythonOffsets,
-    /// Measure the slowdown that `leakwatch inspect` causes
+    /// Run benchmarks, and print the tables of docs/performance.md
     Bench {
-        /// Passed to tests/bench/overhead.py
-        #[arg(last = true)]
+        /// Passed to bench/run.py: names of benchmarks, and --write
+        #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Boot Debian's Linux 6.1 and 6.12 in QEMU, and watch the whole host there
+    Vm {
+        /// How many malloc windows each self-checking job goes through
+        #[arg(long, default_value_t = 5)]
+        windows: u32,
+    },
+    /// On a host with a GPU: compare a real CUDA leak's report with nvidia-smi and PyTorch
+    Gpu,
+    /// Run each fuzz target
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 180)]
+        seconds: u32,
+    },
+    /// Build a .deb and a tarball in target/package
+    Package,
 }
 
 fn main() -> Result<()> {
@@ -47,5 +65,9 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::PythonOffsets => suite::python_offsets(&[]),
         Task::Bench { arguments } => suite::bench(&arguments),
+        Task::Vm { windows } => suite::vm(windows),
+        Task::Gpu => suite::gpu(),
+        Task::Fuzz { seconds } => fuzz::run_all(seconds),
+        Task::Package => package::build(),
     }
 }

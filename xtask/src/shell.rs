@@ -33,8 +33,12 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+pub fn is_root() -> bool {
+    std::fs::metadata("/proc/self").is_ok_and(|us| us.uid() == 0)
+}
+
 pub fn as_root(program: impl AsRef<OsStr>) -> Command {
-    if std::fs::metadata("/proc/self").is_ok_and(|us| us.uid() == 0) {
+    if is_root() {
         return Command::new(program);
     }
     let mut sudo = Command::new("sudo");

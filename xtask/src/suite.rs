@@ -6,19 +6,23 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{self, as_root, cargo, run};
-use crate::{ebpf, tools};
+use crate::{ebpf, package, tools};
 
-/// promtool, other allocators, a static libc, and Debian's stripped static CPython.
-const TEST_PACKAGES: [&str; 8] = [
-    "prometheus",
-    "libjemalloc2",
-    "libtcmalloc-minimal4",
-    "libmimalloc2.0",
-    "musl-tools",
+const TEST_PACKAGES: [&str; 12] = [
+    "chromium",
     "g++",
+    "golang-go",
+    "libjemalloc2",
+    "libmimalloc2.0",
+    "libtcmalloc-minimal4",
+    "musl-tools",
+    "prometheus",
     "python3",
+    "systemd",
+    "tmux",
     "util-linux",
 ];
+const VM_PACKAGES: [&str; 6] = ["busybox-static", "cpio", "g++", "golang-go", "python3", "qemu-system-x86"];
 
 /// The test environment's Python, as root, told where the binary and the cache are.
 fn test_python() -> Result<Command> {
@@ -32,13 +36,27 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     tools::debian_packages(&TEST_PACKAGES)?;
     tools::interpreters()?;
     if pytest_arguments.is_empty() {
-        run(&mut cargo("test --release --locked --workspace"))?;
+        let mut unit_tests = cargo("test --release --locked --package leakwatch --lib");
+        run(unit_tests.envs((!shell::is_root()).then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo"))))?;
     }
+    package::build()?;
     run(test_python()?.args(["-m", "pytest"]).args(pytest_arguments))
 }
 
+pub fn vm(windows: u32) -> Result<()> {
+    tools::debian_packages(&VM_PACKAGES)?;
+    tools::guest_kernels()?;
+    let tests = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadgroup", "-rP", "tests/vm"];
+    run(test_python()?.env("LEAKWATCH_WINDOWS", windows.to_string()).args(tests))
+}
+
+pub fn gpu() -> Result<()> {
+    run(test_python()?.args(["-m", "pytest", "--numprocesses", "0", "-rP", "tests/gpu"]))
+}
+
 pub fn bench(arguments: &[String]) -> Result<()> {
-    run(test_python()?.arg("tests/bench/overhead.py").args(arguments))
+    tools::debian_packages(&["heaptrack"])?;
+    run(test_python()?.arg("bench/run.py").args(arguments))
 }
 
 pub fn python_offsets(arguments: &[&str]) -> Result<()> {
@@ -49,7 +67,7 @@ pub fn python_offsets(arguments: &[&str]) -> Result<()> {
 
 pub fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
-    run(cargo("fmt --check").current_dir("leakwatch-ebpf"))?;
+    ["leakwatch-ebpf", "fuzz"].into_iter().try_for_each(|folder| run(cargo("fmt --check").current_dir(folder)))?;
     run(&mut cargo("clippy --locked --workspace --all-targets -- --deny warnings"))?;
     ebpf::clippy()?;
     ebpf::check()?;

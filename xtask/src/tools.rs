@@ -68,6 +68,25 @@ pub fn interpreters() -> Result<Vec<PathBuf>> {
     PYTHON_VERSIONS.iter().map(install).collect()
 }
 
+/// Unpacks Debian's newest build of each guest kernel as `kernel-VERSION` in the cache.
+pub fn guest_kernels() -> Result<()> {
+    let missing: Vec<_> =
+        ["6.1", "6.12"].into_iter().filter(|version| !cache().join(format!("kernel-{version}")).exists()).collect();
+    if !missing.is_empty() {
+        run(as_root("apt-get").arg("update"))?;
+    }
+    for version in missing {
+        let fetch = r#"set -e; mkdir -p "$2.parts"; cd "$2.parts"
+            apt-get download "$(apt-cache search --names-only "^linux-image-$1\.[^a-z]*(deb.*)?-cloud-amd64$" | cut -d' ' -f1 | sort -V | tail -1)"
+            dpkg-deb --fsys-tarfile *.deb | tar -x ./boot; mv boot/vmlinuz-* "$2"; rm -r "$2.parts""#;
+        let fetched =
+            run(Command::new("sh").args(["-c", fetch, "-", version]).arg(cache().join(format!("kernel-{version}"))));
+        fetched
+            .with_context(|| format!("Linux {version} comes from Debian 12's packages, with its security updates"))?;
+    }
+    Ok(())
+}
+
 /// PATH with bpf-linker and its LLVM on it.
 pub fn path_with_bpf_linker() -> Result<String> {
     let root = cache().join("bpf-linker");

@@ -1,7 +1,7 @@
 //! `leakwatch daemon`: the engine on one thread, and tokio serving what it knows.
 
 mod handle;
-mod queries;
+pub mod queries;
 
 use std::io::ErrorKind;
 use std::time::Duration;

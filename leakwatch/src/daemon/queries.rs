@@ -60,7 +60,7 @@ fn carry_out(engine: &mut Engine, request: Request, terms: Terms) -> Result<Opti
     }))
 }
 
-fn refusal(viewer: Uid, seconds: Seconds, budget: f64, terms: Terms) -> Option<String> {
+pub fn refusal(viewer: Uid, seconds: Seconds, budget: f64, terms: Terms) -> Option<String> {
     if !(budget > 0.0 && budget <= 1.0 && seconds > 0.0) {
         Some("the time must be above zero, and the budget above 0% and up to 100%".into())
     } else if viewer != ROOT && budget > terms.max_user_budget {

@@ -12,7 +12,6 @@ mod meter;
 mod processes;
 mod rules;
 mod sampled;
-mod scans;
 mod snapshot;
 mod subject;
 mod taps;

@@ -99,6 +99,7 @@ pub enum Method {
 
 impl Method {
     pub(super) fn best(ebpf: &mut Ebpf) -> Result<Self> {
+        anyhow::ensure!(!super::is_disabled("uprobes"), "turned off in {}", super::DISABLE_VARIABLE);
         if !super::is_disabled("uprobe-multi") {
             match MultiProgram::load(ebpf, HANDLERS) {
                 Ok(programs) => return Ok(Self::Multi(programs)),

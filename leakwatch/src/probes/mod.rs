@@ -29,7 +29,7 @@ use crate::observation::{Activity, Event, Lifecycle, Pid, Space};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/probes/leakwatch.bpf.o"));
 
-/// Kernel features to do without, separated by commas: `uprobe-multi`, `fexit`, `uretprobe-seccomp`.
+/// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
 fn is_disabled(feature: &str) -> bool {

@@ -45,7 +45,7 @@ enum Job {
 
 enum Done {
     Calibrated(Result<Calibration, String>),
-    Closed(Result<WindowOutcome, WindowError>),
+    Closed(Box<Result<WindowOutcome, WindowError>>),
 }
 
 pub struct Tracer {
@@ -117,7 +117,7 @@ impl Tracer {
         self.busy = false;
         match done {
             Done::Calibrated(calibration) => self.calibration = Some(calibration),
-            Done::Closed(outcome) => return Some(outcome),
+            Done::Closed(outcome) => return Some(*outcome),
         }
         None
     }
@@ -144,7 +144,7 @@ impl Worker {
         let mut calibration = None;
         for job in queue {
             let done = match (job, &calibration) {
-                (Job::Open(request), Some(calibration)) => Done::Closed(self.trace(&request, calibration)),
+                (Job::Open(request), Some(calibration)) => Done::Closed(Box::new(self.trace(&request, calibration))),
                 _ => {
                     let measured = self.calibrate().map_err(|error| super::summary(&error));
                     log::debug!("calibrated: {measured:?}");

@@ -88,13 +88,4 @@ mod tests {
         let table = [0x80 | 11 << 3 | 1, 4, 8, 0x80 | 15 << 3, 0x80 | 13 << 3, 0x48, 0x03, 0x80 | 14 << 3, 5, 0, 1, 1];
         assert_eq!(runs(12, &table), [(2, Some(11)), (3, None), (4, Some(111)), (5, Some(109))]);
     }
-
-    #[test]
-    fn any_bytes_give_ordered_runs() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let table: Vec<u8> = (0..random.usize(..40)).map(|_| random.u8(..)).collect();
-            assert!(decode(random.u32(8..15), &table, random.u32(..)).is_sorted_by_key(|run| run.end));
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 mod code;
 pub mod heap;
-mod lines;
+pub mod lines;
 mod offsets;
 mod version;
 

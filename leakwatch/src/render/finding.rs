@@ -20,7 +20,7 @@ pub fn location(site: &Site) -> String {
 }
 
 pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
-    if !out.lines().next_back().is_some_and(|line| line.get(3..4) == Some("%")) {
+    if out.lines().next_back().is_none_or(|line| line.get(3..4) != Some("%")) {
         out.push('\n');
     }
     let site = finding.site.as_ref().map(|site| printable(site.to_string().rsplit('/').next().unwrap_or_default()));

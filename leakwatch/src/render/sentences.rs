@@ -166,6 +166,7 @@ pub fn holder(holder: &Holder, report: &Report) -> String {
         1 => format!("a {} of {items}", holder.container),
         many => format!("{} × {} with {items}", units::grouped(many), holder.container),
     };
+    let item_type = if item_type == "bytes" { "bytes objects" } else { item_type };
     let process = if holder.pid == report.pid { String::new() } else { format!(", in pid {}", holder.pid) };
     format!("{what} {item_type}, +{} a second{process}", units::number(holder.items_per_second))
 }

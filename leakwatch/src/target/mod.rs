@@ -8,7 +8,7 @@ pub mod glibc;
 pub mod limits;
 mod memory;
 pub mod places;
-mod proc_text;
+pub mod proc_text;
 mod process;
 pub mod pymalloc;
 mod regions;

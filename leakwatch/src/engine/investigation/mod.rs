@@ -1,47 +1,36 @@
 //! Samples and traces one subject, and checks which samples stay.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+mod checks;
+mod scans;
+mod software;
 
+use std::collections::{BTreeMap, HashMap};
+
+use self::scans::Scans;
+use self::software::Software;
 use super::meter::{Measured, Pace};
 use super::processes::{ProcessTable, Tracked};
-use super::scans::{MAX_HEAPS_SCANNED, Scans};
 use crate::analysis::accounting::Accounting;
 use crate::analysis::conclusion;
-use crate::analysis::dossier::{Dossier, Malloc, Profile};
+use crate::analysis::dossier::{Dossier, Malloc};
 use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
 use crate::analysis::gpu::GpuSeries;
 use crate::analysis::holders;
 use crate::analysis::trend::Trend;
 use crate::clock;
-use crate::observation::{Activity, Event, MIB, PageState, Pid, Seconds, Space, Uid, WindowOutcome};
+use crate::observation::{Activity, Event, Pid, Seconds, Space, Uid, WindowOutcome};
 use crate::probes::Probes;
 use crate::python::PythonStack;
 use crate::report::{Report, Verdict};
-use crate::stacks::{Allocator, StackTable, Symbolizer, Unwound};
-use crate::target::glibc::{self, HeapWalker};
-use crate::target::places::Surveyor;
+use crate::stacks::{StackTable, Symbolizer, Unwound};
+use crate::target::glibc::HeapWalker;
 use crate::target::{Filesystem, Memory};
 
 /// Checks and censuses are many short reads, each of which can delay only an mmap or brk that the
 /// job makes at that moment. This share of their time is charged as a stall.
 const READ_STALL: f64 = 0.1;
-const MAX_HEAPS_WALKED: usize = 4;
 /// For stress tests, which want as many windows as can be had.
 const WINDOW_SCALE_VARIABLE: &str = "LEAKWATCH_WINDOW_SCALE";
-
-/// What was found out about the job's programs, for the report's gaps and for naming.
-#[derive(Default)]
-pub struct Software {
-    pub unsupported_interpreters: BTreeSet<String>,
-    pub unread_interpreters: BTreeSet<Pid>,
-    pub allocators: BTreeSet<String>,
-    pub has_static_allocator: bool,
-    pub unsampled: BTreeSet<Pid>,
-    pub has_other_users: bool,
-    /// Why the CUDA driver's calls were not traced.
-    pub blind_to_driver: BTreeSet<String>,
-    interpreter_prefixes: BTreeSet<String>,
-}
 
 pub struct Investigation {
     /// Who will read the report: other users' processes are measured, but not sampled.
@@ -179,47 +168,6 @@ impl Investigation {
         }
     }
 
-    /// Of the Pythons that gained most, and of the outermost one, which may hold what others made.
-    fn attend_scans(&mut self, root: Pid, accounting: &Accounting, processes: &ProcessTable, is_last: bool) {
-        let with_python = |pid: &Pid| {
-            with_memory(processes, *pid, self.viewer)
-                .filter(|(tracked, _)| tracked.sampled.as_ref().is_some_and(|s| s.interpreter.is_some()))
-        };
-        for (pid, ledger) in &mut self.scans.ledgers {
-            if let Some((_, memory)) = with_python(pid) {
-                ledger.question_witnesses(|container| container.length(memory), clock::now());
-            }
-        }
-        let mut gains: Vec<_> = self
-            .dossier
-            .gains(|page| !page.copied)
-            .into_iter()
-            .filter(|(_, bytes)| *bytes >= 2.0 * MIB as f64)
-            .collect();
-        gains.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);
-        let is_rising = |pid: &Pid| {
-            accounting
-                .members
-                .get(pid)
-                .is_some_and(|member| rises(&member.series.project(|counters| counters.anonymous as f64)))
-        };
-        let gainers = gains
-            .into_iter()
-            .filter(|(pid, bytes)| *bytes >= floor && is_rising(pid))
-            .map(|(pid, _)| pid)
-            .take(MAX_HEAPS_SCANNED - 1);
-        let outermost =
-            [root].into_iter().chain(accounting.members.keys().copied()).find(|pid| with_python(pid).is_some());
-        let candidates =
-            outermost.into_iter().chain(gainers).filter_map(|pid| with_python(&pid)).map(|(tracked, _)| tracked);
-        let grows = rises(&accounting.series.project(|reading| reading.bytes.held() as f64))
-            || self.dossier.devices.has_blocks();
-        if !is_last {
-            self.scans.begin(candidates, grows, self.dossier.started, self.deadline);
-        }
-    }
-
     fn follow_cpu_share(&mut self, root: Pid, processes: &ProcessTable) {
         let pid = self
             .dossier
@@ -239,118 +187,6 @@ impl Investigation {
             }
             (_, None) => self.cpu_share = self.cpu_share.or(Some(1.0)),
             _ => {}
-        }
-    }
-
-    fn note_software(&mut self, accounting: &Accounting, processes: &ProcessTable) {
-        let (sharers, software) = (accounting.sharers(), &mut self.software);
-        software.unread_interpreters.clear();
-        software.unsampled.clear();
-        // The largest process's view, since a job's root may be a launcher outside its container.
-        let members = accounting.members.keys().filter_map(|pid| processes.get(*pid));
-        let largest =
-            members.filter(|tracked| tracked.is_open_to(self.viewer)).max_by_key(|tracked| tracked.counters.anonymous);
-        if let Some(tracked) = largest.filter(|tracked| self.viewed_through != (tracked.process.pid(), tracked.owner)) {
-            self.filesystem = tracked.process.filesystem().ok().or(self.filesystem.take());
-            self.viewed_through = (tracked.process.pid(), tracked.owner);
-        }
-        for (&pid, member) in &accounting.members {
-            let Some(tracked) = processes.get(pid) else { continue };
-            software.has_other_users |= !tracked.is_open_to(self.viewer);
-            let Some(sampled) = tracked.sampled.as_ref().filter(|_| tracked.is_open_to(self.viewer)) else { continue };
-            let profile = self.dossier.profiles.entry(pid).or_default();
-            *profile = Profile {
-                peer_group: (member.parent, member.name.clone()),
-                malloc: sampled.malloc(),
-                has_shared_pages: profile.has_shared_pages || sharers.binary_search(&pid).is_ok(),
-            };
-            // A program that has only just started has neither its libc nor its interpreter yet.
-            if member.series.points().len() < 5 {
-                continue;
-            }
-            software.unsampled.extend(sampled.published.is_none().then_some(pid));
-            match &sampled.allocator {
-                Some(Allocator::Other(library)) => drop(software.allocators.insert(library.name().to_owned())),
-                Some(Allocator::Static) => software.has_static_allocator = true,
-                _ => {}
-            }
-            match &sampled.runtime {
-                Some(Ok(runtime)) => {
-                    software.interpreter_prefixes.insert(runtime.prefix.clone());
-                    software.unread_interpreters.extend(sampled.interpreter.is_none().then_some(pid));
-                }
-                Some(Err(unsupported)) => drop(software.unsupported_interpreters.insert(unsupported.0.clone())),
-                None => {}
-            }
-        }
-    }
-
-    fn check(&mut self, processes: &ProcessTable, probes: &mut Probes) {
-        let now = clock::now();
-        self.dossier.pages.checks.push(now);
-        for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
-            let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
-            memory.note_swap(tracked.counters.swap > 0);
-            let block_state =
-                if self.dossier.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
-            let blocks = self.dossier.blocks.questions(pid, now).into_iter();
-            let blocks: Vec<_> = blocks.map(|(address, size)| (address, block_state(memory, address, size))).collect();
-            // A process that is just ending answers nothing, which is not the same as "gone".
-            if self.check_pages(tracked, memory, now).is_none() || tracked.process.counters().is_err() {
-                continue;
-            }
-            for (address, state) in blocks {
-                if !self.dossier.blocks.answer(pid, address, state, now) {
-                    probes.forget_block(pid, (None, address));
-                }
-            }
-        }
-        if self.dossier.pages.is_crowded() {
-            self.governor.sample_fewer_pages();
-            self.dossier.pages.thin(self.governor.page_threshold);
-        }
-    }
-
-    fn check_pages(&mut self, tracked: &Tracked, memory: &Memory, now: Seconds) -> Option<()> {
-        let pid = tracked.process.pid();
-        let questions = self.dossier.pages.questions(pid);
-        let states = memory.page_states(&questions.iter().map(|question| question.address).collect::<Vec<_>>()).ok()?;
-        let mut surveyor = None;
-        let answers = questions.into_iter().zip(states).map(|(question, state)| {
-            let surveyor = (question.needs_place && state != PageState::Absent)
-                .then(|| surveyor.get_or_insert_with(|| Surveyor::new(&tracked.process, memory).ok()).as_mut());
-            (
-                question.address,
-                state,
-                surveyor.flatten().and_then(|found| found.place(question.address, question.mapping_start)),
-            )
-        });
-        self.dossier.note_residency(pid, answers.collect(), now);
-        Some(())
-    }
-
-    /// Of the root from the start, and of other processes once their heaps grow.
-    fn take_censuses(&mut self, root: Pid, processes: &ProcessTable) {
-        let mut gains: Vec<_> =
-            self.dossier.heap_gains().into_iter().filter(|(_, bytes)| *bytes >= MIB as f64).collect();
-        gains.sort_by(|a, b| b.1.total_cmp(&a.1));
-        for pid in [root].into_iter().chain(gains.into_iter().map(|(pid, _)| pid)) {
-            if self.walkers.len() < MAX_HEAPS_WALKED && self.dossier.malloc_of(pid) == Malloc::Glibc {
-                self.walkers.entry(pid).or_default();
-            }
-        }
-        for (&pid, walker) in &mut self.walkers {
-            let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
-            let Ok(surveyor) = Surveyor::new(&tracked.process, memory) else { continue };
-            let census = walker.census(memory, surveyor.heaps(), &self.dossier.pages.heap_addresses(pid));
-            match census {
-                _ if tracked.process.counters().is_err() => {}
-                Some(census) => {
-                    self.dossier.pages.note_occupants(pid, &census.at);
-                    self.dossier.censuses.entry(pid).or_default().push(clock::now(), census);
-                }
-                None => self.failed_censuses += 1,
-            }
         }
     }
 
@@ -399,11 +235,6 @@ impl Investigation {
             finding.source = finding.site.as_ref().and_then(line);
         }
     }
-}
-
-/// In its second half, unlike a worker that has only started up.
-fn rises(points: &[(Seconds, f64)]) -> bool {
-    points.get(points.len() / 2).zip(points.last()).is_some_and(|(middle, last)| last.1 - middle.1 >= MIB as f64 / 2.0)
 }
 
 fn with_memory(processes: &ProcessTable, pid: Pid, viewer: Uid) -> Option<(&Tracked, &Memory)> {

@@ -1,10 +1,15 @@
 //! Plain facts about watched processes: what the observing stages hand to `analysis`.
 
+mod gpu;
+mod python;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use leakwatch_common::arch::PAGE_SIZE;
-use leakwatch_common::space;
+
+pub use self::gpu::*;
+pub use self::python::*;
 
 pub type Pid = u32;
 /// A thread's id as the host numbers it.
@@ -69,56 +74,6 @@ pub enum Activity {
     Allocate { address: u64, size: u64, weight: u64 },
     Free { address: u64 },
     Device(DeviceActivity),
-}
-
-/// A call of PyTorch's GPU allocator or of the CUDA driver.
-#[derive(Clone, Debug)]
-pub enum DeviceActivity {
-    Allocate { space: Space, address: u64, size: u64, weight: u64 },
-    Free { space: Space, address: u64 },
-    Map { address: u64, handle: u64 },
-    Unmap { range: Range<u64> },
-}
-
-/// See [`leakwatch_common::space`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[repr(u32)]
-pub enum Space {
-    Tensor = space::TENSOR,
-    Cache = space::CACHE,
-    Driver = space::DRIVER,
-    Handle = space::HANDLE,
-    Pinned = space::PINNED,
-}
-
-/// What the device probes on one process have counted since they were attached.
-#[derive(Clone, Debug, Default)]
-pub struct TapReading {
-    pub pid: Pid,
-    pub session: u64,
-    pub opened: Seconds,
-    pub time: Seconds,
-    pub stall: Seconds,
-    /// PyTorch's own: a device, and its allocated and reserved bytes.
-    pub totals: Vec<(u32, u64, u64)>,
-}
-
-/// A device, or a MIG instance of one, as NVML sees it.
-#[derive(Clone, Debug, Default)]
-pub struct Gpu {
-    /// Its index, or `index:slot` for a MIG instance.
-    pub name: String,
-    pub uuid: String,
-    /// Each is `None` if its query failed.
-    pub memory: Option<GpuCapacity>,
-    pub processes: Option<BTreeMap<Pid, Option<u64>>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct GpuCapacity {
-    pub used: u64,
-    pub free: u64,
-    pub total: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -263,52 +218,4 @@ pub struct WindowOutcome {
     pub recording_stall: Seconds,
     pub stall: Seconds,
     pub allocations: [u64; leakwatch_common::SIZE_OCTAVES],
-}
-
-/// One reading of a Python process's objects.
-#[derive(Default)]
-pub struct HeapScan {
-    pub started: Seconds,
-    pub seconds: Seconds,
-    pub reading_seconds: Seconds,
-    pub objects: u64,
-    /// It ran into the cap on objects or on time.
-    pub is_capped: bool,
-    pub collector_enabled: Option<bool>,
-    pub rows: Vec<ContainerRow>,
-    pub types: Vec<TypeCount>,
-}
-
-/// All the containers that one path leads to.
-#[derive(Default)]
-pub struct ContainerRow {
-    pub path: String,
-    pub container: String,
-    pub item_type: Option<String>,
-    pub containers: u64,
-    pub items: u64,
-    /// Of all that they lead to, as far as sizes can be read.
-    pub bytes: f64,
-    /// The objects among that whose size cannot be read, each weighed by how much it may hide.
-    pub opacity: f64,
-    /// Only some of the items were followed.
-    pub is_sampled: bool,
-    /// The path begins in the user's own code.
-    pub is_users: bool,
-    pub largest: ContainerId,
-    pub read_at: Seconds,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct ContainerId {
-    pub address: u64,
-    pub type_address: u64,
-    pub is_set: bool,
-}
-
-pub struct TypeCount {
-    pub name: String,
-    pub reached: u64,
-    /// Found in the allocator's pools, which hold objects of up to 512 bytes.
-    pub allocated: u64,
 }

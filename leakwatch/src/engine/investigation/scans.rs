@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
-use super::processes::Tracked;
+use super::{Investigation, with_memory};
+use crate::analysis::accounting::Accounting;
 use crate::analysis::holders::HolderLedger;
 use crate::clock;
-use crate::observation::{HeapScan, Pid, Seconds};
+use crate::engine::processes::{ProcessTable, Tracked};
+use crate::observation::{HeapScan, MIB, Pid, Seconds};
 
-pub const MAX_HEAPS_SCANNED: usize = 3;
+const MAX_HEAPS_SCANNED: usize = 3;
 /// Of one of our own CPUs: while someone waits for the report, and otherwise.
 const CPU_SHARE: (f64, f64) = (0.3, 0.05);
 const MIN_INTERVAL: Seconds = 1.0;
@@ -55,7 +57,7 @@ impl Scans {
         let (reading, cpu_share) = (scan.reading_seconds, if is_awaited { CPU_SHARE.0 } else { CPU_SHARE.1 });
         self.not_before = scan.started + (reading / reading_share).max(scan.seconds / cpu_share);
         ledger.note_scan(scan);
-        super::release_freed_memory();
+        crate::engine::release_freed_memory();
         Some(reading)
     }
 
@@ -108,4 +110,52 @@ impl Scans {
             self.ledgers.remove(&pid);
         }
     }
+}
+
+impl Investigation {
+    /// Of the Pythons that gained most, and of the outermost one, which may hold what others made.
+    pub(super) fn attend_scans(&mut self, root: Pid, accounting: &Accounting, processes: &ProcessTable, is_last: bool) {
+        let with_python = |pid: &Pid| {
+            with_memory(processes, *pid, self.viewer)
+                .filter(|(tracked, _)| tracked.sampled.as_ref().is_some_and(|s| s.interpreter.is_some()))
+        };
+        for (pid, ledger) in &mut self.scans.ledgers {
+            if let Some((_, memory)) = with_python(pid) {
+                ledger.question_witnesses(|container| container.length(memory), clock::now());
+            }
+        }
+        let mut gains: Vec<_> = self
+            .dossier
+            .gains(|page| !page.copied)
+            .into_iter()
+            .filter(|(_, bytes)| *bytes >= 2.0 * MIB as f64)
+            .collect();
+        gains.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);
+        let is_rising = |pid: &Pid| {
+            accounting
+                .members
+                .get(pid)
+                .is_some_and(|member| rises(&member.series.project(|counters| counters.anonymous as f64)))
+        };
+        let gainers = gains
+            .into_iter()
+            .filter(|(pid, bytes)| *bytes >= floor && is_rising(pid))
+            .map(|(pid, _)| pid)
+            .take(MAX_HEAPS_SCANNED - 1);
+        let outermost =
+            [root].into_iter().chain(accounting.members.keys().copied()).find(|pid| with_python(pid).is_some());
+        let candidates =
+            outermost.into_iter().chain(gainers).filter_map(|pid| with_python(&pid)).map(|(tracked, _)| tracked);
+        let grows = rises(&accounting.series.project(|reading| reading.bytes.held() as f64))
+            || self.dossier.devices.has_blocks();
+        if !is_last {
+            self.scans.begin(candidates, grows, self.dossier.started, self.deadline);
+        }
+    }
+}
+
+/// In its second half, unlike a worker that has only started up.
+fn rises(points: &[(Seconds, f64)]) -> bool {
+    points.get(points.len() / 2).zip(points.last()).is_some_and(|(middle, last)| last.1 - middle.1 >= MIB as f64 / 2.0)
 }

@@ -1,0 +1,60 @@
+# promtool test rules leakwatch.rules.test.yml
+rule_files: [leakwatch.rules.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'leakwatch_job_leak_suspected{instance="a",job_id="slurm-7"}', values: "0 1x20"}
+      - {series: 'leakwatch_job_leak_suspected{instance="b",job_id="slurm-7"}', values: "0x21"}
+      - {series: 'leakwatch_job_growth_bytes_per_second{instance="a",job_id="slurm-7"}', values: "2097152x21"}
+      - {series: 'leakwatch_job_growth_bytes_per_second{instance="b",job_id="slurm-7"}', values: "1000x21"}
+      - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="slurm-7"}', values: "3900-60x21"}
+      - {series: 'leakwatch_job_seconds_to_limit{instance="b",job_id="slurm-7"}', values: "100x21"}
+      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="heap",site="model.py:43"}', values: "20x21"}
+      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="heap",site="data.py:9"}', values: "10x21"}
+      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="tensors",site="eval.py:5"}', values: "90x21"}
+      - {series: 'leakwatch_job_gpu_leak_suspected{instance="a",job_id="slurm-7"}', values: "1x21"}
+      - {series: 'leakwatch_job_gpu_growth_bytes_per_second{instance="a",job_id="slurm-7"}', values: "1024x21"}
+      - {series: 'leakwatch_job_oom_kill_timestamp_seconds{instance="c",job_id="pod-1",site="train.py:8"}', values: "1x21"}
+      - {series: 'leakwatch_probe_up{instance="b",probe="malloc"}', values: "0x21"}
+      - {series: 'leakwatch_gpu_up{instance="b"}', values: "0x21"}
+      - {series: 'leakwatch_process_memory_bytes{instance="a",job_id="slurm-7",pid="11",type="anonymous"}', values: "0+60x21"}
+      - {series: 'leakwatch_process_memory_bytes{instance="b",job_id="slurm-7",pid="12",type="anonymous"}', values: "0+600x21"}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: LeakSuspected}
+      - eval_time: 2m
+        alertname: LeakSuspected
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: slurm-7, severity: warning}
+            exp_annotations: {summary: "slurm-7 on a leaks 2MiB/s at model.py:43"}
+      - {eval_time: 2m, alertname: OutOfMemoryWithinTheHour}
+      - eval_time: 10m
+        alertname: OutOfMemoryWithinTheHour
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: slurm-7, severity: critical}
+            exp_annotations: {summary: "slurm-7 on a runs out of memory in 55m 0s, growing at model.py:43"}
+      - eval_time: 2m
+        alertname: GpuLeakSuspected
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: slurm-7, severity: warning}
+            exp_annotations: {summary: "slurm-7 on a leaks 1kiB/s of GPU memory at eval.py:5"}
+      - eval_time: 2m
+        alertname: JobOomKilled
+        exp_alerts:
+          - exp_labels: {instance: c, job_id: pod-1, site: "train.py:8", severity: critical}
+            exp_annotations: {summary: "pod-1 on c was OOM-killed; it grew at train.py:8. See `leakwatch reports pod-1`"}
+      # A host that never had a GPU is not degraded.
+      - eval_time: 15m
+        alertname: LeakwatchDegraded
+        exp_alerts:
+          - exp_labels: {instance: b, probe: malloc, cause: its malloc probes are not attached, severity: warning}
+            exp_annotations:
+              summary: "leakwatch on b is degraded: its malloc probes are not attached. Run `leakwatch doctor` there"
+    promql_expr_test:
+      - expr: job_id:leakwatch_job_growth_bytes_per_second:sum
+        eval_time: 15m
+        exp_samples:
+          - {labels: 'job_id:leakwatch_job_growth_bytes_per_second:sum{job_id="slurm-7"}', value: 2098152}
+      - expr: round(job_id:leakwatch_process_memory_bytes:top1_deriv10m)
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{instance="b",job_id="slurm-7",pid="12",type="anonymous"}', value: 10}

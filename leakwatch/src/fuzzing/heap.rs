@@ -1,0 +1,123 @@
+//! Scans a real interpreter through a reader that alters words which a scan reads. Needs root.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::process::{Child, Command, Stdio};
+
+use rustc_hash::FxHashMap;
+
+use crate::python::heap::{Heap, Objects};
+use crate::python::{Interpreter, Runtime};
+use crate::stacks::{AddressSpace, Binaries};
+use crate::target::{CachedMemory, Memory, Process, Readable};
+
+/// Ends when its input closes.
+const PROGRAM: &str = "
+import sys, _collections
+class Slotted: __slots__ = ('member',)
+class Plain: pass
+def generate(local): yield local
+def main():
+    slotted, plain, generator = Slotted(), Plain(), generate([1.5])
+    slotted.member, plain.table, plain.queue = {1, 2}, {'a': [b'x']}, _collections.deque(range(300))
+    closure = lambda: plain
+    print(flush=True), sys.stdin.read()
+main()
+";
+
+struct Altered {
+    memory: CachedMemory,
+    words: FxHashMap<u64, u64>,
+    /// Filled during the first scan, which alters nothing.
+    read: BTreeSet<u64>,
+    stretches: Option<Vec<u64>>,
+}
+
+impl Readable for Altered {
+    fn read_into(&mut self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        self.memory.read_into(address, buffer)?;
+        for (word, bytes) in (address..).step_by(8).zip(buffer.chunks_mut(8)) {
+            self.read.extend(self.stretches.is_none().then_some(word));
+            self.words
+                .get(&word)
+                .into_iter()
+                .for_each(|value| bytes.copy_from_slice(&value.to_ne_bytes()[..bytes.len()]));
+        }
+        Some(())
+    }
+}
+
+impl Objects for Altered {
+    fn text(&mut self, address: u64) -> Option<[u8; 64]> {
+        self.memory.text(address)
+    }
+
+    fn stretches(
+        &mut self,
+        bytes: u64,
+        must_stop: &dyn Fn() -> bool,
+        is_wanted: &dyn Fn(&Memory, u64) -> bool,
+    ) -> Vec<u64> {
+        self.stretches.get_or_insert_with(|| self.memory.stretches(bytes, must_stop, is_wanted)).clone()
+    }
+}
+
+struct Specimen {
+    _python: Child,
+    heap: Heap,
+    memory: Altered,
+    addresses: Vec<u64>,
+}
+
+impl Specimen {
+    fn start() -> Option<Self> {
+        let mut python = Command::new("/usr/bin/python3")
+            .args(["-ISc", PROGRAM])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .ok()?;
+        python.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
+        let ((process, _), mut space) = (Process::open(python.id()).ok()?, AddressSpace::default());
+        space.refresh(&process, &mut Binaries::default());
+        let heap = Interpreter::attach(&Runtime::find(&space)?.ok()?, &process.memory().ok()?, None)?.heap();
+        let mut memory = Altered {
+            memory: CachedMemory::open(&process).ok()?,
+            words: FxHashMap::default(),
+            read: BTreeSet::new(),
+            stretches: None,
+        };
+        assert!(
+            heap.scan_memory(&mut memory, &|| false)
+                .rows
+                .iter()
+                .any(|row| row.path.ends_with("plain.queue") && row.items == 300)
+        );
+        Some(Self { _python: python, heap, addresses: memory.read.iter().copied().collect(), memory })
+    }
+}
+
+/// Each nine bytes choose a word, and what it becomes.
+pub fn object_graph(bytes: &[u8]) {
+    thread_local! {
+        static SPECIMEN: RefCell<Specimen> = RefCell::new(Specimen::start().expect("this needs root, and /usr/bin/python3"));
+    }
+    SPECIMEN.with_borrow_mut(|Specimen { heap, memory, addresses, .. }| {
+        memory.words.clear();
+        for &[a, b, c, d, e, f, g, h, how] in bytes.as_chunks().0 {
+            let (place, number) = (u32::from_ne_bytes([a, b, c, d]), u32::from_ne_bytes([e, f, g, h]));
+            let address = |index: u32| addresses[index as usize % addresses.len()];
+            let value = match how % 6 {
+                0 => address(number),
+                1 | 2 => memory.memory.word(address(number), 0).unwrap_or(0),
+                3 => u64::from(number) << (how / 6),
+                4 => u64::MAX - u64::from(number % 64),
+                _ => u64::from(number % 300),
+            };
+            memory.words.insert(address(place), value);
+        }
+        let scan = heap.scan_memory(memory, &|| false);
+        assert!(scan.rows.iter().all(|row| row.items > 0 && row.bytes.is_finite()));
+    });
+}

@@ -1,0 +1,58 @@
+//! Plain facts about GPUs and their allocators.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use leakwatch_common::space;
+
+use super::{Pid, Seconds};
+
+/// A call of PyTorch's GPU allocator or of the CUDA driver.
+#[derive(Clone, Debug)]
+pub enum DeviceActivity {
+    Allocate { space: Space, address: u64, size: u64, weight: u64 },
+    Free { space: Space, address: u64 },
+    Map { address: u64, handle: u64 },
+    Unmap { range: Range<u64> },
+}
+
+/// See [`leakwatch_common::space`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[repr(u32)]
+pub enum Space {
+    Tensor = space::TENSOR,
+    Cache = space::CACHE,
+    Driver = space::DRIVER,
+    Handle = space::HANDLE,
+    Pinned = space::PINNED,
+}
+
+/// What the device probes on one process have counted since they were attached.
+#[derive(Clone, Debug, Default)]
+pub struct TapReading {
+    pub pid: Pid,
+    pub session: u64,
+    pub opened: Seconds,
+    pub time: Seconds,
+    pub stall: Seconds,
+    /// PyTorch's own: a device, and its allocated and reserved bytes.
+    pub totals: Vec<(u32, u64, u64)>,
+}
+
+/// A device, or a MIG instance of one, as NVML sees it.
+#[derive(Clone, Debug, Default)]
+pub struct Gpu {
+    /// Its index, or `index:slot` for a MIG instance.
+    pub name: String,
+    pub uuid: String,
+    /// Each is `None` if its query failed.
+    pub memory: Option<GpuCapacity>,
+    pub processes: Option<BTreeMap<Pid, Option<u64>>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GpuCapacity {
+    pub used: u64,
+    pub free: u64,
+    pub total: u64,
+}

@@ -1,0 +1,38 @@
+"""`cargo xtask gpu`: a real CUDA leak, with the report's figures beside nvidia-smi's and PyTorch's own."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import MIB, TESTS, assert_rate, finding_at, inspect, marked
+
+PROGRAM = TESTS / "gpu/cuda_leak.py"
+
+
+def torch_totals(job):
+    print(file=job.stdin, flush=True)
+    return [*map(int, job.stdout.readline().split()), time.monotonic()]
+
+
+def test_a_real_cuda_leak(start):
+    assert shutil.which("nvidia-smi"), "this test needs a host with an NVIDIA GPU and its driver"
+    job = start(sys.executable, PROGRAM)
+    first, _, began = torch_totals(job)
+    report = inspect(job.pid, 20)
+    allocated, reserved, ended = torch_totals(job)
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
+    gpu, rate = report | report["gpu"], (allocated - first) / (ended - began)
+    print(f"leakwatch: {gpu['bytes']}, {gpu['growth_bytes_per_second']} B/s; gaps: {report['gaps']}")
+    print(f"torch: {allocated} allocated, {reserved} reserved, {rate:.0f} B/s; nvidia-smi, in MiB by pid: {listed}")
+
+    kept = marked(PROGRAM, "kept")
+    assert_rate(gpu, kept, rate, tolerance=0.2)
+    assert (finding_at(gpu, kept)["kind"], finding_at(gpu, kept)["block_bytes"]) == ("tensors", 4 * MIB)
+    # The job goes on while the report is written.
+    expected = {"allocated": allocated, "reserved": reserved, "used": listed[job.pid] * MIB}
+    assert gpu["bytes"] == pytest.approx(expected, abs=5 * rate)
+    assert finding_at(report, marked(PROGRAM, "pinned"))["kind"] == "pinned"
+    assert "outputs" in report["holders"][0]["path"]

@@ -1,0 +1,27 @@
+"""The self-checking jobs of programs/ordeal.sh, and what must become of them, on the host and in the guests."""
+
+import os
+import re
+import subprocess
+
+from harness import PROGRAMS
+
+JOBS = {"c++": ["self_checking"], "go": ["self_checking_go"], "seccomp": ["self_checking", "confined"]}
+WINDOWS = int(os.environ.get("LEAKWATCH_WINDOWS", 30))
+STRESS = {"LEAKWATCH_WINDOW_SCALE": "0.01"}
+
+
+def build_jobs(folder):
+    for compiler, source in [("cc", "traps.c"), ("c++", "self_checking.cc")]:
+        subprocess.run(
+            [compiler, "-O2", "-pthread", PROGRAMS / source, "-o", folder / source.split(".")[0]], check=True
+        )
+    go = ["go", "build", "-o", folder / "self_checking_go", PROGRAMS / "self_checking.go"]
+    subprocess.run(go, check=True, env=os.environ | {"CGO_ENABLED": "1"})
+
+
+def assert_unharmed(job, account):
+    print(job, account.splitlines())
+    assert "traps left 0\nstatus 0 intact" in account
+    if job != "seccomp" or "refused for seccomp" not in account:
+        assert int(re.search(r"windows (\d+)", account)[1]) >= WINDOWS and "killed in mid-window" in account

@@ -1,0 +1,53 @@
+#!/bin/busybox sh
+# The guest's first process. What it leaves in /out goes to the second serial port.
+/bin/busybox --install -s /bin
+export PATH=/bin:/usr/bin:/programs
+mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
+ip link set lo up
+mkdir -p /out /tmp /sys/fs/cgroup/job; cd /out
+echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+within() { seconds=$1; shift; for _ in $(seq "$seconds"); do "$@" && return; sleep 1; done; }
+scrape() { wget -q -O metrics http://127.0.0.1:9847/metrics; }
+has_site() { scrape && grep -q "^leakwatch_site_growth.*$1" metrics; }
+has_window() { leakwatch inspect "$1" --format json >"$2" && grep -q '"evidence": "malloc"' "$2"; }
+
+uname -r >release
+leakwatch doctor >doctor
+for _ in $(seq 30); do sleep 9999 & done
+leakwatch daemon --budget 50% 2>daemon.log &
+daemon=$!
+within 120 grep -q serving daemon.log
+
+simple_leak >/dev/null &
+leak=$!
+within 100 has_site simple_leak.c && within 60 has_window $leak native.json
+cp metrics metrics.native
+kill $leak
+
+LD_LIBRARY_PATH=/programs driver_user >/dev/null &
+leak=$!
+sleep 1
+leakwatch inspect $leak --for 12 --budget 50% --format json >driver.json
+kill $leak
+
+sh -c 'echo $$ >/sys/fs/cgroup/job/cgroup.procs; exec python3 -S /programs/guest_leak.py' &
+leak=$!
+within 120 has_site guest_leak.py
+sleep 10
+echo $(($(cat /sys/fs/cgroup/job/memory.current) + 20000000)) >/sys/fs/cgroup/job/memory.max
+wait $leak
+within 30 sh -c 'leakwatch reports | grep -q OOM'
+leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json
+kill $daemon; wait $daemon
+
+export LEAKWATCH_WINDOW_SCALE=0.01 ROUND=$((WINDOWS < 100 ? 12 : 120))
+ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$@" >"ordeal.$name"; }
+ordeal c++ self_checking & first=$!
+ordeal go self_checking_go & second=$!
+ordeal seccomp self_checking confined
+wait $first $second
+
+dmesg | grep -E 'BUG|WARNING|Oops' >kernel-warnings
+stty -F /dev/ttyS1 raw
+tar c . >/dev/ttyS1
+poweroff -f

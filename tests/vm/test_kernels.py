@@ -1,0 +1,103 @@
+"""Whole-host mode on Debian's kernels, in QEMU. init.sh is what the guest does."""
+
+import json
+import re
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from harness import CACHE, LEAKWATCH, PROGRAMS, build_driver_user, finding_at, functions, marked
+from ordeal import JOBS, WINDOWS, assert_unharmed, build_jobs
+
+HERE = Path(__file__).parent
+KERNELS = [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in ["6.1", "6.12"]]
+
+
+def install(root, source, destination=None):
+    target = root / Path(destination or source).relative_to("/")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def initial_filesystem(root):
+    programs = root / "programs"
+    for folder in [programs, root / "proc", root / "sys", root / "dev"]:
+        folder.mkdir(parents=True)
+    build_jobs(programs)
+    build_driver_user(programs)
+    subprocess.run(["cc", "-O2", "-g", PROGRAMS / "simple_leak.c", "-o", programs / "simple_leak"], check=True)
+    for source in [LEAKWATCH, PROGRAMS / "ordeal.sh", HERE / "guest_leak.py"]:
+        shutil.copy(source, programs / ("leakwatch" if source == LEAKWATCH else source.name))
+    install(root, HERE / "init.sh", "/init")
+    install(root, shutil.which("busybox"), "/bin/busybox")
+    install(root, "/usr/bin/python3")
+    for library in Path("/usr/lib").glob("python3.*/os.py"):
+        install(root, library)
+        shutil.copytree(library.parent / "encodings", root / library.parent.relative_to("/") / "encodings")
+    needed = subprocess.run(["ldd", "/usr/bin/python3", *programs.iterdir()], capture_output=True, text=True).stdout
+    for library in set(re.findall(r"\s(/(?:usr/)?lib\S+) \(", needed)):
+        install(root, library)
+    return subprocess.check_output("find . | cpio --quiet -o -H newc", shell=True, cwd=root)
+
+
+@pytest.fixture(scope="module", params=KERNELS)
+def guest(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guest")
+    (folder / "initrd").write_bytes(initial_filesystem(folder / "root"))
+    machine = [
+        "-accel",
+        "tcg",
+        "-cpu",
+        "max",
+        "-smp",
+        "2",
+        "-m",
+        "3G",
+        "-nic",
+        "none",
+        "-display",
+        "none",
+        "-no-reboot",
+    ]
+    boot = ["-kernel", CACHE / f"kernel-{request.param}", "-initrd", "initrd"]
+    boot += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off WINDOWS={WINDOWS}"]
+    ports = ["-serial", "file:console", "-serial", "file:out.tar"]
+    subprocess.run(["qemu-system-x86_64", *machine, *boot, *ports], cwd=folder, check=True, timeout=900 + 6 * WINDOWS)
+    print((folder / "console").read_text(errors="replace"))
+    with tarfile.open(folder / "out.tar") as archive:
+        left = {Path(file.name).name: archive.extractfile(file).read().decode() for file in archive if file.isfile()}
+    assert left["release"].startswith(f"{request.param}.")
+    return left
+
+
+def test_every_program_loads(guest):
+    print(guest["release"], guest["doctor"])
+    assert len(re.findall(r"^ok +\S+ probes", guest["doctor"], re.M)) == 5 and "BROKEN" not in guest["doctor"]
+    assert guest["kernel-warnings"] == ""
+
+
+def test_a_leak_among_other_processes_is_found_with_its_stack(guest):
+    growth = re.findall(
+        r'^leakwatch_job_growth_bytes_per_second\{job_id="(\w+).*\} (\d+)', guest["metrics.native"], re.M
+    )
+    assert len(growth) > 30 and [name for name, rate in growth if int(rate)] == ["simple_leak"]
+    finding = finding_at(json.loads(guest["native.json"]), marked("simple_leak.c", "leak"))
+    assert finding["evidence"] == "malloc" and {"remember", "main"} <= set(functions(finding["stacks"][0]))
+
+
+def test_the_drivers_calls_are_traced(guest):
+    report = json.loads(guest["driver.json"])
+    assert finding_at(report | report["gpu"], marked("driver_user.c", "plain"))["kind"] == "driver"
+
+
+def test_a_python_job_is_oom_killed_in_a_version_2_cgroup(guest):
+    report = json.loads(guest["python.json"])
+    assert report["ended"]["oom_killed"] and report["limit"]["kind"] == "cgroup"
+    assert "@leak" in report["findings"][0]["source"]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_jobs_are_unharmed(guest, job):
+    assert_unharmed(job, guest[f"ordeal.{job}"])
