@@ -140,7 +140,8 @@ def test_a_source_file_is_read_with_the_jobs_rights_and_never_waited_for(start, 
 def test_a_hung_mount_blocks_nothing(start, public):
     """A FUSE mount whose server never answers comes to lie over the program's folder."""
     hang = f"""import ctypes, os, shapes
-ctypes.CDLL(None).mount(b"none", b"{public}", b"fuse", 0, b"fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.O_RDWR)) == 0 or exit()
+options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % os.open("/dev/fuse", os.O_RDWR)
+assert ctypes.CDLL(None).mount(b"none", b"{public}", b"fuse", 0, options) == 0
 print("ready", flush=True)
 shapes.steady()"""
     finding = inspect(start("unshare", "--mount", sys.executable, "-c", hang, cwd=public).pid, 6)["findings"][0]

@@ -1,5 +1,7 @@
 //! Everything that both sides must know about x86-64.
 
+use core::mem::offset_of;
+
 pub const PAGE_SHIFT: u32 = 12;
 pub const PAGE_SIZE: u64 = 1 << PAGE_SHIFT;
 /// Addresses from here up belong to the kernel, with five-level paging too.
@@ -54,7 +56,9 @@ pub struct Registers {
 }
 
 impl Registers {
-    pub const SYSCALL_NUMBER_OFFSET: u64 = core::mem::offset_of!(Self, orig_ax) as u64;
+    pub const SYSCALL_NUMBER_OFFSET: u64 = offset_of!(Self, orig_ax) as u64;
+    /// Of the instruction, stack and frame pointers.
+    pub const POINTER_OFFSETS: [usize; 3] = [offset_of!(Self, ip), offset_of!(Self, sp), offset_of!(Self, bp)];
 
     pub const fn instruction_pointer(&self) -> u64 {
         self.ip
@@ -62,10 +66,6 @@ impl Registers {
 
     pub const fn stack_pointer(&self) -> u64 {
         self.sp
-    }
-
-    pub const fn frame_pointer(&self) -> u64 {
-        self.bp
     }
 
     pub const fn return_value(&self) -> u64 {

@@ -52,6 +52,15 @@ pub fn user_registers() -> Option<Registers> {
     }
 }
 
+/// Three of [`user_registers`], without the room that all take on the 512-byte stack.
+#[inline(always)]
+pub fn user_pointers() -> [u64; 3] {
+    // SAFETY: the helpers check their arguments.
+    let saved = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
+    let [instruction, stack, frame] = Registers::POINTER_OFFSETS;
+    [read(saved, instruction as u32), read(saved, stack as u32), read(saved, frame as u32)]
+}
+
 /// The current process's id in the daemon's PID namespace, or 0 if it has none there.
 #[inline(always)]
 pub fn current_pid() -> u32 {

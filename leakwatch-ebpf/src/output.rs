@@ -81,13 +81,9 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
 #[inline(always)]
 fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
     stack.pages = 0;
-    stack.instruction_pointer = 0;
     stack.replaced_slot = 0;
     stack.returned_from = 0;
-    let Some(registers) = kernel::user_registers() else { return };
-    stack.instruction_pointer = registers.instruction_pointer();
-    stack.stack_pointer = registers.stack_pointer();
-    stack.frame_pointer = registers.frame_pointer();
+    [stack.instruction_pointer, stack.stack_pointer, stack.frame_pointer] = kernel::user_pointers();
     match maps::thread() {
         _ if event.kind == kind::DEVICE_ALLOCATE => stack.returned_from = event.old_address,
         Some(thread) if event.kind == kind::ALLOCATE => stack.returned_from = thread.call_function,
@@ -99,7 +95,7 @@ fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
     }
     // Whole pages: one large read fails on a short stack, and the verifiers of Linux 6.1 and 6.12
     // refuse a variable length.
-    let mut address = registers.stack_pointer() & !(PAGE_SIZE - 1);
+    let mut address = stack.stack_pointer & !(PAGE_SIZE - 1);
     for page in stack.memory.chunks_exact_mut(PAGE_SIZE as usize) {
         // SAFETY: the destination is one page long, and the helper checks the source.
         let failed = unsafe { bpf_probe_read_user(page.as_mut_ptr().cast(), PAGE_SIZE as u32, address as _) } != 0;

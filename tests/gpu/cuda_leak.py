@@ -1,4 +1,7 @@
-"""Keeps a 4 MiB CUDA tensor and 1 MiB of pinned memory ten times a second. Answers each line of input with PyTorch's totals."""
+"""Keeps a 4 MiB CUDA tensor and 1 MiB of pinned memory ten times a second.
+
+Answers each line of input with PyTorch's totals.
+"""
 
 import sys
 import threading

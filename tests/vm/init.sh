@@ -4,7 +4,9 @@
 export PATH=/bin:/usr/bin:/programs
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
 ip link set lo up
+export PYTHONHOME=/usr
 mkdir -p /out /tmp /sys/fs/cgroup/job; cd /out
+exec 2>errors
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 within() { seconds=$1; shift; for _ in $(seq "$seconds"); do "$@" && return; sleep 1; done; }
 scrape() { wget -q -O metrics http://127.0.0.1:9847/metrics; }

@@ -68,6 +68,7 @@ def guest(request, tmp_path_factory):
     print((folder / "console").read_text(errors="replace"))
     with tarfile.open(folder / "out.tar") as archive:
         left = {Path(file.name).name: archive.extractfile(file).read().decode() for file in archive if file.isfile()}
+    print(left["errors"], left["daemon.log"])
     assert left["release"].startswith(f"{request.param}.")
     return left
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::blocks::Survivor;
-use super::site::{NamedStack, Names, is_plumbing};
+use super::site::{NamedStack, Names, is_interpreter, is_plumbing};
 use crate::report::{Evidence, Finding, Frame, Kind, Language, Origin, SharedUse, Site};
 use crate::units;
 
@@ -29,9 +29,6 @@ fn module_has(frame: &Frame, parts: &[&str]) -> bool {
 /// Judged by the native frames below the innermost Python one.
 pub fn origin(stack: &NamedStack) -> Origin {
     let native = || stack.frames.iter().map(|frame| &**frame).take_while(|frame| frame.language == Language::Native);
-    let is_interpreter = |frame: &Frame| {
-        frame.module.as_ref().is_some_and(|name| name.starts_with("python") || name.starts_with("libpython"))
-    };
     let caller = native()
         .find(|frame| !is_plumbing(frame) && !frame.function.as_ref().is_some_and(|name| name.starts_with("std::")));
     if native().any(|frame| names_any(frame, &["dnnl", "mkldnn", "ideep::"]))

@@ -80,6 +80,10 @@ fn module_is(frame: &Frame, prefixes: &[&str]) -> bool {
     frame.module.as_ref().is_some_and(|module| prefixes.iter().any(|prefix| module.starts_with(prefix)))
 }
 
+pub fn is_interpreter(frame: &Frame) -> bool {
+    module_is(frame, &["python", "libpython"])
+}
+
 pub fn is_allocator(frame: &Frame) -> bool {
     let is_named_so = |name: &String| {
         let name = name

@@ -28,6 +28,9 @@ async fn serve(settings: Settings) -> Result<()> {
     let socket = QuerySocket::bind(&settings.socket)?;
     let web = listen(&settings.listen_address).await?;
     let (engine, mut stopped) = EngineHandle::start(&settings)?;
+    for (family, status) in &engine.snapshot().probes {
+        status.as_ref().err().inspect(|cause| log::warn!("the {} probes are not attached: {cause}", family.name()));
+    }
     log::info!("serving metrics on http://{}/metrics and queries on {}", web.local_addr()?, settings.socket.display());
     tokio::select! {
         () = http::serve(web, engine.clone()) => {}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::finding::function;
 use super::printable;
-use crate::report::{Finding, Frame, Language, Report, Site, label};
+use crate::report::{Finding, Frame, Report};
 
 pub struct Sample<'a> {
     pub finding: &'a Finding,
@@ -28,23 +28,18 @@ impl Sample<'_> {
 
 /// A finding keeps only its heaviest stacks. The rest of its bytes go to its site, below the
 /// callers that those stacks share.
-fn remainder(finding: &Finding, is_gpu: bool, listed: &[Sample]) -> Option<(u64, Vec<Frame>)> {
+fn remainder(finding: &Finding, listed: &[Sample]) -> Option<(u64, Vec<Frame>)> {
     let bytes = finding.bytes.saturating_sub(listed.iter().map(|sample| sample.bytes).sum());
-    let mut callers = listed.iter().map(|sample| &sample.frames[sample.inner_frames()..]);
-    let frames = match (callers.next(), &finding.site) {
-        (Some(first), _) if callers.all(|other| other == first) => first.to_vec(),
-        (_, Some(Site { file, line, function })) => {
-            let language = if file.as_ref().is_some_and(|file| file.ends_with(".py")) {
-                Language::Python
-            } else {
-                Language::Native
+    let from_site = || listed.iter().map(|sample| &sample.frames[sample.inner_frames()..]);
+    let frames = match from_site().next().and_then(<[Frame]>::split_first) {
+        Some((site, callers)) => {
+            let shared = |other: &[Frame]| {
+                callers.iter().rev().zip(other.iter().rev()).take_while(|(ours, theirs)| ours == theirs).count()
             };
-            vec![Frame { language, function: function.clone(), file: file.clone(), line: *line, ..Frame::default() }]
+            [std::slice::from_ref(site), &callers[callers.len() - from_site().map(shared).min().unwrap_or(0)..]]
+                .concat()
         }
-        _ => vec![Frame {
-            function: Some(format!("[{}{}]", if is_gpu { "GPU " } else { "" }, label(&finding.kind))),
-            ..Frame::default()
-        }],
+        None => vec![Frame { function: Some(format!("[{}]", finding.title)), ..Frame::default() }],
     };
     (bytes > finding.bytes / 200).then_some((bytes, frames))
 }
@@ -60,7 +55,7 @@ pub fn samples(report: &Report) -> Vec<Sample<'_>> {
             .iter()
             .map(|stack| sample(stack.bytes, stack.blocks, Cow::Borrowed(&stack.frames[..])))
             .collect();
-        if let Some((bytes, frames)) = remainder(finding, is_gpu, &listed) {
+        if let Some((bytes, frames)) = remainder(finding, &listed) {
             let blocks = finding
                 .blocks_per_second
                 .map(|blocks| (blocks * bytes as f64 / finding.bytes_per_second.max(1) as f64) as u64);

@@ -14,11 +14,13 @@ const share = (bytes) => `${size(bytes)}, ${(100 * bytes / whole.bytes).toFixed(
 const isOwn = (node) => node.style.includes("own") || node.style === "root";
 const leadsToOwn = (node) => node.children.some((child) => isOwn(child) || leadsToOwn(child));
 
-// Folded, library frames above the user's own code are left out, and like siblings then merge.
+// Folded, these are left out: the interpreter's frames, library frames above the user's own code,
+// and direct recursion. Like siblings then merge.
 function arrange(nodes, parent, folded) {
   const merged = new Map();
   const add = (node) => {
-    if (folded && !isOwn(node) && leadsToOwn(node)) return node.children.forEach(add);
+    const isNoise = node.style.includes("interpreter") || node.name === parent?.name || (!isOwn(node) && leadsToOwn(node));
+    if (folded && isNoise) return node.children.forEach(add);
     if (!merged.has(node.name)) merged.set(node.name, { ...node, parent, bytes: 0, children: [] });
     merged.get(node.name).bytes += node.bytes;
     merged.get(node.name).children.push(...node.children);

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::analysis::site::is_interpreter;
 use crate::render::profile::{frame_name, samples};
 use crate::report::{Language, Report};
 
@@ -34,6 +35,7 @@ pub fn graph(report: &Report) -> serde_json::Result<String> {
                 (Language::Python, true) => "python own",
                 (Language::Python, false) => "python",
                 (Language::Native, true) => "native own",
+                (Language::Native, false) if is_interpreter(frame) => "native interpreter",
                 (Language::Native, false) => "native",
             };
             (frame_name(frame), style)
@@ -51,7 +53,7 @@ pub fn graph(report: &Report) -> serde_json::Result<String> {
     let tree = serde_json::to_string(&root)?.replace('<', "\\u003c");
     Ok(format!(
         "<p class=\"controls\"><input id=\"search\" type=\"search\" placeholder=\"Search frames\" aria-label=\"Search frames\">\
-         <label><input id=\"libraries\" type=\"checkbox\"> every library frame</label>\
+         <label><input id=\"libraries\" type=\"checkbox\"> every frame</label>\
          <span class=\"key python own\">your Python</span><span class=\"key python\">library Python</span>\
          <span class=\"key native\">native</span><span id=\"matched\" class=\"dim\"></span></p>\n\
          <div id=\"flame\"></div>\n<p id=\"detail\" class=\"dim\">Click a frame to zoom in, and one above it to zoom out.</p>\n\

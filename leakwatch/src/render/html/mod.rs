@@ -59,7 +59,7 @@ pub fn html(report: &Report) -> serde_json::Result<String> {
 fn holders(report: &Report) -> String {
     let rows = report.holders.iter().map(|holder| {
         format!(
-            "<p><code class=\"holder\">{}</code> {}</p>\n",
+            "<p><code class=\"holder\">{}</code>, {}.</p>\n",
             escape(&holder.path),
             escape(&sentences::holder(holder, report))
         )
