@@ -53,11 +53,12 @@ def in_threads(count: int) -> Callable[[], None]:
 
 def main(workload: str) -> None:
     _samples = many_objects(5_000_000 if workload == "objects" else 0)
-    train, sleep, kept_floats = {
-        "sleeping": lambda: (trainer("tree", repeats=40), 1.8, 1 << 20),
-        "threads": lambda: (in_threads(8), 0.0, 8 * 8192),
-        "objects": lambda: (trainer("mlp"), 0.0, 8192),
-    }.get(workload, lambda: (trainer(workload), 0.0, 8192))()
+    train, sleep = {
+        "sleeping": lambda: (trainer("tree", repeats=40), 1.8),
+        "threads": lambda: (in_threads(8), 0.0),
+        "objects": lambda: (trainer("mlp"), 0.0),
+    }.get(workload, lambda: (trainer(workload), 0.0))()
+    leaked_at = 0.0
     for _ in range(5):
         train()
     print("ready", flush=True)
@@ -66,8 +67,10 @@ def main(workload: str) -> None:
         steps, slowest, began, cpu = 0, 0.0, time.monotonic(), time.process_time()
         while (before := time.monotonic()) - began < seconds:
             train()
-            if leaks:
-                kept.append(torch.ones(kept_floats))  # the leak
+            # A block at every step would fragment the heap so fast that it filled the host within minutes.
+            if leaks and before - leaked_at >= 0.4:
+                leaked_at = before
+                kept.append(torch.ones(1 << (20 if sleep else 19)))  # the leak
             if sleep:
                 time.sleep(sleep)
             steps, slowest = steps + 1, max(slowest, time.monotonic() - before)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rig import BENCH, Table, daemon, hear, inspect, inspector, started, tell
+from rig import BENCH, Table, daemon, hear, inspect, inspector, mib, started, tell
 from twins import FIXED_HEAP
 
 WORKLOADS = ["tree", "mlp", "cnn", "transformer"]
@@ -59,14 +59,16 @@ class Twins:
             (plain, traced), slowest = zip(*(hear(twin, "slice") for twin in self.both), strict=True)
             stretch.ratios.append(traced / plain)
             stretch.slowest = list(map(max, stretch.slowest, slowest))
-            if len(stretch.ratios) * SLICE >= 600:
+            if any(mib(twin.pid, "RssAnon") > 5000 for twin in self.both):
+                raise MemoryError("a copy has outgrown 5 GB: stopping before the host runs out")
+            if len(stretch.ratios) * SLICE >= 300:
                 break
         return stretch
 
 
 @contextlib.contextmanager
 def twins(workload: str, wrap: Sequence[str] = (sys.executable,), default_heap: bool = False) -> Iterator[Twins]:
-    pin = ["taskset", "--cpu-list", str((os.cpu_count() or 1) - 1)]
+    pin = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
     env = {"PYTHONHASHSEED": "0"} | ({} if default_heap else FIXED_HEAP)
     with (
         started(*pin, sys.executable, BENCH / "loop.py", workload, env=env) as plain,
@@ -93,7 +95,8 @@ def probes_left_attached(pid: int) -> Iterator[None]:
 
 
 def outcome(report: dict) -> str:
-    found = report["findings"] and (report["findings"][0]["site"] or {}).get("line") == LEAK_LINE
+    sites = [finding[key] or {} for finding in report["findings"][:1] for key in ["site", "pinned_by"]]
+    found = any(site.get("line") == LEAK_LINE for site in sites)
     return f"{(report['overhead'] or {}).get('windows', 0)} windows, leak {'found' if found else 'MISSED'}"
 
 
@@ -148,7 +151,10 @@ def column(workload: str) -> dict[str, str]:
 
 
 def slowdown() -> Table:
-    columns = [column(workload) for workload in WORKLOADS]
+    columns = []
+    for workload in WORKLOADS:
+        columns.append(column(workload))
+        print(workload, columns[-1], file=sys.stderr, flush=True)
     return [
         ["", *(f"`{name}`" for name in WORKLOADS)],
         *([row, *(cells[row] for cells in columns)] for row in columns[0]),

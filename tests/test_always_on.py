@@ -128,3 +128,11 @@ def test_a_slurm_job_is_one_job_however_many_programs_it_runs(start, daemon, mem
     watcher = daemon("--cgroup", step)
     eventually(lambda: len(watcher.series("process_memory_bytes", job_id="slurm-88123", type="anonymous")) == 2)
     assert "shapes" not in watcher.get("/metrics"), "metrics carry no arguments"
+
+
+def test_an_oom_kill_ends_a_job_whose_first_process_goes_on(start, daemon, memory_cgroup):
+    step = memory_cgroup(110 * MIB, "slurm/job_5")
+    script = start("sh", "-c", f"echo $$ > {step}/cgroup.procs; $0 {SHAPES} steady; sleep 99", sys.executable)
+    watcher = daemon("--cgroup", step)
+    [report] = eventually(lambda: [report for report in watcher.reports() if report["ended"]], 60)
+    assert (report["job_id"], report["ended"]["oom_killed"], script.poll()) == ("slurm-5", True, None)

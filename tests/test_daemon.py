@@ -50,6 +50,7 @@ def test_two_programs_from_one_shell_are_two_jobs_under_the_same_ids_after_a_res
     print(file=shell.stdin, flush=True)
     jobs = eventually(lambda: sizes(watcher))
     assert sorted(jobs.values()) == [1, 1, 3]
+    assert len(inspect(shell.pid, None, socket=watcher.socket)["processes"]) == 3, "a shell stands for its largest job"
     watcher.kill()
     restarted = daemon("--pid", shell.pid)
     assert eventually(lambda: sizes(restarted)) == jobs

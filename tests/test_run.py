@@ -34,3 +34,8 @@ def test_under_sudo_the_command_is_the_callers(tmp_path):
     done = leakwatch("run", "-o", tmp_path / "r", "--", "id", env={"SUDO_UID": "65534", "SUDO_GID": "65534"})
     assert done.stdout.startswith("uid=65534") and "root" not in done.stdout
     assert (tmp_path / "r").stat().st_uid == 65534
+
+
+def test_what_the_command_leaves_running_does_not_keep_it_waiting(start):
+    job = start(LEAKWATCH, "run", "--", "sh", "-c", f"$0 {SHAPES} idle 2>&- & sleep 2", sys.executable)
+    assert job.wait(20) == 0

@@ -91,7 +91,7 @@ pub struct Governor {
     not_before: Seconds,
     windows: u32,
     tap_credit: Seconds,
-    taps_ran_dry: bool,
+    pub taps_ran_dry: bool,
     random: fastrand::Rng,
 }
 

@@ -60,6 +60,11 @@ fn enclosure(path: &str) -> Option<Enclosure> {
         (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| &id[..12])
     });
     let service = parts().next_back().and_then(|part| part.strip_suffix(".service"));
+    // Below this, a user names cgroups as they like, and must not join another's job by that.
+    if let Some(user) = parts().find_map(|part| part.strip_prefix("user@")?.strip_suffix(".service")) {
+        let name = container.map(|id| format!("container-{id}")).or(service.map(|name| format!("unit-{name}")));
+        return name.map(|name| Enclosure::Host(format!("{name}@{user}")));
+    }
     let allocation = slurm.map(|id| format!("slurm-{id}")).or(pod.map(|uid| format!("pod-{uid}")));
     let host = container.map(|id| format!("container-{id}")).or(service.map(|name| format!("unit-{name}")));
     allocation.map(Enclosure::Allocation).or(host.map(Enclosure::Host))

@@ -5,11 +5,11 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode};
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::process::{Gid, Resource, Rlimit, Uid, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use uzers::os::unix::UserExt;
 
@@ -51,6 +51,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         GpuMonitor::start(arguments.nvml.library)?,
     )?;
     let (sender, delivered) = mpsc::channel();
+    let finish_early = Arc::new(AtomicBool::new(false));
     let watch = |pid| {
         engine.watch(pid);
         let (budget, min_growth, deliver) =
@@ -61,7 +62,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             seconds: None,
             budget,
             min_growth,
-            finish_early: Default::default(),
+            finish_early: finish_early.clone(),
             deliver,
         })?)
     };
@@ -81,6 +82,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     pass_on_signals(&child);
     let report = loop {
+        // What the command leaves running does not keep us. Its exit is seen first, so the step hears of it.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let has_exited =
+            waitid(WaitId::Pid(rustix::process::Pid::from_child(&child)), options).is_ok_and(|status| status.is_some());
+        finish_early.store(has_exited, Ordering::Relaxed);
         engine.step(None);
         if let Ok(report) = delivered.try_recv() {
             break report;

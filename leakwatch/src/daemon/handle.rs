@@ -43,7 +43,8 @@ impl EngineHandle {
         let mut engine = Engine::start(settings.scope.clone(), Some(settings.policy.clone()), gpus.clone())?;
         let keeper = Keeper::start(settings.state_dir.clone(), settings.retention)?;
         // The keeper's thread says why, if this fails.
-        for (job_id, past, report) in keeper.with(|database| database.resume(&engine.job_ids())).unwrap_or_default() {
+        for (job_id, past, report) in keeper.with(|database| database.resume(&engine.job_starts())).unwrap_or_default()
+        {
             engine.restore(&job_id, past, report);
         }
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

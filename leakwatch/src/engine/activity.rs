@@ -3,6 +3,7 @@
 use leakwatch_common::Sampling;
 
 use super::Engine;
+use super::investigation::Investigation;
 use crate::clock;
 use crate::observation::{Activity, Event, MapPurpose, Pid, Seconds, may_see};
 use crate::python::PythonStack;
@@ -13,8 +14,8 @@ const MAX_DRAIN_SECONDS: Seconds = 0.2;
 const MAX_PENDING: usize = 50_000;
 
 impl Engine {
-    /// Handles both rings in order of time.
-    pub(super) fn drain(&mut self) {
+    /// Handles both rings in order of time. Returns whether it got to their ends.
+    pub(super) fn drain(&mut self) -> bool {
         let mut fetched_at = self.fetch_lifecycle();
         let deadline = fetched_at + MAX_DRAIN_SECONDS;
         while let Some((event, has_stack)) = self.probes.next_activity(&mut self.capture) {
@@ -24,10 +25,11 @@ impl Engine {
             self.apply_until(event.time);
             self.file(&event, has_stack);
             if clock::now() > deadline {
-                return;
+                return false;
             }
         }
         self.apply_until(Seconds::INFINITY);
+        true
     }
 
     fn fetch_lifecycle(&mut self) -> Seconds {
@@ -66,6 +68,15 @@ impl Engine {
             {
                 investigation.observe(event, stack.as_ref());
             }
+        }
+    }
+
+    /// Of an investigation that is over, unless another still follows the process's blocks.
+    pub(super) fn forget_blocks(&mut self, pid: Pid, ended: Option<&mut Investigation>) {
+        let mut subjects = self.processes.get(pid).into_iter().flat_map(|tracked| &tracked.subjects);
+        if !subjects.any(|id| self.subjects.get(id).is_some_and(|subject| subject.investigation.is_some())) {
+            let blocks = ended.map(|found| found.end_address_space(pid, clock::now())).unwrap_or_default();
+            blocks.into_iter().for_each(|block| self.probes.forget_block(pid, block));
         }
     }
 

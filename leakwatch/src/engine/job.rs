@@ -45,7 +45,9 @@ pub struct Job {
     pub limit_checks: Pacer,
     pub past_saved_at: Seconds,
     pub first_seen: Seconds,
-    started: Seconds,
+    /// When it may next be investigated, if others wait.
+    pub next_turn: Seconds,
+    pub started: Seconds,
     stalled: Seconds,
 }
 
@@ -67,6 +69,7 @@ impl Job {
             past_saved_at: clock::now(),
             first_seen: clock::now(),
             started: root.stat.started_unix_seconds() - clock::unix_offset(),
+            next_turn: 0.0,
             stalled: 0.0,
         }
     }
@@ -118,6 +121,19 @@ impl Job {
 
     pub fn has_moved(&self) -> bool {
         self.past.watch.has_moved() || self.has_gpu_moved
+    }
+
+    /// They explain growth that ended, such as warm-up, and not the growth that there is now.
+    pub fn has_outdated_findings(&self) -> bool {
+        self.findings.as_ref().zip(self.grown_for()).is_some_and(|((made, _), seconds)| *made < clock::now() - seconds)
+    }
+
+    /// Of the growth that there is now.
+    pub fn current_findings(&self) -> Option<&Report> {
+        self.findings
+            .as_ref()
+            .filter(|_| self.grown_for().is_some() && !self.has_outdated_findings())
+            .map(|(_, report)| &**report)
     }
 
     /// The largest of the host's figure and the GPU's.

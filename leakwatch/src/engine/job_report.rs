@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::job::Job;
 use super::subject::{Instruments, Subject, SubjectId};
 use super::{Engine, EngineError};
 use crate::analysis::conclusion;
@@ -29,7 +30,7 @@ impl Subject {
             return false;
         }
         let mut report = self.report(instruments);
-        let earlier = self.job.as_ref().and_then(|job| job.findings.as_ref());
+        let earlier = self.job.as_ref().and_then(|job| job.findings.as_ref().filter(|_| !job.has_outdated_findings()));
         let has_findings = report.is_growing()
             && report.all_findings().next().is_some()
             && earlier.is_none_or(|(_, earlier)| supersedes(&report, earlier));
@@ -140,8 +141,17 @@ impl Engine {
     ) -> Result<Report, EngineError> {
         self.require(pid, viewer)?;
         let job_of = |id: SubjectId| Some((id, self.subjects.get(&id)?.job.as_ref()?));
-        let (id, job) =
-            self.processes.get(pid).and_then(|tracked| job_of(tracked.job?)).ok_or(EngineError::OutOfScope(pid))?;
+        // A shell is a job of its own, but whoever names it means what it has started.
+        let tree = if self.processes.get(pid).is_some_and(|tracked| tracked.starts_jobs) {
+            self.processes.tree(pid)
+        } else {
+            vec![pid]
+        };
+        let jobs = tree.into_iter().filter_map(|pid| job_of(self.processes.get(pid)?.job?));
+        let size = |job: &Job| job.past.readings.points().last().map(|(_, reading)| reading.bytes.held());
+        let foremost = jobs
+            .max_by_key(|(_, job)| (may_see(viewer, job.owner), job.fastest_rate().map(|rate| rate as u64), size(job)));
+        let (id, job) = foremost.ok_or(EngineError::OutOfScope(pid))?;
         if !may_see(viewer, job.owner) {
             return Err(EngineError::JobNotYours(pid));
         }
@@ -155,6 +165,6 @@ impl Engine {
             Some(since) => subject.report_since(since - clock::unix_offset(), instruments),
             None => subject.job_report(instruments),
         };
-        Ok(Report { pid, ..report })
+        Ok(if subject.meter.accounting.members.contains_key(&pid) { Report { pid, ..report } } else { report })
     }
 }

@@ -8,7 +8,7 @@ use super::subject::{Subject, SubjectId};
 use super::{Engine, Scope};
 use crate::analysis::jobs::{self, Newcomer, Parent};
 use crate::clock;
-use crate::observation::{Event, Lifecycle, Pid, Seconds};
+use crate::observation::{Event, Lifecycle, Pid, ROOT, Seconds};
 use crate::report::Ending;
 use crate::target::discovery;
 
@@ -39,8 +39,8 @@ impl Engine {
             Scope::Only { cgroups, .. } => cgroups.iter().flat_map(|folder| discovery::in_cgroup(folder)).collect(),
         };
         // Whatever is in the ring is no loss.
-        self.drain();
-        let unheard_of: Vec<_> = self.processes.pids().filter(|pid| !in_kernel.contains(pid)).collect();
+        let is_drained = self.drain();
+        let unheard_of: Vec<_> = self.processes.pids().filter(|pid| is_drained && !in_kernel.contains(pid)).collect();
         for pid in unheard_of {
             if self.processes.get(pid).is_some_and(|tracked| !tracked.process.is_alive()) {
                 self.on_exit(pid, None, clock::now());
@@ -99,8 +99,16 @@ impl Engine {
         let Some((tracked, parent)) = self.processes.get_with_parent(pid) else { return };
         let is_launcher = jobs::is_launcher(&tracked.program, &tracked.stat.name);
         let inherited = parent.as_ref().map(|parent| (parent.job_id.clone(), parent.job.is_some()));
-        let parent =
-            parent.map(|p| Parent { job_id: &p.job_id, starts_jobs: p.starts_jobs, enclosure: p.enclosure.as_ref() });
+        // An editor's terminal and a batch system's step are no part of the program that started them.
+        let breaks_away = |parent: &Tracked| {
+            (is_launcher && tracked.stat.leads_terminal)
+                || (parent.owner == ROOT && tracked.owner != ROOT && !tracked.stat.is_fork)
+        };
+        let parent = parent.map(|p| Parent {
+            job_id: &p.job_id,
+            starts_jobs: p.starts_jobs || breaks_away(p),
+            enclosure: p.enclosure.as_ref(),
+        });
         let parents_job = parent.as_ref().map(|parent| parent.job_id);
         let (program, start_ticks, enclosure) =
             (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());

@@ -301,6 +301,7 @@ impl Engine {
         }
         for pid in pids {
             self.processes.leave_subject(pid, id);
+            self.forget_blocks(pid, subject.investigation.as_deref_mut());
             if subject.job.is_some() { self.find_new_job(pid) } else { self.sync_sampling(pid) }
         }
     }

@@ -126,7 +126,7 @@ impl Engine {
         let shown = lasting.len().min(MAX_PROCESSES_PER_JOB).min(*room);
         *room -= shown;
         let mut sites = BTreeMap::new();
-        if let Some((_, report)) = job.findings.as_ref().filter(|_| job.grown_for().is_some()) {
+        if let Some(report) = job.current_findings() {
             let gpu = report.gpu.iter().flat_map(|gpu| gpu.findings.iter().take(MAX_SITES_PER_JOB));
             for finding in report.findings.iter().take(MAX_SITES_PER_JOB).chain(gpu) {
                 let site = finding.site.as_ref().map_or("unknown".into(), ToString::to_string);
@@ -159,7 +159,7 @@ fn summary(subject: &Subject) -> Option<JobSummary> {
         growth_bytes_per_second: job.growth.map(|growth| growth.rate as i64).or(no_growth),
         leak_suspected: job.suspicion().is_some(),
         seconds_to_limit: job.limit.and_then(|limit| limit.seconds_left),
-        top_site: job.findings.as_ref().filter(|_| job.grown_for().is_some()).and_then(|(_, report)| report.top_site()),
+        top_site: job.current_findings().and_then(|report| report.top_site()),
         gpu: subject.gpu.as_ref().and_then(|usage| {
             Some(GpuSummary {
                 memory_bytes: usage.latest?,

@@ -100,7 +100,9 @@ impl Subject {
     pub fn has_ended(&self) -> bool {
         let accounting = &self.meter.accounting;
         let only_stragglers = || accounting.latest().is_some_and(|bytes| bytes.held() < self.held_at_ending / 2);
-        accounting.members.is_empty() || (self.ending.is_some() && self.investigation.is_some() && only_stragglers())
+        accounting.members.is_empty()
+            || (self.ending.is_some_and(|ending| ending.oom_killed || self.investigation.is_some())
+                && only_stragglers())
     }
 
     pub fn is_due(&self, now: Seconds) -> bool {
@@ -146,7 +148,7 @@ impl Subject {
     }
 
     pub fn rewind_teardown(&mut self) {
-        let Some(moment) = self.has_ended().then(|| self.meter.accounting.rewind_teardown()).flatten() else { return };
+        let Some(moment) = self.ending.map(|_| self.meter.accounting.rewind_teardown()).flatten() else { return };
         if let Some(investigation) = &mut self.investigation {
             investigation.dossier.rewind(moment);
             investigation.scans.ledgers.values_mut().for_each(|ledger| ledger.rewind(moment));

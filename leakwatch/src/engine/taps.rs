@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use super::Engine;
 use super::subject::SubjectId;
-use crate::observation::Pid;
+use crate::observation::{Pid, Seconds};
 use crate::probes::{Tap, WindowError};
 
 const MAX_TAPS_PER_JOB: usize = 8;
+/// After this long with less than this stall.
+const IDLE: (Seconds, Seconds) = (2.0, 0.001);
 
 impl Engine {
     pub(super) fn tend_taps(&mut self) {
@@ -44,7 +46,12 @@ impl Engine {
                 Some(Err(WindowError::Ended)) | None => {}
                 Some(Err(error)) => drop(found.untappable.insert(pid, error.to_string())),
             }
-            let share = found.governor.tap_credit() / (others + 1) as f64;
+            // While there is room for only one, an idle process must not keep it.
+            let is_idle = reading
+                .as_ref()
+                .is_some_and(|reading| reading.time - reading.opened > IDLE.0 && reading.stall < IDLE.1);
+            let must_yield = is_idle && found.governor.taps_ran_dry && found.tap_turns.len() > 1;
+            let share = if must_yield { -1.0 } else { found.governor.tap_credit() / (others + 1) as f64 };
             credit = Some(credit.map_or(share, |most: f64| most.max(share)));
         }
         let is_current = |tap: &Tap| {

@@ -21,6 +21,8 @@ const INVESTIGATION_CYCLES: f64 = 12.0;
 /// Naming stacks holds up the loop, so reports come often at first and then ever less often.
 const REPORT_SHARE: f64 = 0.02;
 const REPORT_INTERVAL: std::ops::Range<Seconds> = 10.0..120.0;
+/// After its turn, so that a job that waits gets the place.
+const STAND_ASIDE: Seconds = 3.0;
 const LIMIT_INTERVAL: Seconds = 1.0;
 const SAVE_PAST_INTERVAL: Seconds = 300.0;
 /// Long enough for an alert to fire, though the job is gone.
@@ -78,15 +80,20 @@ impl Vigil {
 }
 
 impl Engine {
-    pub fn job_ids(&self) -> Vec<String> {
-        self.vigil.iter().flat_map(|vigil| vigil.jobs.keys().cloned()).collect()
+    /// Each job's id, and the Unix time at which it started.
+    pub fn job_starts(&self) -> Vec<(String, Seconds)> {
+        self.subjects
+            .values()
+            .filter_map(|subject| Some((subject.job_id.clone(), subject.job.as_ref()?.started + clock::unix_offset())))
+            .collect()
     }
 
     /// Takes up a job where an earlier daemon left it.
     pub fn restore(&mut self, job_id: &str, past: Option<Past>, report: Option<(Uid, Report)>) {
         let id = self.vigil.as_ref().and_then(|vigil| vigil.jobs.get(job_id));
         let Some(Subject { job: Some(job), gpu, .. }) = id.and_then(|id| self.subjects.get_mut(id)) else { return };
-        past.into_iter().for_each(|past| job.past = past);
+        let is_of_this_run = |past: &Past| past.readings.points().last().is_some_and(|(time, _)| *time >= job.started);
+        past.filter(is_of_this_run).into_iter().for_each(|past| job.past = past);
         job.growth = job.past.watch.growth();
         job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
         if let Some((owner, report)) = report {
@@ -148,9 +155,10 @@ impl Engine {
 
     fn begin_unasked(&mut self, id: SubjectId) {
         if self.investigations() - self.inspections.len() >= MAX_INVESTIGATIONS {
-            return;
+            return self.save_waiting_suspect(id);
         }
-        let Some(job) = self.subjects.get_mut(&id).and_then(|subject| subject.job.as_mut()) else { return };
+        let job = self.subjects.get_mut(&id).and_then(|subject| subject.job.as_mut());
+        let Some(job) = job.filter(|job| clock::now() >= job.next_turn) else { return };
         if let Err(error) = self.probes.begin_sampling() {
             job.restless_at = Seconds::NEG_INFINITY;
             return log::debug!("cannot start sampling: {error:#}");
@@ -160,6 +168,24 @@ impl Engine {
         self.investigate(id, owner, budget, None);
     }
 
+    /// Without findings, unless an earlier turn left some.
+    fn save_waiting_suspect(&mut self, id: SubjectId) {
+        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
+        let now = clock::now();
+        let Some(job) = subject.job.as_mut().filter(|job| job.suspicion().is_some() && job.reports.is_due(now)) else {
+            return;
+        };
+        job.reports.done(now, now, 1.0, REPORT_INTERVAL.end);
+        let (owner, min_growth) = (job.owner, vigil.policy.thresholds.min_growth);
+        let report = subject.job_report(Instruments {
+            processes: &self.processes,
+            probes: &self.probes,
+            gpus: &self.gpus,
+            min_growth,
+        });
+        vigil.keepsakes.push(Keepsake::Report { owner, report: Arc::new(report) });
+    }
+
     fn end_unasked(&mut self, id: SubjectId) {
         if self.window_owner.is_some_and(|(owner, _)| owner == id) {
             return self.tracer.close_early();
@@ -167,10 +193,10 @@ impl Engine {
         self.save_report(id);
         let Some(subject) = self.subjects.get_mut(&id) else { return };
         subject.meter.accounting.restart(false);
-        let mut investigation = subject.investigation.take();
-        for pid in subject.meter.pids() {
-            let followed = investigation.iter_mut().flat_map(|found| found.end_address_space(pid, clock::now()));
-            followed.for_each(|block| self.probes.forget_block(pid, block));
+        subject.job.iter_mut().for_each(|job| job.next_turn = clock::now() + STAND_ASIDE);
+        let (mut investigation, pids) = (subject.investigation.take(), subject.meter.pids());
+        for pid in pids {
+            self.forget_blocks(pid, investigation.as_deref_mut());
             self.sync_sampling(pid);
         }
     }
@@ -202,6 +228,14 @@ impl Engine {
         // The kernel marks each of a victim's threads.
         let is_news = !std::mem::replace(&mut tracked.oom_killed, true);
         let Some(vigil) = self.vigil.as_mut().filter(|_| is_news) else { return };
+        let Some(tracked) = self.processes.get(pid) else { return };
+        // A pod's or a batch script's first process outlives the training, whose end is the one that matters.
+        let job = tracked.job.and_then(|id| self.subjects.get_mut(&id));
+        if let Some(subject) =
+            job.filter(|subject| subject.largest(&self.processes).is_some_and(|largest| largest.process.pid() == pid))
+        {
+            (subject.root, subject.name) = (pid, tracked.stat.name.clone());
+        }
         let findings = tracked.job.and_then(|id| self.subjects.get(&id)?.job.as_ref()?.findings.as_ref());
         let site = findings.and_then(|(_, report)| report.top_site());
         vigil.oom_kill_count += 1;

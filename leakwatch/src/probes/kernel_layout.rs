@@ -10,7 +10,8 @@ use crate::arch::THREAD_POINTER_FIELD;
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
-pub fn read() -> Result<KernelLayout, ProbeError> {
+/// Also returns whether the OOM killer's tracepoint passes a task, not only a pid as the host numbers it.
+pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
     let no_btf = |cause: &dyn std::fmt::Display| ProbeError::NoBtf { cause: cause.to_string() };
     let bytes = std::fs::read(BTF_PATH).map_err(|error| no_btf(&error))?;
     let btf = Btf::from_bytes(&bytes).map_err(|error| no_btf(&error))?;
@@ -19,7 +20,7 @@ pub fn read() -> Result<KernelLayout, ProbeError> {
         let found = candidates.find_map(|candidate| offset_in(&btf, &as_struct(&btf, candidate)?, path));
         found.ok_or_else(|| ProbeError::MissingField(format!("{name}.{}", path.join("."))))
     };
-    Ok(KernelLayout {
+    let layout = KernelLayout {
         pid_namespace: nested_pid_namespace().unwrap_or(0),
         page_seed: fastrand::u32(..),
         task_pid: offset("task_struct", &["pid"])?,
@@ -42,7 +43,8 @@ pub fn read() -> Result<KernelLayout, ProbeError> {
         inode_superblock: offset("inode", &["i_sb"])?,
         superblock_magic: offset("super_block", &["s_magic"])?,
         superblock_device: offset("super_block", &["s_dev"])?,
-    })
+    };
+    Ok((layout, offset("trace_event_raw_mark_victim", &["total_vm"]).is_ok()))
 }
 
 fn nested_pid_namespace() -> Option<u32> {

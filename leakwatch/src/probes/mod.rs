@@ -144,8 +144,16 @@ impl Probes {
         if !rustix::process::geteuid().is_root() {
             return Err(ProbeError::NotRoot);
         }
-        let layout = kernel_layout::read()?;
-        Self::load_with(layout).map_err(|error| {
+        let (layout, names_oom_victim) = kernel_layout::read()?;
+        let loaded = Self::load_with(layout).map(|(mut probes, tracer)| {
+            if probes.is_in_namespace && !names_oom_victim {
+                probes
+                    .statuses
+                    .insert(Family::OomKill, Err("before Linux 6.9, they need the host's PID namespace".into()));
+            }
+            (probes, tracer)
+        });
+        loaded.map_err(|error| {
             let denied = |cause: &(dyn std::error::Error + 'static)| {
                 cause.downcast_ref::<io::Error>().is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
             };

@@ -190,8 +190,11 @@ impl Database {
     }
 
     /// Returns what is stored of the jobs that still run, and closes the reports of all others.
-    pub fn resume(&self, running: &[String]) -> Result<Vec<Remembered>> {
-        let goes_on = |job_id: &String, boot_id: &String| *boot_id == self.boot_id && running.contains(job_id);
+    pub fn resume(&self, running: &[(String, Seconds)]) -> Result<Vec<Remembered>> {
+        // A service or a requeued job has the same id in each run.
+        let goes_on = |job_id: &String, boot_id: &String, saved: Seconds| {
+            *boot_id == self.boot_id && running.iter().any(|(id, started)| id == job_id && *started <= saved)
+        };
         let mut found = Vec::new();
         let mut open =
             self.connection.prepare("SELECT job_id, boot_id, report, id, owner, saved FROM reports WHERE is_open")?;
@@ -199,7 +202,7 @@ impl Database {
             open.query_map([], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
         for (job_id, boot_id, report, id, owner, saved) in open {
             let Ok(mut report) = unpack::<Report>(&report) else { continue };
-            if goes_on(&job_id, &boot_id) {
+            if goes_on(&job_id, &boot_id, saved) {
                 found.push((job_id, None, Some((owner, report))));
                 continue;
             }
@@ -209,15 +212,16 @@ impl Database {
                 "end-not-seen",
                 "The job ended, or left the daemon's scope, while no daemon ran: when and how is unknown.",
             ));
-            self.write_report(Some(id), owner, &report, saved)?;
+            // On a full disk it stays open until the next start, which must not cost the others their history.
+            let _ = self.write_report(Some(id), owner, &report, saved);
         }
         let mut histories = self.connection.prepare("SELECT job_id, boot_id, past FROM histories")?;
         let histories: Vec<(String, String, Vec<u8>)> =
             histories.query_map([], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
         for (job_id, boot_id, past) in histories {
-            match unpack(&past).ok().filter(|_| goes_on(&job_id, &boot_id)) {
+            match unpack(&past).ok().filter(|_| goes_on(&job_id, &boot_id, Seconds::INFINITY)) {
                 Some(past) => found.push((job_id, Some(past), None)),
-                None => self.save_past(&job_id, None)?,
+                None => drop(self.save_past(&job_id, None)),
             }
         }
         Ok(found)

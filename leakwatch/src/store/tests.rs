@@ -99,6 +99,6 @@ fn the_history_in_the_first_schema_can_still_be_read() {
     let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     let adopt = "UPDATE histories SET boot_id = ?, job_id = 'running'";
     assert_eq!(rusqlite::Connection::open(path).unwrap().execute(adopt, [boot_id.trim()]), Ok(1));
-    let resumed = Database::open(folder.path()).unwrap().resume(&["running".into()]).unwrap();
+    let resumed = Database::open(folder.path()).unwrap().resume(&[("running".into(), 0.0)]).unwrap();
     assert!(resumed[0].1.as_ref().is_some_and(|past| past.readings.points().len() > 20));
 }

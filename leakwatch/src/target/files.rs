@@ -18,16 +18,19 @@ const MAX_STUCK_THREADS: usize = 16;
 const MAX_SOURCE_BYTES: u64 = 8 << 20;
 const MAX_LINE_CHARACTERS: usize = 160;
 
-/// Runs `work` on a thread that is abandoned if it hangs, as it does on a dead mount.
-pub(super) fn within_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    struct Slot;
+/// Runs `work` on a thread that is abandoned if it hangs, as it does on a dead mount. `threads` counts
+/// those of one purpose, so that hung source files do not also cost every job its binaries.
+pub(super) fn within_time<T: Send + 'static>(
+    threads: &'static AtomicUsize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    struct Slot(&'static AtomicUsize);
     impl Drop for Slot {
         fn drop(&mut self) {
-            THREADS.fetch_sub(1, Ordering::Relaxed);
+            self.0.fetch_sub(1, Ordering::Relaxed);
         }
     }
-    let (running, slot) = (THREADS.fetch_add(1, Ordering::Relaxed), Slot);
+    let (running, slot) = (threads.fetch_add(1, Ordering::Relaxed), Slot(threads));
     if running >= MAX_STUCK_THREADS {
         return None;
     }
@@ -96,7 +99,8 @@ impl Filesystem {
             return None;
         }
         let (view, path) = (self.0.clone(), path.to_owned());
-        let result = within_time(move || {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        let result = within_time(&THREADS, move || {
             view.credentials.assume_on_this_thread()?;
             let (flags, resolve) =
                 (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);

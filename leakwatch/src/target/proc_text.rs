@@ -10,6 +10,8 @@ pub struct Stat {
     pub start_ticks: u64,
     /// It has not exec'd since it was forked, so it may share pages with its parent.
     pub is_fork: bool,
+    /// It leads a session that has a terminal.
+    pub leads_terminal: bool,
     pub is_kernel_thread: bool,
     pub has_ended: bool,
 }
@@ -27,6 +29,7 @@ impl Stat {
             parent: number(1)?.try_into().ok()?,
             start_ticks: number(19)?,
             is_fork: number(6)? & FORKED_WITHOUT_EXEC != 0,
+            leads_terminal: bytes[..open].trim_ascii() == fields.get(3)?.as_bytes() && *fields.get(4)? != "0",
             is_kernel_thread: number(6)? & KERNEL_THREAD != 0,
             has_ended: matches!(fields[0], "Z" | "X") && number(17)? <= 1,
         })

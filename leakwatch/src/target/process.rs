@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx};
 
@@ -191,7 +192,8 @@ impl Process {
     /// The very file that is mapped, even if it was deleted or lies in another mount namespace.
     pub fn mapped_file(&self, region: &Region) -> Result<File> {
         let handle = self.open_entry(&region.link_name(), OFlags::PATH).map_err(self.failed("map_files"))?;
-        let opened = files::within_time(move || files::reopen_regular(&handle));
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        let opened = files::within_time(&THREADS, move || files::reopen_regular(&handle));
         opened.flatten().ok_or(ErrorKind::TimedOut.into()).map_err(self.failed("map_files"))
     }
 

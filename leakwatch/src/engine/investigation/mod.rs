@@ -144,7 +144,9 @@ impl Investigation {
         may_stall: bool,
         is_last: bool,
     ) {
-        let (share, interval) = (self.governor.budget() * EACH_CHORE / READ_STALL, self.pace().interval);
+        // With no deadline, chores can wait, and leave more of a small budget to windows.
+        let haste = if self.deadline.is_some() { 1.0 } else { 0.5 };
+        let (share, interval) = (self.governor.budget() * EACH_CHORE * haste / READ_STALL, self.pace().interval);
         if let Some(reading) = self.scans.collect(share, self.deadline.is_some()) {
             self.governor.charge_blocking(reading * READ_STALL);
         }
@@ -230,6 +232,12 @@ impl Investigation {
         }
         holders::add_holders(report, &self.scans.ledgers);
         for finding in report.findings.iter_mut().chain(report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings)) {
+            // They were listed with root's rights, and may be the other user's.
+            finding
+                .shared
+                .iter_mut()
+                .filter(|_| self.software.has_other_users)
+                .for_each(|shared| shared.orphaned_paths.clear());
             let line =
                 |site: &crate::report::Site| self.filesystem.as_ref()?.source_line(site.file.as_ref()?, site.line?);
             finding.source = finding.site.as_ref().and_then(line);
