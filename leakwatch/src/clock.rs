@@ -15,6 +15,11 @@ pub fn now() -> Seconds {
     read(ClockId::Monotonic)
 }
 
+/// The time that this thread has run.
+pub fn thread_time() -> Seconds {
+    read(ClockId::ThreadCPUTime)
+}
+
 pub fn unix_now() -> Seconds {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }

@@ -203,12 +203,7 @@ impl Governor {
     }
 
     fn schedule_window(&mut self) {
-        let stall = WINDOW_STALL.start + self.random.f64() * (WINDOW_STALL.end - WINDOW_STALL.start);
-        // A short observation gets smaller windows rather than none.
-        let whole = self
-            .deadline
-            .map_or(f64::INFINITY, |deadline| (deadline - self.now + self.job_time) * self.budget * SPENDABLE);
-        self.next_stall = stall.min(whole / 4.0);
+        self.next_stall = WINDOW_STALL.start + self.random.f64() * (WINDOW_STALL.end - WINDOW_STALL.start);
         // A random pause keeps windows from falling into step with the job.
         self.not_before = self.now + (0.05 + self.random.f64() * 0.4) * self.window_scale;
     }
@@ -217,10 +212,13 @@ impl Governor {
     pub fn plan_window(&self, tail: Seconds) -> Option<WindowPlan> {
         // Survivors need time to be confirmed.
         let left = self.deadline.map_or(f64::INFINITY, |deadline| deadline - self.now - 0.5 - tail);
-        (self.now >= self.not_before && self.credit >= self.next_stall + tail && left >= 0.3).then(|| {
+        // A short observation, or a job that gets little of the CPU, has smaller windows rather than none.
+        let job_time =
+            self.deadline.map_or(f64::INFINITY, |deadline| (deadline - self.now) * self.cpu_share + self.job_time);
+        let stall = self.next_stall.min(job_time * self.budget * SPENDABLE / 4.0);
+        (self.now >= self.not_before && self.credit >= stall + tail && left >= 0.3).then(|| {
             let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
-            let phase =
-                |seconds, share| Phase { max_seconds: seconds * shortening, allowance: self.next_stall * share };
+            let phase = |seconds, share| Phase { max_seconds: seconds * shortening, allowance: stall * share };
             WindowPlan {
                 record: phase(MAX_RECORDING, RECORDING_SHARE),
                 follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),

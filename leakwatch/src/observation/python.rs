@@ -7,6 +7,7 @@ use super::Seconds;
 pub struct HeapScan {
     pub started: Seconds,
     pub seconds: Seconds,
+    pub cpu_seconds: Seconds,
     pub reading_seconds: Seconds,
     pub objects: u64,
     /// It ran into the cap on objects or on time.

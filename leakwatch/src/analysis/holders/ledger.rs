@@ -59,6 +59,8 @@ pub struct HolderLedger {
     witnesses: FxHashMap<u64, Witness>,
     /// For each type: a time, and its objects in all and those reached.
     types: HashMap<String, Vec<(Seconds, u64, u64)>>,
+    /// When the witnesses were last read.
+    questioned: Seconds,
     pub scans: u32,
     /// Without its rows and types.
     pub latest: HeapScan,
@@ -86,7 +88,13 @@ impl HolderLedger {
             let key = FxBuildHasher.hash_one((&row.path, &row.container));
             let track = self.tracks.entry(key).or_insert(Track { first: point, last_scan: 0, change: None });
             let has_grown = row.items > track.first.items;
-            watched.extend((has_grown || row.is_users).then_some((has_grown, row.items, key, row.largest)));
+            // Before anything has grown, the likeliest are those nearest to the user's variables.
+            let steps = row.path.matches(['.', '[']).count();
+            watched.extend((has_grown || row.is_users).then_some((
+                (!has_grown, steps, u64::MAX - row.items),
+                key,
+                row.largest,
+            )));
             if track.change.is_some() || row.items != track.first.items {
                 let mut points = track.change.take().map_or(vec![track.first], |change| change.1);
                 push_bounded(&mut points, point);
@@ -96,9 +104,9 @@ impl HolderLedger {
         }
         // A row can be missing from one scan because something on its path changed under the read.
         self.tracks.retain(|_, track| track.last_scan + 1 >= self.scans);
-        watched.sort_unstable_by_key(|(has_grown, items, ..)| std::cmp::Reverse((*has_grown, *items)));
+        watched.sort_unstable_by_key(|(rank, ..)| *rank);
         let mut earlier = std::mem::take(&mut self.witnesses);
-        for (_, _, key, id) in watched.into_iter().take(MAX_WITNESSES) {
+        for (_, key, id) in watched.into_iter().take(MAX_WITNESSES) {
             let kept = earlier
                 .remove(&key)
                 .filter(|witness| witness.dismissed.is_none() && (witness.rises > 0 || witness.id == id));
@@ -127,6 +135,7 @@ impl HolderLedger {
 
     /// A witness that is gone, or has given back a good part of what it gained, is dismissed.
     pub fn question_witnesses(&mut self, length_of: impl Fn(&ContainerId) -> Option<u64>, now: Seconds) {
+        self.questioned = now;
         for witness in self.witnesses.values_mut().filter(|witness| witness.dismissed.is_none()) {
             let holds_up = length_of(&witness.id).is_some_and(|length| {
                 let (first, highest) = witness.range.unwrap_or((length, length));
@@ -160,7 +169,7 @@ impl HolderLedger {
             };
             let (slowest, fastest) = (rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max));
             let is_witnessed = self.witnesses.get(key).is_some_and(|witness| {
-                witness.dismissed.is_none() && witness.rises >= 2 && witness.since <= last.time - seconds / 4.0
+                witness.dismissed.is_none() && witness.rises >= 2 && self.questioned - witness.since >= seconds / 4.0
             });
             let is_even = points.len() >= CONVINCING_SCANS && fastest <= slowest * MAX_UNEVENNESS;
             let is_growing =

@@ -14,7 +14,7 @@ const MAX_HOLDERS: usize = 8;
 const MIN_SHARE: f64 = 0.02;
 /// Smaller objects do not come from malloc, and so pin nothing in its heap.
 const SMALLEST_MALLOC_BLOCK: f64 = 512.0;
-const PLAIN_TYPES: [&str; 6] = ["float", "int", "bool", "str", "NoneType", "tuple"];
+const PLAIN_TYPES: [&str; 5] = ["float", "int", "bool", "str", "NoneType"];
 
 pub fn add_holders(report: &mut Report, ledgers: &BTreeMap<Pid, HolderLedger>) {
     let compared = || ledgers.iter().filter(|(_, ledger)| ledger.scans >= 2);

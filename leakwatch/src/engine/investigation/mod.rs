@@ -150,21 +150,20 @@ impl Investigation {
         if let Some(reading) = self.scans.collect(share, self.deadline.is_some()) {
             self.governor.charge_blocking(reading * READ_STALL);
         }
-        let started = clock::now();
+        let (started, ran_before) = (clock::now(), clock::thread_time());
         if is_last || self.checks.is_due(started) {
             self.follow_cpu_share(root, processes);
             self.note_software(accounting, processes);
             self.check(processes, probes);
             self.attend_scans(root, accounting, processes, is_last);
-            self.governor.charge_blocking((clock::now() - started) * READ_STALL);
             self.checks.done(started, clock::now(), share, interval * (2.0 + fastrand::f64()));
         }
         let started = clock::now();
         if is_last || (may_stall && self.wants_census(started)) {
             self.take_censuses(root, processes);
-            self.governor.charge_blocking((clock::now() - started) * READ_STALL);
             self.censuses.done(started, clock::now(), share / 2.0, interval * (8.0 + 4.0 * fastrand::f64()));
         }
+        self.governor.charge_blocking((clock::thread_time() - ran_before) * READ_STALL);
         if let Some(cpu_share) = self.cpu_share {
             self.governor.advance_to(clock::now(), cpu_share);
         }

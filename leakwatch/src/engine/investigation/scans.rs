@@ -55,7 +55,7 @@ impl Scans {
         self.not_before = clock::now() + MIN_INTERVAL;
         let (scan, ledger) = scan.zip(self.ledgers.get_mut(&pid))?;
         let (reading, cpu_share) = (scan.reading_seconds, if is_awaited { CPU_SHARE.0 } else { CPU_SHARE.1 });
-        self.not_before = scan.started + (reading / reading_share).max(scan.seconds / cpu_share);
+        self.not_before = scan.started + (reading / reading_share).max(scan.cpu_seconds / cpu_share);
         ledger.note_scan(scan);
         crate::engine::release_freed_memory();
         Some(reading)

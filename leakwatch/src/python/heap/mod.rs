@@ -47,17 +47,15 @@ impl Interpreter {
 
 impl Heap {
     pub fn scan(&self, process: &Process, cancelled: &AtomicBool) -> Option<HeapScan> {
-        let started = clock::now();
+        let (started, ran_before) = (clock::now(), clock::thread_time());
         let mut memory = CachedMemory::open(process).ok()?;
         let scan = self
             .scan_memory(&mut memory, &|| cancelled.load(Ordering::Relaxed) || clock::now() > started + MAX_SECONDS);
         let is_whole = process.counters().is_ok() && !cancelled.load(Ordering::Relaxed);
-        is_whole.then_some(HeapScan {
-            started,
-            seconds: clock::now() - started,
-            reading_seconds: memory.reading_seconds,
-            ..scan
-        })
+        let (seconds, cpu_seconds) = (clock::now() - started, clock::thread_time() - ran_before);
+        // Time spent waiting for a CPU holds up nobody.
+        let reading_seconds = memory.reading_seconds * cpu_seconds / seconds;
+        is_whole.then_some(HeapScan { started, seconds, cpu_seconds, reading_seconds, ..scan })
     }
 
     pub fn scan_memory(&self, memory: &mut impl Objects, must_stop: &dyn Fn() -> bool) -> HeapScan {
