@@ -76,7 +76,8 @@ def scans() -> Table:
     with twins("objects") as pair:
         before = pair.run(20, leaks=True)
         stretch, report = inspected(pair)
-        figure = judged(stretch.against(before, pair.run(20, leaks=True)), 1.05)
+        after = pair.run(20, leaks=True)
+        figure = judged(stretch.against(before, after), 1.05, after.against(before)[0])
         table.append(
             ["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"]
         )

@@ -1,7 +1,8 @@
 """The slowdown of a training loop, by the method of twins.py: two copies share a core, and one is traced.
 
 The copies never run at quite one speed, so each figure is divided by their ratio in untraced
-stretches before and after it. Intervals are 95%, from the spread over slices of two seconds.
+stretches before and after it. Intervals are 95%, from the spread over slices of two seconds,
+widened by however far the untraced control is from 1.
 """
 
 import contextlib
@@ -39,8 +40,8 @@ class Stretch:
         return statistics.mean(samples[0]) / statistics.mean(samples[1]), 2.05 * error
 
 
-def judged(figure: tuple[float, float], target: float | None = None) -> str:
-    ratio, margin = figure
+def judged(figure: tuple[float, float], target: float | None = None, control: float = 1.0) -> str:
+    ratio, margin = figure[0], figure[1] + abs(control - 1)
     if target is None:
         return f"{ratio:.3f} ± {margin:.3f}"
     verdict = "met" if ratio + margin <= target else "missed" if ratio - margin > target else "inconclusive"
@@ -61,7 +62,7 @@ class Twins:
             stretch.slowest = list(map(max, stretch.slowest, slowest))
             if any(mib(twin.pid, "RssAnon") > 5000 for twin in self.both):
                 raise MemoryError("a copy has outgrown 5 GB: stopping before the host runs out")
-            if len(stretch.ratios) * SLICE >= 300:
+            if len(stretch.ratios) * SLICE >= 420:
                 break
         return stretch
 
@@ -131,12 +132,15 @@ def column(workload: str) -> dict[str, str]:
         third = pair.run(20, leaks=True)
         with probes_left_attached(pair.pid):
             attached = pair.run(10)
+    control = second.against(first, third)
+    unasked = judged(attributing.against(second, third), 1.01, control[0])
+    asked = judged(on_demand.against(second, third), 1.05, control[0])
     cells = {
-        "untraced control": judged(second.against(first, third)),
-        "daemon, watching (target 1.005)": judged(watching.against(first, second), 1.005),
-        "daemon, attributing a leak (target 1.01)": f"{judged(attributing.against(second, third), 1.01)}; {result}",
+        "untraced control": judged(control),
+        "daemon, watching (target 1.005)": judged(watching.against(first, second), 1.005, control[0]),
+        "daemon, attributing a leak (target 1.01)": f"{unasked}; {result}",
         "its slowest step (the untraced copy's)": slowest_step(attributing),
-        "`inspect` (budget 1.05)": f"{judged(on_demand.against(second, third), 1.05)}; {outcome(report)}",
+        "`inspect` (budget 1.05)": f"{asked}; {outcome(report)}",
         "probes left attached": f"{attached.against(third)[0]:.2f}",
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -174,6 +178,6 @@ def variants() -> Table:
             before = pair.run(20, leaks=True)
             attributing, result = suspect(pair)
             after = pair.run(20, leaks=True)
-        figure = f"{judged(attributing.against(before, after), 1.01)}; {result}"
+        figure = f"{judged(attributing.against(before, after), 1.01, after.against(before)[0])}; {result}"
         table.append([name, judged(after.against(before)), figure, slowest_step(attributing)])
     return table

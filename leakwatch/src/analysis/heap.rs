@@ -17,7 +17,10 @@ use crate::report::{Evidence, HeapUse, Kind, Site};
 const MAX_CENSUSES: usize = 32;
 /// Below this share of the growth, free space is the ordinary slack between live blocks, and no
 /// line is blamed for it.
-const FRAGMENTED: f64 = 0.3;
+const SLACK: f64 = 0.3;
+/// Up to this share, the kept blocks are as large as the holes beside them. Keeping them is then the
+/// fault, and the holes are blamed on their lines, not on the temporaries that left them.
+const FRAGMENTED: f64 = 0.67;
 /// How many times their own estimate windows may claim of a size. This keeps one false survivor
 /// from taking the blame for a leak that they missed.
 const TRUST: f64 = 3.0;
@@ -97,11 +100,20 @@ impl HeapGrowth<'_> {
                         self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
                     );
                 }
-                Occupant::Free if share < FRAGMENTED => portions.extend(self.pids.first().map(|pid| Portion {
+                Occupant::Free if share < SLACK => portions.extend(self.pids.first().map(|pid| Portion {
                     samples: 0,
                     fragmentation: Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None }),
                     ..Portion::new(Kind::Fragmentation, Evidence::Counters, *pid, None, self.rate * share)
                 })),
+                Occupant::Free if share < FRAGMENTED => {
+                    let fragmentation = Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None });
+                    let gaps =
+                        spread(self.rate * share, &portions, |kept: &Portion| kept.rate).map(|(kept, rate)| Portion {
+                            fragmentation: fragmentation.clone(),
+                            ..Portion::new(Kind::Fragmentation, Evidence::Counters, kept.pid, kept.stack, rate)
+                        });
+                    portions.extend(gaps.collect::<Vec<_>>());
+                }
                 Occupant::Free => {
                     let fragmentation = Some(self.fragmentation(heap, names));
                     let holes = self.by_first_touch(Kind::Fragmentation, self.rate * share, &pages);
