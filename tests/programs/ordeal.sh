@@ -27,7 +27,7 @@ done
 echo "windows $windows"
 if [ $windows -gt 0 ]; then
     inspect 600 >/dev/null 2>&1 &
-    "$traps" $job $daemon && echo "killed in mid-window"
+    timeout 90 "$traps" $job $daemon && echo "killed in mid-window" || kill -KILL $daemon
 else
     kill -KILL $daemon
 fi

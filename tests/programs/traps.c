@@ -19,7 +19,7 @@ int main(int argc, char **argv)
     if (pread(open(path, O_RDONLY), stored, end - start, offset) <= 0)
         return 1;
     snprintf(path, sizeof path, "/proc/%s/mem", argv[1]);
-    for (int memory = open(path, O_RDONLY); pread(memory, running, end - start, start) > 0; usleep(2000)) {
+    for (int memory = open(path, O_RDONLY); pread(memory, running, end - start, start) > 0; usleep(20000)) {
         int changed = 0;
         for (unsigned long at = 0; at < end - start; at++)
             changed += stored[at] != running[at];

@@ -43,11 +43,10 @@ leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format jso
 kill $daemon; wait $daemon
 
 export LEAKWATCH_WINDOW_SCALE=0.01 ROUND=$((WINDOWS < 100 ? 12 : 120))
-ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$@" >"ordeal.$name"; }
-ordeal c++ self_checking & first=$!
-ordeal go self_checking_go & second=$!
+ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$@" >"ordeal.$name"; echo "$name" $(cat "ordeal.$name" /proc/uptime); }
+ordeal c++ self_checking
+ordeal go self_checking_go
 ordeal seccomp self_checking confined
-wait $first $second
 
 dmesg | grep -E 'BUG|WARNING|Oops' >kernel-warnings
 stty -F /dev/ttyS1 raw

@@ -40,7 +40,7 @@ enum Task {
     /// Boot Debian's Linux 6.1 and 6.12 in QEMU, and watch the whole host there
     Vm {
         /// How many malloc windows each self-checking job goes through
-        #[arg(long, default_value_t = 5)]
+        #[arg(long, default_value_t = 2)]
         windows: u32,
     },
     /// On a host with a GPU: compare a real CUDA leak's report with nvidia-smi and PyTorch

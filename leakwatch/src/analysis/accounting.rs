@@ -49,6 +49,8 @@ pub struct Accounting {
     pub level_is_known: bool,
     /// By how much the last round corrected the level, once it was known.
     pub last_correction: f64,
+    /// By how much the first round raised the level. Whoever keeps a longer history takes it.
+    pub first_correction: Option<i64>,
     process_points: usize,
 }
 
@@ -67,6 +69,7 @@ impl Default for Accounting {
             corrections: HashMap::new(),
             level_is_known: true,
             last_correction: 0.0,
+            first_correction: None,
             process_points: IDLE_POINTS.1,
         }
     }
@@ -170,8 +173,9 @@ impl Accounting {
         } else {
             // That was there all along: it is not growth.
             let unseen = (self.anonymous_and_swap() - before) as i64;
+            self.first_correction = Some(unseen);
             self.series
-                .values_mut()
+                .values_since_mut(Seconds::NEG_INFINITY)
                 .for_each(|reading| reading.bytes.anonymous = reading.bytes.anonymous.saturating_add_signed(unseen));
         }
     }

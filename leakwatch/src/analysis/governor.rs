@@ -14,6 +14,8 @@ const FAULT_COST: Seconds = 0.25e-6;
 
 /// Shares of the budget. Some is held back because costs are estimates.
 const SPENDABLE: f64 = 0.8;
+/// A window that costs more than can be saved up runs into debt.
+const MAX_CREDIT: Seconds = 2.0;
 const PAGE_SAMPLES: f64 = 0.25;
 const OTHER_STACKS: f64 = 0.1;
 const TAPS: f64 = 0.4;
@@ -138,7 +140,7 @@ impl Governor {
         let horizon = |time: Seconds| self.deadline.map_or(time, |deadline| (time + self.advance).min(deadline));
         let earning = if self.job_time == 0.0 { horizon(now) - self.now } else { horizon(now) - horizon(self.now) };
         let job_time = (now - self.now) * cpu_share;
-        self.credit = (self.credit + earning * cpu_share * self.budget * SPENDABLE).min(2.0);
+        self.credit = (self.credit + earning * cpu_share * self.budget * SPENDABLE).min(MAX_CREDIT);
         for bucket in [&mut self.pages, &mut self.stacks] {
             bucket.level = (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
         }
@@ -216,7 +218,7 @@ impl Governor {
         let job_time =
             self.deadline.map_or(f64::INFINITY, |deadline| (deadline - self.now) * self.cpu_share + self.job_time);
         let stall = self.next_stall.min(job_time * self.budget * SPENDABLE / 4.0);
-        (self.now >= self.not_before && self.credit >= stall + tail && left >= 0.3).then(|| {
+        (self.now >= self.not_before && self.credit >= (stall + tail).min(MAX_CREDIT) && left >= 0.3).then(|| {
             let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
             let phase = |seconds, share| Phase { max_seconds: seconds * shortening, allowance: stall * share };
             WindowPlan {

@@ -57,8 +57,8 @@ impl<T: Copy> Series<T> {
         self.points.retain(|(time, _)| *time <= until);
     }
 
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.points.iter_mut().map(|(_, value)| value)
+    pub fn values_since_mut(&mut self, since: Seconds) -> impl Iterator<Item = &mut T> {
+        self.points.iter_mut().filter(move |(time, _)| *time >= since).map(|(_, value)| value)
     }
 
     pub fn project(&self, height: impl Fn(&T) -> f64) -> Vec<(Seconds, f64)> {

@@ -48,6 +48,8 @@ pub struct Job {
     /// When it may next be investigated, if others wait.
     pub next_turn: Seconds,
     pub started: Seconds,
+    /// Readings less this are what the trend test sees. `None` before the first.
+    baseline: Option<f64>,
     stalled: Seconds,
 }
 
@@ -70,6 +72,7 @@ impl Job {
             first_seen: clock::now(),
             started: root.stat.started_unix_seconds() - clock::unix_offset(),
             next_turn: 0.0,
+            baseline: None,
             stalled: 0.0,
         }
     }
@@ -83,9 +86,23 @@ impl Job {
         self.stalled / (now - self.first_seen).max(1.0)
     }
 
-    pub fn note_reading(&mut self, time: Seconds, reading: Reading, thresholds: &Thresholds) {
+    /// For memory that was there all along, and so is no growth.
+    pub fn correct_level(&mut self, unseen: i64) {
+        self.baseline = self.baseline.map(|baseline| baseline + unseen as f64);
+        let since = self.first_seen;
+        self.past
+            .readings
+            .values_since_mut(since)
+            .for_each(|reading| reading.bytes.anonymous = reading.bytes.anonymous.saturating_add_signed(unseen));
+    }
+
+    pub fn note_reading(&mut self, time: Seconds, reading: Reading, level_is_known: bool, thresholds: &Thresholds) {
+        let held = reading.bytes.held() as f64;
+        // After a restart, a level that is still to be corrected would pass for a release.
+        let resumed = self.past.watch.last_bytes().filter(|_| !level_is_known);
+        let baseline = *self.baseline.get_or_insert(resumed.map_or(0.0, |last| held - last));
         self.past.readings.push_ageing(time, reading, |reading| reading.bytes.held() as f64);
-        self.past.watch.push(time - self.started, reading.bytes.held() as f64, thresholds);
+        self.past.watch.push(time - self.started, held - baseline, thresholds);
         self.growth = self.past.watch.growth();
         match self.growth {
             Some(_) => self.restless_at = time,

@@ -121,9 +121,10 @@ impl Engine {
         let owner = subject.largest(&self.processes).map(|tracked| tracked.owner);
         let Some(job) = &mut subject.job else { return };
         let accounting = &mut subject.meter.accounting;
-        // A level that is still to be corrected would pass for a release, and its correction for growth.
-        if let Some((time, reading)) = accounting.series.points().last().filter(|_| accounting.level_is_known) {
-            job.note_reading(*time, *reading, &thresholds);
+        // The first round of rollups can take hours in a large job, so the trend test does not wait for it.
+        accounting.first_correction.take().into_iter().for_each(|unseen| job.correct_level(unseen));
+        if let Some((time, reading)) = accounting.series.points().last() {
+            job.note_reading(*time, *reading, accounting.level_is_known, &thresholds);
         }
         // Copies on write show only in rollups, which are too rare to tell a trend from.
         if std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64 {

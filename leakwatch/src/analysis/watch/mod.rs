@@ -111,6 +111,10 @@ impl Watch {
         moving.jitter += (change - moving.jitter) / 64.0;
     }
 
+    pub fn last_bytes(&self) -> Option<f64> {
+        self.first.map(|_| self.last.1.into())
+    }
+
     pub fn has_moved(&self) -> bool {
         self.moving.is_some()
     }
