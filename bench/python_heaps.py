@@ -73,14 +73,12 @@ def reports() -> Table:
 
 def scans() -> Table:
     table = [["", "result"]]
-    with twins("objects") as pair:
-        before = pair.run(20, leaks=True)
-        stretch, report = inspected(pair)
-        after = pair.run(20, leaks=True)
-        figure = judged(stretch.against(before, after), 1.05, after.against(before)[0])
-        table.append(
-            ["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"]
-        )
+    with started(sys.executable, PROGRAMS / "holders.py", "rebuilding", 900) as job:
+        count = false_holders = 0
+        while count < 200:
+            report = inspect(job.pid, 8, "--min-growth", "1MiB")
+            count, false_holders = count + report["python_heaps"][0]["scans"], false_holders + len(report["holders"])
+        table.append([f"false holders in {count} scans of containers that are rebuilt constantly", str(false_holders)])
 
     with started(sys.executable, "-c", LARGE_HEAP, 5_000_000, 3, 100_000) as job:
         pids = [job.pid, *map(int, open(f"/proc/{job.pid}/task/{job.pid}/children").read().split())]
@@ -100,10 +98,12 @@ def scans() -> Table:
             ]
         )
 
-    with started(sys.executable, PROGRAMS / "holders.py", "rebuilding", 900) as job:
-        count = false_holders = 0
-        while count < 200:
-            report = inspect(job.pid, 8, "--min-growth", "1MiB")
-            count, false_holders = count + report["python_heaps"][0]["scans"], false_holders + len(report["holders"])
-        table.append([f"false holders in {count} scans of containers that are rebuilt constantly", str(false_holders)])
+    with twins("objects") as pair:
+        before = pair.run(20, leaks=True)
+        stretch, report = inspected(pair)
+        after = pair.run(20, leaks=True)
+        figure = judged(stretch.against(before, after), 1.05, after.against(before)[0])
+        table.append(
+            ["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"]
+        )
     return table

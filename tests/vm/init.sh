@@ -36,7 +36,7 @@ sh -c 'echo $$ >/sys/fs/cgroup/job/cgroup.procs; exec python3 -S /programs/guest
 leak=$!
 within 120 has_site guest_leak.py
 sleep 10
-echo $(($(cat /sys/fs/cgroup/job/memory.current) + 20000000)) >/sys/fs/cgroup/job/memory.max
+echo $(($(cat /sys/fs/cgroup/job/memory.current) + 40000000)) >/sys/fs/cgroup/job/memory.max
 wait $leak
 within 30 sh -c 'leakwatch reports | grep -q OOM'
 leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json

@@ -59,7 +59,7 @@ impl Subject {
             gpu.suspicion = usage.past.suspicion;
             gpu.limit.iter_mut().filter(|_| self.ending.is_some()).for_each(|limit| limit.seconds_left = None);
         }
-        report.limit = job.limit.filter(|_| self.ending.is_none()).or(report.limit);
+        report.limit = job.limit.or(report.limit);
     }
 
     pub(super) fn job_report(&self, instruments: Instruments) -> Report {

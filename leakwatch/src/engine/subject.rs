@@ -148,7 +148,7 @@ impl Subject {
     }
 
     pub fn rewind_teardown(&mut self) {
-        let Some(moment) = self.ending.map(|_| self.meter.accounting.rewind_teardown()).flatten() else { return };
+        let Some(moment) = self.ending.and_then(|_| self.meter.accounting.rewind_teardown()) else { return };
         if let Some(investigation) = &mut self.investigation {
             investigation.dossier.rewind(moment);
             investigation.scans.ledgers.values_mut().for_each(|ledger| ledger.rewind(moment));
