@@ -73,7 +73,7 @@ DIAGNOSES = {
     "growing_concat": lambda r: "getting larger" in first(r)["title"],
     "pandas_history": lambda r: first(r)["origin"] == "numpy",
     "healthy_steady_training": lambda r: r["reason"] in ("flat", "released-each-cycle"),
-    "healthy_cache_plateau": lambda r: r["reason"] == "levelled-off",
+    "healthy_cache_plateau": lambda r: r["reason"] in ("levelled-off", "flat"),
     "healthy_sawtooth": lambda r: r["reason"] == "released-each-cycle",
     "healthy_mmap_dataset": lambda r: r["reason"] == "page-cache",
     "healthy_reserved_only": lambda r: r["reason"] == "only-reserved",

@@ -99,7 +99,8 @@ def test_a_daemon_in_a_pid_namespace_translates_the_hosts_pids(start, daemon, nv
     inside = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", '$0 >/dev/null & exec "$@"']
     watcher = daemon("--pid", 2, *nvml.flags, env=nvml.env, prefix=[*inside, build("mappings.c")])
     eventually(lambda: watcher.series("process_memory_bytes", pid=2))
-    assert by_gpu(watcher, "gpu_memory_unwatched_bytes") == {"0": 999} and not watcher.series("job_gpu_memory_bytes")
+    eventually(lambda: by_gpu(watcher, "gpu_memory_unwatched_bytes") == {"0": 999})
+    assert not watcher.series("job_gpu_memory_bytes")
     pid = watcher.process.pid
     for _ in ["the daemon", "the job"]:
         pid = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0]

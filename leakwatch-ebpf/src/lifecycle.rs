@@ -1,4 +1,5 @@
 //! Fork, exec, exit and OOM kills. A fork carries the scope and the sampling over to the child.
+#![expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take room on the 512-byte stack")]
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;

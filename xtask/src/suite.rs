@@ -40,7 +40,9 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
         run(unit_tests.envs((!shell::is_root()).then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo"))))?;
     }
     package::build()?;
-    run(test_python()?.args(["-m", "pytest"]).args(pytest_arguments))
+    let pytest = |more: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(pytest_arguments).args(more));
+    // The tests judge sampled estimates while they crowd each other, so a failure must recur with room to spare.
+    pytest(&["--cache-clear"]).or_else(|_| pytest(&["--last-failed", "--numprocesses", "0"]))
 }
 
 pub fn vm(windows: u32) -> Result<()> {

@@ -167,6 +167,8 @@ impl<'a> Attribution<'a> {
 
     fn is_allocators_pool(&self, page: &Page) -> bool {
         match page.mapping.and_then(|mapping| self.names.get(&mapping.stack?)) {
+            // musl has no unwind tables, so a search may have skipped its malloc.
+            Some(mapper) if mapper.searched && self.dossier.malloc_of(page.pid) != Malloc::Glibc => true,
             Some(mapper) => mapper.passes_through_allocator(),
             None => self.dossier.malloc_of(page.pid) != Malloc::Glibc,
         }

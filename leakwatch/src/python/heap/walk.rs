@@ -159,14 +159,16 @@ impl<'a, M: Objects> Walk<'a, M> {
         let room = MAX_OBJECTS.saturating_sub(self.queue.total);
         let count = if wanted <= room { length } else { (room / 4).clamp(SMALL, SAMPLE).min(length) };
         self.is_capped |= count < length;
-        let mut last = 0;
+        let mut ends = [0; 2];
         containers::items(self.memory, offsets, shape, address, count, &mut |key, value| {
             self.queue.add(key, path, KEY);
             self.queue.add(value, path, ITEM);
-            last = value;
+            ends = [if ends[0] == 0 { value } else { ends[0] }, value];
         });
         if shape != Shape::Tuple {
-            self.tally(path, (address, index), (length, count), last);
+            // The newest item may be younger than our copy of its page.
+            let sample = if self.type_of(ends[1]).is_some() { ends[1] } else { ends[0] };
+            self.tally(path, (address, index), (length, count), sample);
         }
         Some(count * containers::slot_bytes(shape))
     }
