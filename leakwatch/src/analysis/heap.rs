@@ -24,6 +24,7 @@ const FRAGMENTED: f64 = 0.67;
 /// How many times their own estimate windows may claim of a size. This keeps one false survivor
 /// from taking the blame for a leak that they missed.
 const TRUST: f64 = 3.0;
+const CENSUS_NOISE: f64 = 0.03;
 const TRUST_WITHOUT_CENSUS: f64 = 1.5;
 
 #[derive(Default)]
@@ -94,6 +95,10 @@ impl HeapGrowth<'_> {
                 Occupant::Block(class) => {
                     let survivors: Vec<_> =
                         self.survivors.iter().copied().filter(|survivor| survivor.class == class).collect();
+                    // Temporaries that a census happens to catch make up such a share.
+                    if survivors.is_empty() && share < CENSUS_NOISE && !self.survivors.is_empty() {
+                        continue;
+                    }
                     let sized =
                         |portion: Portion| Portion { block_bytes: portion.block_bytes.or(Some(class.0)), ..portion };
                     portions.extend(

@@ -23,6 +23,8 @@ const REPORT_SHARE: f64 = 0.02;
 const REPORT_INTERVAL: std::ops::Range<Seconds> = 10.0..120.0;
 /// After its turn, so that a job that waits gets the place.
 const STAND_ASIDE: Seconds = 3.0;
+const GLANCE_INTERVAL: Seconds = 600.0;
+const GLANCE_BYTES: u64 = 256 << 20;
 const LIMIT_INTERVAL: Seconds = 1.0;
 const SAVE_PAST_INTERVAL: Seconds = 300.0;
 /// Long enough for an alert to fire, though the job is gone.
@@ -128,6 +130,13 @@ impl Engine {
         }
         // Copies on write show only in rollups, which are too rare to tell a trend from.
         if std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64 {
+            job.restless_at = now;
+        }
+        // So a large job with forks is also sampled now and then, which counts its copies as they are made.
+        if now - job.restless_at > GLANCE_INTERVAL
+            && accounting.latest().is_some_and(|bytes| bytes.held() >= GLANCE_BYTES)
+            && accounting.members.values().any(|member| member.is_fork)
+        {
             job.restless_at = now;
         }
         // Findings were sampled for one user's eyes, so the owner is settled once there are some.
