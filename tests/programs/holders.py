@@ -10,7 +10,7 @@ import threading
 
 from shapes import paced
 
-REGISTRY, BY_USER = [], {"secret-user-%d" % number: [0] for number in range(50)}
+REGISTRY, BY_USER = [], {"secret-user-%d" % number: [b""] for number in range(50)}
 
 
 def blob():
