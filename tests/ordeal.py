@@ -8,6 +8,7 @@ from harness import PROGRAMS
 
 JOBS = {"c++": ["self_checking"], "go": ["self_checking_go"], "seccomp": ["self_checking", "confined"]}
 WINDOWS = int(os.environ.get("LEAKWATCH_WINDOWS", 30))
+KILLS = int(os.environ.get("LEAKWATCH_KILLS", 6))
 STRESS = {"LEAKWATCH_WINDOW_SCALE": "0.01"}
 
 
@@ -24,4 +25,4 @@ def assert_unharmed(job, account):
     print(job, account.splitlines())
     assert "traps left 0\nstatus 0 intact" in account
     if job != "seccomp" or "refused for seccomp" not in account:
-        assert int(re.search(r"windows (\d+)", account)[1]) >= WINDOWS and "killed in mid-window" in account
+        assert int(re.search(r"windows (\d+)", account)[1]) >= WINDOWS and f"kills {KILLS}\n" in account

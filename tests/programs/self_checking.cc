@@ -1,5 +1,6 @@
 // Threads that allocate, throw through allocating frames, fork, and check every byte.
 // Prints `intact` once its input closes. With an argument, it runs under a seccomp filter.
+// PAUSE_SCALE lengthens its pauses, for an emulator.
 #include "confine.h"
 #include <atomic>
 #include <cstdio>
@@ -11,6 +12,7 @@
 #include <vector>
 
 static std::atomic<bool> stop;
+static const int pause_scale = getenv("PAUSE_SCALE") ? atoi(getenv("PAUSE_SCALE")) : 1;
 
 static void descend(int depth, int size)
 {
@@ -45,11 +47,11 @@ int main(int argc, char **)
     std::vector<std::thread> threads;
     for (int number = 0; number < 3; number++)
         threads.emplace_back([] {
-            for (int round = 0; !stop; round++, usleep(3000))
+            for (int round = 0; !stop; round++, usleep(3000 * pause_scale))
                 work(1 + round % 900);
         });
     threads.emplace_back([] {
-        for (int status; !stop; usleep(50000)) {
+        for (int status; !stop; usleep(50000 * pause_scale)) {
             if (fork() == 0)
                 _exit(std::vector<int>(5000, 3)[4999] != 3);
             if (wait(&status) < 0 || status != 0)

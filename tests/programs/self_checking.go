@@ -1,5 +1,5 @@
 // Goroutines that grow their stacks, panic and recover, and check blocks from C's malloc.
-// Prints `intact` once its input closes.
+// Prints `intact` once its input closes. PAUSE_SCALE lengthens its pauses, for an emulator.
 package main
 
 // #include <stdlib.h>
@@ -9,6 +9,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"strconv"
 	"time"
 	"unsafe"
 )
@@ -39,10 +40,14 @@ func work(size int) {
 }
 
 func main() {
+	pause := 10 * time.Millisecond
+	if scale, err := strconv.Atoi(os.Getenv("PAUSE_SCALE")); err == nil {
+		pause *= time.Duration(scale)
+	}
 	go func() {
 		for round := 0; ; round++ {
 			go work(1 + round%900)
-			time.Sleep(10 * time.Millisecond)
+			time.Sleep(pause)
 		}
 	}()
 	fmt.Println("ready")

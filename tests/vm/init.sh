@@ -42,13 +42,15 @@ within 30 sh -c 'leakwatch reports | grep -q OOM'
 leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json
 kill $daemon; wait $daemon
 
-export LEAKWATCH_WINDOW_SCALE=0.01 ROUND=$((WINDOWS < 100 ? 12 : 120))
-ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$@" >"ordeal.$name"; echo "$name" $(cat "ordeal.$name" /proc/uptime); }
+# Closing a window waits for RCU, and for a CPU.
+echo 1 >/sys/kernel/rcu_expedited
+export LEAKWATCH_WINDOW_SCALE=0.01 PAUSE_SCALE=5 ROUND=$((WINDOWS < 100 ? 8 : 60))
+ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$KILLS" "$@" >"ordeal.$name"; echo "$name" $(cat "ordeal.$name" /proc/uptime); }
 ordeal c++ self_checking
 ordeal go self_checking_go
 ordeal seccomp self_checking confined
 
-dmesg | grep -E 'BUG|WARNING|Oops' >kernel-warnings
+dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe' >kernel-warnings
 stty -F /dev/ttyS1 raw
 tar c . >/dev/ttyS1
 poweroff -f

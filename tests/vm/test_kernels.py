@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import CACHE, LEAKWATCH, PROGRAMS, build_driver_user, finding_at, functions, marked
-from ordeal import JOBS, WINDOWS, assert_unharmed, build_jobs
+from ordeal import JOBS, KILLS, WINDOWS, assert_unharmed, build_jobs
 
 HERE = Path(__file__).parent
 KERNELS = [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in ["6.1", "6.12"]]
@@ -46,26 +46,17 @@ def initial_filesystem(root):
 def guest(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guest")
     (folder / "initrd").write_bytes(initial_filesystem(folder / "root"))
-    machine = [
-        "-accel",
-        "tcg",
-        "-cpu",
-        "max",
-        "-smp",
-        "2",
-        "-m",
-        "3G",
-        "-nic",
-        "none",
-        "-display",
-        "none",
-        "-no-reboot",
-    ]
+    # With a thread for each CPU, QEMU before 8.1 now and then runs kernel code that has just been patched away, and the
+    # guest panics with "Oops: int3".
+    machine = "-accel tcg,thread=single -cpu max -smp 2 -m 3G -nic none -display none -no-reboot".split()
     boot = ["-kernel", CACHE / f"kernel-{request.param}", "-initrd", "initrd"]
-    boot += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off WINDOWS={WINDOWS}"]
+    boot += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off WINDOWS={WINDOWS} KILLS={KILLS}"]
     ports = ["-serial", "file:console", "-serial", "file:out.tar"]
-    subprocess.run(["qemu-system-x86_64", *machine, *boot, *ports], cwd=folder, check=True, timeout=900 + 6 * WINDOWS)
-    print((folder / "console").read_text(errors="replace"))
+    timeout = 900 + 8 * WINDOWS + 60 * KILLS
+    subprocess.run(["qemu-system-x86_64", *machine, *boot, *ports], cwd=folder, check=True, timeout=timeout)
+    console = (folder / "console").read_text(errors="replace")
+    print(console)
+    assert "Power down" in console, "the guest did not get to its end"
     with tarfile.open(folder / "out.tar") as archive:
         left = {Path(file.name).name: archive.extractfile(file).read().decode() for file in archive if file.isfile()}
     print(left["errors"], left["daemon.log"])

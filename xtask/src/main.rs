@@ -42,6 +42,9 @@ enum Task {
         /// How many malloc windows each self-checking job goes through
         #[arg(long, default_value_t = 2)]
         windows: u32,
+        /// And how many times the daemon is killed during one
+        #[arg(long, default_value_t = 2)]
+        kills: u32,
     },
     /// On a host with a GPU: compare a real CUDA leak's report with nvidia-smi and PyTorch
     Gpu,
@@ -65,7 +68,7 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::PythonOffsets => suite::python_offsets(&[]),
         Task::Bench { arguments } => suite::bench(&arguments),
-        Task::Vm { windows } => suite::vm(windows),
+        Task::Vm { windows, kills } => suite::vm(windows, kills),
         Task::Gpu => suite::gpu(),
         Task::Fuzz { seconds } => fuzz::run_all(seconds),
         Task::Package => package::build(),

@@ -45,11 +45,14 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     pytest(&["--cache-clear"]).or_else(|_| pytest(&["--last-failed", "--numprocesses", "0"]))
 }
 
-pub fn vm(windows: u32) -> Result<()> {
+pub fn vm(windows: u32, kills: u32) -> Result<()> {
     tools::debian_packages(&VM_PACKAGES)?;
     tools::guest_kernels()?;
     let tests = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadgroup", "-rP", "tests/vm"];
-    run(test_python()?.env("LEAKWATCH_WINDOWS", windows.to_string()).args(tests))
+    run(test_python()?
+        .env("LEAKWATCH_WINDOWS", windows.to_string())
+        .env("LEAKWATCH_KILLS", kills.to_string())
+        .args(tests))
 }
 
 pub fn gpu() -> Result<()> {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -22,6 +22,8 @@ const MAX_QUERY_BYTES: u64 = 4096;
 const MAX_CONNECTIONS: usize = 128;
 const MAX_CONNECTIONS_PER_USER: usize = 8;
 const SLOW_CLIENT: Duration = Duration::from_secs(5);
+/// A daemon that was killed in mid-window holds its descriptors until its traps are gone.
+const LINGERING_LOCK: Duration = Duration::from_secs(2);
 
 /// Removes its file when dropped.
 pub struct QuerySocket {
@@ -42,8 +44,15 @@ impl QuerySocket {
         let mut options = File::options();
         options.create(true).append(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let lock = options.open(path.with_added_extension("lock")).with_context(cannot)?;
-        if lock.try_lock().is_err() {
-            bail!("another leakwatch daemon is already using {}: stop it, or choose another --socket", path.display());
+        let began = Instant::now();
+        while lock.try_lock().is_err() {
+            if began.elapsed() > LINGERING_LOCK {
+                bail!(
+                    "another leakwatch daemon is already using {}: stop it, or choose another --socket",
+                    path.display()
+                );
+            }
+            std::thread::sleep(LINGERING_LOCK / 100);
         }
         match fs::symlink_metadata(path) {
             Ok(left_over) if left_over.file_type().is_socket() => fs::remove_file(path).with_context(cannot)?,

@@ -58,6 +58,9 @@ impl Engine {
         pids.dedup();
         pids.retain(|pid| self.processes.get(*pid).is_none() && *pid != std::process::id());
         let mut newcomers: Vec<_> = pids.into_iter().filter_map(|pid| Tracked::open(pid, None)).collect();
+        // Our own children add traps or time them, and are no jobs, unless they were asked for.
+        let is_named = |pid| matches!(&self.scope, Scope::Only { pids, .. } if pids.contains(&pid));
+        newcomers.retain(|tracked| tracked.stat.parent != std::process::id() || is_named(tracked.process.pid()));
         newcomers.sort_by_key(|tracked| tracked.stat.start_ticks);
         for mut tracked in newcomers {
             let pid = tracked.process.pid();

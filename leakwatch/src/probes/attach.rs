@@ -4,14 +4,13 @@ use std::ffi::CString;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::Ebpf;
-use aya::programs::UProbe;
-use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
 use leakwatch_common::cookie;
 
-use super::Programs;
+use super::shelter::Link;
 use super::uprobe_multi::MultiProgram;
+use super::uprobe_perf::PerfProgram;
 use crate::arch;
 use crate::observation::Pid;
 use crate::stacks::Binary;
@@ -86,15 +85,10 @@ pub(super) fn place(library: &Binary, entries: &[(u64, u64)], arguments: usize) 
     Some(points)
 }
 
-/// Its probes are removed when it is dropped.
-pub(super) struct Link {
-    _owner: Box<dyn Send>,
-}
-
 pub enum Method {
     Multi([MultiProgram; HANDLERS.len()]),
     /// One perf event for each probe. They close slowly, and their traps stay until they have.
-    PerfEvents,
+    PerfEvents(Vec<PerfProgram>),
 }
 
 impl Method {
@@ -106,16 +100,13 @@ impl Method {
                 Err(error) => log::debug!("falling back on perf events: {error:#}"),
             }
         }
-        for name in HANDLERS {
-            uprobe(ebpf, name)?.load()?;
-        }
-        Ok(Self::PerfEvents)
+        Ok(Self::PerfEvents(HANDLERS.iter().map(|name| PerfProgram::load(ebpf, name)).collect::<Result<_>>()?))
     }
 
     pub(super) fn describe(&self) -> &'static str {
         match self {
             Self::Multi(_) => "uprobe_multi links",
-            Self::PerfEvents => "perf events, which close slowly: windows will be fewer",
+            Self::PerfEvents(_) => "perf events, which close slowly: windows will be fewer",
         }
     }
 
@@ -123,38 +114,21 @@ impl Method {
         matches!(self, Self::Multi(_))
     }
 
-    pub(super) fn attach(
-        &self,
-        programs: &Programs,
-        library: &Binary,
-        points: &[Point],
-        pid: Pid,
-        handler: Handler,
-    ) -> Result<Vec<Link>> {
+    pub(super) fn attach(&self, library: &Binary, points: &[Point], pid: Pid, handler: Handler) -> Result<Vec<Link>> {
         // By descriptor: the file may be deleted, or lie in another mount namespace.
-        let path = format!("/proc/self/fd/{}", library.file().as_raw_fd());
-        if let Self::Multi(handlers) = self {
-            let (offsets, cookies): (Vec<_>, Vec<_>) =
-                points.iter().map(|point| (point.file_offset, point.cookie)).unzip();
-            let (program, returns) =
-                (&handlers[handler as usize], matches!(handler, Handler::MallocReturn | Handler::DeviceReturn));
-            return Ok(vec![Link {
-                _owner: Box::new(program.attach(&CString::new(path)?, &offsets, &cookies, pid, returns)?),
-            }]);
+        let path = CString::new(format!("/proc/self/fd/{}", library.file().as_raw_fd()))?;
+        let returns = matches!(handler, Handler::MallocReturn | Handler::DeviceReturn);
+        match self {
+            Self::Multi(programs) => {
+                let (offsets, cookies): (Vec<_>, Vec<_>) =
+                    points.iter().map(|point| (point.file_offset, point.cookie)).unzip();
+                Ok(vec![programs[handler as usize].attach(&path, &offsets, &cookies, pid, returns)?])
+            }
+            Self::PerfEvents(programs) => {
+                points.iter().map(|point| Ok(programs[handler as usize].attach(&path, point, pid, returns)?)).collect()
+            }
         }
-        let mut ebpf = programs.lock();
-        let program = uprobe(&mut ebpf, HANDLERS[handler as usize])?;
-        let attach_one = |point: &Point| -> Result<Link> {
-            let at = UProbeAttachPoint { location: point.file_offset.into(), cookie: Some(point.cookie) };
-            let link = program.attach(at, &path, UProbeScope::OneProcess(pid.try_into()?))?;
-            Ok(Link { _owner: Box::new(program.take_link(link)?) })
-        };
-        points.iter().map(attach_one).collect()
     }
-}
-
-fn uprobe<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
-    Ok(ebpf.program_mut(name).context("no such program")?.try_into()?)
 }
 
 /// Closing a link waits for the kernel after its traps are gone, so each gets a thread.

@@ -9,7 +9,8 @@ use leakwatch_common::arch::syscall;
 use leakwatch_common::{Counters, cookie};
 
 use super::WindowError;
-use super::attach::{Handler, Link, Point, close_in};
+use super::attach::{Handler, Point, close_in};
+use super::shelter::Link;
 use crate::arch::specimen;
 use crate::clock;
 use crate::observation::{Pid, Seconds};

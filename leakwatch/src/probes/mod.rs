@@ -4,14 +4,16 @@ mod attach;
 mod calibration;
 mod events;
 mod kernel_layout;
+mod shelter;
 mod tap;
 mod uprobe_multi;
+mod uprobe_perf;
 mod window;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
@@ -84,16 +86,6 @@ struct Plain<T>(T);
 // SAFETY: bytemuck's `Pod` promises all that aya's does.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
-/// The loaded object, shared with the thread that opens windows.
-#[derive(Clone)]
-struct Programs(Arc<Mutex<Ebpf>>);
-
-impl Programs {
-    fn lock(&self) -> MutexGuard<'_, Ebpf> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 #[derive(Clone)]
 struct CounterMap(Arc<PerCpuArray<MapData, Plain<Counters>>>);
 
@@ -117,7 +109,7 @@ struct SamplingSession {
 }
 
 pub struct Probes {
-    programs: Programs,
+    programs: Ebpf,
     watched: HashMap<MapData, Pid, Plain<Watched>>,
     sampled: HashMap<MapData, Pid, Plain<Sampling>>,
     blocks: HashMap<MapData, Plain<BlockKey>, u8>,
@@ -175,7 +167,7 @@ impl Probes {
             blocks: take("BLOCKS")?.try_into()?,
             counters: CounterMap(Arc::new(take("COUNTERS")?.try_into()?)),
             lifecycle: take("LIFECYCLE")?.try_into()?,
-            programs: Programs(Arc::new(Mutex::new(ebpf))),
+            programs: ebpf,
             samples,
             session: None,
             logger,
@@ -185,7 +177,7 @@ impl Probes {
             is_in_namespace: layout.pid_namespace != 0,
         };
         probes.attach_permanent()?;
-        let tapper = method.ok().map(|method| Arc::new(Tapper { method, programs: probes.programs.clone(), states }));
+        let tapper = method.ok().map(|method| Arc::new(Tapper { method, states }));
         let tracer = Tracer::start(tapper, window, probes.counters.clone())?;
         Ok((probes, tracer))
     }
@@ -212,8 +204,8 @@ impl Probes {
         Ok(())
     }
 
-    fn attach(&self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
-        let mut ebpf = self.programs.lock();
+    fn attach(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
+        let ebpf = &mut self.programs;
         let mut attach_one = |name: &str, tracepoint: &str| -> anyhow::Result<_> {
             let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
             if program.fd().is_err() {
@@ -225,9 +217,9 @@ impl Probes {
         probes.iter().map(|(name, tracepoint)| attach_one(name, tracepoint).context(tracepoint.to_string())).collect()
     }
 
-    fn attach_syscall_returns(&self) -> anyhow::Result<()> {
+    fn attach_syscall_returns(&mut self) -> anyhow::Result<()> {
         anyhow::ensure!(!is_disabled("fexit"), "turned off in {DISABLE_VARIABLE}");
-        let (btf, mut ebpf) = (Btf::from_sys_fs()?, self.programs.lock());
+        let (btf, ebpf) = (Btf::from_sys_fs()?, &mut self.programs);
         let mut links = Vec::new();
         for call in SYSCALL_NAMES {
             let program: &mut FExit = ebpf.program_mut(&format!("on_{call}")).context("no such program")?.try_into()?;

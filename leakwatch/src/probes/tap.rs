@@ -10,8 +10,9 @@ use aya::maps::{HashMap, MapData};
 use leakwatch_common::device_call::{ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP};
 use leakwatch_common::{EPOCH_SHIFT, TapState, space};
 
-use super::attach::{self, Handler, Link, Method, Point, close_in};
-use super::{Calibration, Plain, Programs, WindowError};
+use super::attach::{self, Handler, Method, Point, close_in};
+use super::shelter::Link;
+use super::{Calibration, Plain, WindowError};
 use crate::analysis::governor::STACK_COST;
 use crate::clock;
 use crate::observation::{Pid, Seconds, TapReading};
@@ -73,7 +74,6 @@ impl DeviceLibrary {
 /// What all taps share.
 pub struct Tapper {
     pub(super) method: Method,
-    pub(super) programs: Programs,
     pub(super) states: Mutex<HashMap<MapData, Pid, Plain<TapState>>>,
 }
 
@@ -194,8 +194,7 @@ impl Session {
             for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, library.points())]
             {
                 if !points.is_empty() {
-                    let attached =
-                        self.tapper.method.attach(&self.tapper.programs, &library.binary, points, pid, handler);
+                    let attached = self.tapper.method.attach(&library.binary, points, pid, handler);
                     // The pid could have passed to another process just before.
                     links.extend(if self.process.is_alive() { attached? } else { return Err(WindowError::Ended) });
                 }

@@ -1,6 +1,6 @@
 //! `uprobe_multi` links (Linux 6.6), whose traps are all gone 0.3 ms after they are closed.
 //!
-//! aya has them from 0.15, which needs Rust 1.98; this module can be deleted then.
+//! aya has them from 0.15, which needs Rust 1.98; it can load these programs then.
 
 use std::collections::HashSet;
 use std::ffi::CStr;
@@ -11,10 +11,10 @@ use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use aya::maps::Map;
 
+use super::shelter::Link;
 use crate::observation::Pid;
 
 const BPF_PROG_LOAD: i32 = 5;
-const BPF_LINK_CREATE: i32 = 28;
 const PROGRAM_TYPE_KPROBE: u32 = 2;
 const ATTACH_UPROBE_MULTI: u32 = 48;
 const FLAG_RETURN: u32 = 1;
@@ -50,11 +50,12 @@ struct LinkAttributes {
 }
 
 /// # Safety
-/// `attributes` must be what `command` expects, and its pointers must be valid.
-unsafe fn bpf<T>(command: i32, attributes: &T) -> io::Result<OwnedFd> {
+/// The pointers in `attributes` must be valid.
+unsafe fn load_program(attributes: &LoadAttributes) -> io::Result<OwnedFd> {
     // SAFETY: up to the caller.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>()) };
-    // SAFETY: both commands return a new descriptor.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_LOAD, std::ptr::from_ref(attributes), size_of_val(attributes)) };
+    // SAFETY: the descriptor is new.
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result as i32) }) }
 }
 
@@ -87,7 +88,7 @@ impl MultiProgram {
             };
             attributes.name[..name.len()].copy_from_slice(name.as_bytes());
             // SAFETY: the instructions and the licence outlive the call.
-            Ok(Self(unsafe { bpf(BPF_PROG_LOAD, &attributes) }?))
+            Ok(Self(unsafe { load_program(&attributes) }?))
         };
         let loaded = names.into_iter().map(load).collect::<Result<Vec<_>>>()?;
         loaded.first().map(Self::check_support).transpose()?;
@@ -103,14 +104,14 @@ impl MultiProgram {
         Ok(())
     }
 
-    pub fn attach(
+    pub(super) fn attach(
         &self,
         path: &CStr,
         offsets: &[u64],
         cookies: &[u64],
         pid: Pid,
         on_return: bool,
-    ) -> io::Result<OwnedFd> {
+    ) -> io::Result<Link> {
         assert_eq!(offsets.len(), cookies.len());
         let attributes = LinkAttributes {
             program: self.0.as_raw_fd() as u32,
@@ -124,6 +125,6 @@ impl MultiProgram {
             ..Default::default()
         };
         // SAFETY: the path and both arrays of `count` entries outlive the call.
-        unsafe { bpf(BPF_LINK_CREATE, &attributes) }
+        unsafe { Link::create(&attributes) }
     }
 }

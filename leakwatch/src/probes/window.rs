@@ -164,7 +164,7 @@ impl Worker {
     fn calibrate(&mut self) -> anyhow::Result<Calibration> {
         Calibration::measure(|binary, points, pid, handler| {
             self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
-            self.tapper.method.attach(&self.tapper.programs, binary, points, pid, handler)
+            self.tapper.method.attach(binary, points, pid, handler)
         })
     }
 
@@ -180,7 +180,7 @@ impl Worker {
         let stall_before = calibration.stall(&before);
         let attach = |wanted: fn(&Point) -> bool, handler| {
             let points: Vec<_> = probes.points.iter().copied().filter(wanted).collect();
-            let links = self.tapper.method.attach(&self.tapper.programs, &probes.library, &points, pid, handler);
+            let links = self.tapper.method.attach(&probes.library, &points, pid, handler);
             // The pid could have passed to another process just before.
             if process.is_alive() { Ok(links?) } else { Err(WindowError::Ended) }
         };
