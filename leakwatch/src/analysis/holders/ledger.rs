@@ -194,13 +194,14 @@ impl HolderLedger {
             // A walk that was cut short says nothing about what cannot be reached.
             let unreached_per_second =
                 if self.latest.is_capped { 0.0 } else { rate(first.1 - first.2, last.1 - last.2) };
-            (last.1 >= first.1 + MIN_OBJECTS_GAINED && points.windows(2).all(|pair| pair[1].1 > pair[0].1)).then(|| {
-                TypeGrowth {
-                    name: name.clone(),
-                    objects: last.1,
-                    objects_per_second: rate(first.1, last.1),
-                    unreached_per_second,
-                }
+            // Two scans can fall between two steps of the job.
+            let rises = points.windows(2).filter(|pair| pair[1].1 > pair[0].1).count();
+            let keeps_rising = 2 * rises >= points.len() && points.is_sorted_by_key(|point| point.1);
+            (last.1 >= first.1 + MIN_OBJECTS_GAINED && keeps_rising).then(|| TypeGrowth {
+                name: name.clone(),
+                objects: last.1,
+                objects_per_second: rate(first.1, last.1),
+                unreached_per_second,
             })
         };
         let mut growing_types: Vec<_> = self.types.iter().filter_map(growth).collect();

@@ -2,6 +2,7 @@
 
 use super::Objects;
 use super::walk::Walk;
+use crate::observation::PAGE_SIZE;
 use crate::target::Memory;
 use crate::target::pymalloc::{HEADER_BYTES, PoolHeader};
 
@@ -15,7 +16,10 @@ pub fn count<M: Objects>(walk: &mut Walk<M>) {
         let is_pool = |pool| {
             memory.resident_value::<PoolHeader>(pool).and_then(|header| header.block_bytes(pool_bytes)).is_some()
         };
-        is_pool(start) || is_pool(start + STRETCH_BYTES - pool_bytes)
+        // An arena is filled from its start, so the youngest may not have reached the stretch's end.
+        let resident = memory.residency(&(start..start + STRETCH_BYTES)).unwrap_or_default();
+        let last = resident.iter().rposition(|is_resident| *is_resident);
+        last.is_some_and(|page| is_pool(start) || is_pool(start + page as u64 * PAGE_SIZE / pool_bytes * pool_bytes))
     };
     for start in walk.memory.stretches(STRETCH_BYTES, walk.must_stop, &has_pools) {
         if (walk.must_stop)() {
