@@ -37,6 +37,35 @@ pub fn net_rate(lives: &[Life], moments: &[Seconds], observed_from: Seconds) -> 
     trend::net_rate(&levels(lives, moments)).unwrap_or(0.0)
 }
 
+/// For each that died, the bytes born from its birth to its death, and its weight. Unlike seconds,
+/// this age is the same whether the job was stalled or not. `lives` must be sorted by birth.
+pub fn ages_in_bytes(lives: &[Life]) -> Vec<(f64, f64)> {
+    let mut born_before = vec![0.0];
+    lives.iter().for_each(|life| born_before.push(born_before[born_before.len() - 1] + life.weight));
+    let age = |(index, life): (usize, &Life)| {
+        let died = life.died?;
+        Some((born_before[lives.partition_point(|other| other.born <= died)] - born_before[index], life.weight))
+    };
+    lives.iter().enumerate().filter_map(age).collect()
+}
+
+/// When the level was last at its lowest, since the newest `bytes` began to be born and until `end`.
+/// `lives` must be sorted by birth.
+pub fn last_trough(lives: &[Life], bytes: f64, end: Seconds) -> Seconds {
+    let mut left = bytes;
+    let newest = lives.iter().rev().take_while(|life| {
+        left -= life.weight;
+        left + life.weight > 0.0
+    });
+    let mut moments: Vec<_> = [end].into_iter().chain(newest.map(|life| life.born.next_down())).collect();
+    moments.reverse();
+    levels(lives, &moments)
+        .into_iter()
+        .rev()
+        .min_by_key(|(_, level)| level.round() as i64)
+        .map_or(end, |(time, _)| time)
+}
+
 /// The bytes alive at each of `moments`, which must be sorted.
 pub fn levels(lives: &[Life], moments: &[Seconds]) -> Vec<trend::Point> {
     let mut changes = vec![0.0; moments.len() + 1];

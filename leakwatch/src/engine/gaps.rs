@@ -77,7 +77,7 @@ pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Ve
             .then(|| Gap::new("gpu-not-traced", format!("GPU allocations were not all traced: {}.", list(reasons)))),
     );
     let seconds = found.dossier.pages.checks.last().map_or(0.0, |end| end - found.dossier.started);
-    let (traced, share) = found.dossier.devices.coverage(seconds);
+    let (traced, share) = (&found.dossier.devices.users, found.dossier.devices.coverage(seconds));
     let members = subject.meter.accounting.members.keys().filter_map(|pid| instruments.processes.get(*pid));
     let untraced: Vec<_> = members
         .filter(|tracked| !tracked.gpus.is_empty())

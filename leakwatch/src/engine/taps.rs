@@ -99,11 +99,10 @@ impl Engine {
             return;
         };
         // The one that was traced longest ago goes first, but not one that proved to have no use for a GPU.
-        let (seen, _) = found.dossier.devices.coverage(1.0);
         users.sort_by_key(|(tracked, _)| {
             let pid = tracked.process.pid();
             let turn = found.tap_turns.iter().position(|earlier| *earlier == pid);
-            (turn.is_some() && !seen.contains(&pid), turn)
+            (turn.is_some() && !found.dossier.devices.users.contains(&pid), turn)
         });
         for (tracked, libraries) in users.into_iter().take(room - open) {
             let pid = tracked.process.pid();

@@ -46,12 +46,15 @@ pub struct DeviceLedger {
     shortest_life: Seconds,
     mapped_handles: BTreeMap<(Pid, u64), u64>,
     periods: Vec<Period>,
+    /// The processes that were seen to use a GPU.
+    pub users: BTreeSet<Pid>,
     /// Allocated and reserved bytes, by process and device.
     totals: BTreeMap<(Pid, u32), Series<(u64, u64)>>,
 }
 
 impl DeviceLedger {
     pub fn observe(&mut self, pid: Pid, activity: DeviceActivity, stack: Option<StackId>, time: Seconds) {
+        self.users.insert(pid);
         match activity {
             DeviceActivity::Allocate { space, address, size, weight } => {
                 let block = Block {
@@ -114,6 +117,7 @@ impl DeviceLedger {
     /// Returns the stall that is new since the last reading.
     pub fn note_reading(&mut self, reading: &TapReading, observed_from: Seconds) -> Seconds {
         for &(device, allocated, reserved) in &reading.totals {
+            self.users.insert(reading.pid);
             let series = self.totals.entry((reading.pid, device)).or_insert_with(|| Series::new(TOTALS_POINTS));
             if series.points().last().is_none_or(|(time, _)| reading.time - time >= TOTALS_INTERVAL) {
                 series.push(reading.time, (allocated, reserved), |(allocated, _)| *allocated as f64);
@@ -153,14 +157,11 @@ impl DeviceLedger {
         self.totals.range((pid, 0)..=(pid, u32::MAX)).next().is_some()
     }
 
-    /// The processes that were seen to use a GPU, and the least share of the time that one was traced for.
-    pub fn coverage(&self, seconds: Seconds) -> (BTreeSet<Pid>, f64) {
-        let pids: BTreeSet<_> =
-            self.all().map(|block| block.pid).chain(self.totals.keys().map(|(pid, _)| *pid)).collect();
+    /// The least share of the time that a user of a GPU was traced for.
+    pub fn coverage(&self, seconds: Seconds) -> f64 {
         let traced =
             |pid: &Pid| self.periods_of(*pid, 0.0).map(|(time, _)| time.end - time.start).sum::<f64>() / seconds;
-        let least = pids.iter().map(traced).fold(1.0, f64::min);
-        (pids, least)
+        self.users.iter().map(traced).fold(1.0, f64::min)
     }
 
     /// With the share of each in which the job was not stalled.
@@ -218,16 +219,27 @@ impl DeviceLedger {
         portions
     }
 
-    /// A block that was found gone in a later period says nothing about when it went, and is left out.
     fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {
+        /// Ages rest on samples.
+        const MARGIN: f64 = 1.5;
+        let mut all: Vec<_> = blocks.iter().map(|block| block.life).collect();
+        all.sort_unstable_by(|a, b| a.born.total_cmp(&b.born));
+        let born_in = |time: &Range<Seconds>| {
+            &all[all.partition_point(|life| life.born < time.start)..all.partition_point(|life| life.born < time.end)]
+        };
+        let ages = self.periods_of(pid, since).flat_map(|(time, _)| lives::ages_in_bytes(born_in(&time))).collect();
+        let surviving = all.iter().filter(|life| life.died.is_none()).map(|life| life.weight).sum();
+        let temporaries = lives::turnover(ages, surviving) * MARGIN;
+
         let (mut gained, mut worked) = (0.0, 0.0);
         for (time, unstalled) in self.periods_of(pid, since) {
-            let is_inside = |life: &Life| {
-                time.contains(&life.born) && life.died.is_none_or(|died| died <= time.end + TOTALS_INTERVAL)
-            };
-            let lives: Vec<_> = blocks.iter().map(|block| block.life).filter(is_inside).collect();
-            if !lives.is_empty() {
-                gained += lives::net_rate(&lives, &moments(&time), time.start) * (time.end - time.start);
+            // A block that was found gone in a later period says nothing about when it went.
+            let is_inside = |life: &Life| life.died.is_none_or(|died| died <= time.end + TOTALS_INTERVAL);
+            let lives: Vec<_> = born_in(&time).iter().copied().filter(is_inside).collect();
+            // A period ends in mid-step, with that step's temporaries alive.
+            let settled = time.start..lives::last_trough(&lives, temporaries, time.end);
+            if !lives.is_empty() && !settled.is_empty() {
+                gained += lives::net_rate(&lives, &moments(&settled), time.start) * (time.end - time.start);
             }
             worked += (time.end - time.start) * unstalled;
         }
@@ -255,5 +267,37 @@ fn kind_of(space: Space) -> Kind {
 }
 
 fn moments(time: &Range<Seconds>) -> Vec<Seconds> {
-    (0..=MOMENTS).map(|number| time.start + (time.end - time.start) * number as f64 / MOMENTS as f64).collect()
+    (0..=MOMENTS).rev().map(|left| time.end - (time.end - time.start) * left as f64 / MOMENTS as f64).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::observation::MIB;
+
+    /// In MiB a second. Each step of 0.1 s makes 50 blocks of 8 MiB and frees all but `kept`. The
+    /// last step stalls in the middle until the period ends at `end`.
+    fn rate(kept: u64, end: Seconds) -> f64 {
+        let mut ledger = DeviceLedger::default();
+        for step in 0..=20 {
+            let (addresses, began) = (step * 50..step * 50 + if step < 20 { 50 } else { 25 }, step as f64 / 10.0);
+            for address in addresses.clone() {
+                let block = DeviceActivity::Allocate { space: Space::Tensor, address, size: 8 * MIB, weight: 8 * MIB };
+                ledger.observe(1, block, None, began + (address % 50 + 1) as f64 / 1000.0);
+            }
+            for address in addresses.skip(kept as usize).filter(|_| step < 20) {
+                ledger.observe(1, DeviceActivity::Free { space: Space::Tensor, address }, None, began + 0.07);
+            }
+        }
+        ledger.note_reading(&TapReading { pid: 1, session: 1, time: end, ..TapReading::default() }, 0.0);
+        ledger.net_rate(1, &ledger.all().collect::<Vec<_>>(), 0.0) / MIB as f64
+    }
+
+    #[test]
+    fn a_period_that_ends_in_a_stalled_step_does_not_blame_its_temporaries() {
+        for end in [2.03, 2.3, 4.0] {
+            assert_eq!(rate(0, end), 0.0, "{end}");
+            assert!((rate(1, end) / 80.0 - 1.0).abs() < 0.15, "{end}: {}", rate(1, end));
+        }
+    }
 }
