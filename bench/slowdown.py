@@ -25,6 +25,7 @@ from twins import FIXED_HEAP
 WORKLOADS = ["tree", "mlp", "cnn", "transformer"]
 SLICE = 2
 MIN_WINDOWS = 5
+MAX_STRETCH = 640
 LEAK_LINE = next(n for n, text in enumerate((BENCH / "loop.py").read_text().splitlines(), 1) if "# the leak" in text)
 
 
@@ -62,7 +63,7 @@ class Twins:
             stretch.slowest = list(map(max, stretch.slowest, slowest))
             if any(mib(twin.pid, "RssAnon") > 5000 for twin in self.both):
                 raise MemoryError("a copy has outgrown 5 GB: stopping before the host runs out")
-            if len(stretch.ratios) * SLICE >= 420:
+            if len(stretch.ratios) * SLICE >= MAX_STRETCH:
                 break
         return stretch
 

@@ -12,11 +12,19 @@ const BARE_EVENT_COST: Seconds = 0.4e-6;
 /// What the page probes add to each fault, sampled or not.
 const FAULT_COST: Seconds = 0.25e-6;
 
-/// Shares of the budget. Some is held back because costs are estimates.
-const SPENDABLE: f64 = 0.8;
+/// Of the budget. Some is held back because costs are estimates.
+#[derive(Clone, Copy)]
+struct Shares {
+    spendable: f64,
+    page_samples: f64,
+}
+
+const WITH_DEADLINE: Shares = Shares { spendable: 0.8, page_samples: 0.25 };
+/// Minutes of samples make up for their being fewer.
+const OPEN_ENDED: Shares = Shares { spendable: 0.7, page_samples: 0.15 };
 /// A window that costs more than can be saved up runs into debt.
 const MAX_CREDIT: Seconds = 2.0;
-const PAGE_SAMPLES: f64 = 0.25;
+/// Further shares of the budget.
 const OTHER_STACKS: f64 = 0.1;
 const TAPS: f64 = 0.4;
 pub const EACH_CHORE: f64 = 0.15;
@@ -74,6 +82,7 @@ impl Bucket {
 
 pub struct Governor {
     budget: f64,
+    spendable: f64,
     deadline: Option<Seconds>,
     now: Seconds,
     credit: Seconds,
@@ -99,8 +108,10 @@ pub struct Governor {
 
 impl Governor {
     pub fn new(budget: f64, now: Seconds, deadline: Option<Seconds>, seed: u64) -> Self {
+        let shares = if deadline.is_some() { WITH_DEADLINE } else { OPEN_ENDED };
         let mut governor = Self {
             budget,
+            spendable: budget * shares.spendable,
             deadline,
             now,
             credit: 0.0,
@@ -108,7 +119,7 @@ impl Governor {
             spent: 0.0,
             job_time: 0.0,
             cpu_share: 1.0,
-            pages: Bucket::new(PAGE_SAMPLES),
+            pages: Bucket::new(shares.page_samples),
             stacks: Bucket::new(OTHER_STACKS),
             window_scale: 1.0,
             page_threshold: FIRST_PAGE_THRESHOLD,
@@ -140,7 +151,7 @@ impl Governor {
         let horizon = |time: Seconds| self.deadline.map_or(time, |deadline| (time + self.advance).min(deadline));
         let earning = if self.job_time == 0.0 { horizon(now) - self.now } else { horizon(now) - horizon(self.now) };
         let job_time = (now - self.now) * cpu_share;
-        self.credit = (self.credit + earning * cpu_share * self.budget * SPENDABLE).min(MAX_CREDIT);
+        self.credit = (self.credit + earning * cpu_share * self.spendable).min(MAX_CREDIT);
         for bucket in [&mut self.pages, &mut self.stacks] {
             bucket.level = (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
         }
@@ -217,7 +228,7 @@ impl Governor {
         // A short observation, or a job that gets little of the CPU, has smaller windows rather than none.
         let job_time =
             self.deadline.map_or(f64::INFINITY, |deadline| (deadline - self.now) * self.cpu_share + self.job_time);
-        let stall = self.next_stall.min(job_time * self.budget * SPENDABLE / 4.0);
+        let stall = self.next_stall.min(job_time * self.spendable / 4.0);
         (self.now >= self.not_before && self.credit >= (stall + tail).min(MAX_CREDIT) && left >= 0.3).then(|| {
             let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
             let phase = |seconds, share| Phase { max_seconds: seconds * shortening, allowance: stall * share };
@@ -334,6 +345,6 @@ mod tests {
             (0..(10_000 * u64::from(governor.page_threshold)) >> 32).for_each(|_| governor.charge_page_sample(0));
         }
         let samples_per_second = 500_000.0 * f64::from(governor.page_threshold) / 2_f64.powi(32);
-        assert!((0.3..=1.0).contains(&(samples_per_second * STACK_COST / (0.05 * PAGE_SAMPLES))));
+        assert!((0.3..=1.0).contains(&(samples_per_second * STACK_COST / (0.05 * OPEN_ENDED.page_samples))));
     }
 }
