@@ -36,6 +36,11 @@ def inspect(pid, seconds, *arguments, socket=NO_DAEMON, **options):
     return json.loads(done.stdout)
 
 
+def in_cgroup(folder):
+    """To put before a command."""
+    return ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "-"]
+
+
 def marked(source, mark):
     """The file and number of the one line of a program that ends in `@mark`."""
     lines = (PROGRAMS / source).read_text().splitlines()

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from cases import score
-from harness import CASES, MIB, SHAPES, STEADY, eventually, gap_codes, inspect, leakwatch, site
+from harness import CASES, MIB, SHAPES, STEADY, eventually, gap_codes, in_cgroup, inspect, leakwatch, site
 
 LINE = "{}:{}".format(*STEADY)
 
@@ -53,7 +53,7 @@ def test_no_healthy_case_is_suspected(daemon):
 
 def test_an_oom_kill_is_reported_with_the_line_after_a_restart(start, daemon, memory_cgroup):
     limited = memory_cgroup(190 * MIB)
-    job = start("sh", "-c", f'echo $$ > {limited}/cgroup.procs && exec "$@"', "-", sys.executable, SHAPES, "steady")
+    job = start(*in_cgroup(limited), sys.executable, SHAPES, "steady")
     watcher = daemon("--cgroup", limited.parent)
     left, asked = eventually(lambda: watcher.value("job_seconds_to_limit"), 40), time.monotonic()
     eventually(lambda: watcher.value("job_leak_suspected"), 40)
@@ -124,7 +124,7 @@ def test_the_config_file_sets_scope_and_rules(start, build, daemon, tmp_path):
 def test_a_slurm_job_is_one_job_however_many_programs_it_runs(start, daemon, memory_cgroup):
     step = memory_cgroup(1024 * MIB, "slurm/uid_0/job_88123/step_0")
     for _ in range(2):
-        start("sh", "-c", f'echo $$ > {step}/cgroup.procs && exec "$@"', "-", sys.executable, SHAPES, "steady", 77.7)
+        start(*in_cgroup(step), sys.executable, SHAPES, "steady", 77.7)
     watcher = daemon("--cgroup", step)
     eventually(lambda: len(watcher.series("process_memory_bytes", job_id="slurm-88123", type="anonymous")) == 2)
     assert "shapes" not in watcher.get("/metrics"), "metrics carry no arguments"
@@ -132,7 +132,7 @@ def test_a_slurm_job_is_one_job_however_many_programs_it_runs(start, daemon, mem
 
 def test_an_oom_kill_ends_a_job_whose_first_process_goes_on(start, daemon, memory_cgroup):
     step = memory_cgroup(110 * MIB, "slurm/job_5")
-    script = start("sh", "-c", f"echo $$ > {step}/cgroup.procs; $0 {SHAPES} steady; sleep 99", sys.executable)
+    script = start(*in_cgroup(step), "sh", "-c", f"$0 {SHAPES} steady; sleep 99", sys.executable)
     watcher = daemon("--cgroup", step)
     [report] = eventually(lambda: [report for report in watcher.reports() if report["ended"]], 60)
     assert (report["job_id"], report["ended"]["oom_killed"], script.poll()) == ("slurm-5", True, None)

@@ -10,7 +10,7 @@ import tarfile
 import urllib.parse
 
 import pytest
-from harness import MIB, NO_DAEMON, SHAPES, STEADY, TESTS, assert_rate, eventually, fetch
+from harness import MIB, NO_DAEMON, SHAPES, STEADY, TESTS, assert_rate, eventually, fetch, in_cgroup
 
 DEPLOY = TESTS.parent / "deploy"
 PACKAGES = TESTS.parent / os.environ.get("CARGO_TARGET_DIR", "target") / "package"
@@ -52,7 +52,7 @@ def test_prometheus_alerts_on_the_leaking_host_and_feeds_the_dashboard(
     watchers = []
     for step, shape in enumerate(["steady", "idle"]):
         cgroup = memory_cgroup(4096 * MIB, f"slurm/job_7/step_{step}")
-        start("sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "-", sys.executable, SHAPES, shape)
+        start(*in_cgroup(cgroup), sys.executable, SHAPES, shape)
         watchers.append(daemon("--cgroup", cgroup, "--suspect-after", "30s", folder=tmp_path_factory.mktemp("host")))
     ask, line = prometheus(*watchers), "{}:{}".format(*STEADY)
 

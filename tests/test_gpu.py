@@ -168,3 +168,13 @@ def test_the_daemon_suspects_a_gpu_leak_and_saves_its_line(start, daemon, nvml):
     eventually(lambda: watcher.reports()[0]["ended"])
     text = leakwatch("reports", 1, "--socket", watcher.socket).stdout
     assert text.startswith("GROWING on the GPU") and "# @kept" in text and "killed by SIGKILL" in text
+
+
+def test_suspects_without_findings_have_saved_reports(start, daemon, nvml):
+    """Six are sampled to no avail, and the seventh waits for its turn."""
+    pids = [start(sys.executable, SHAPES, "idle").pid for _ in range(7)]
+    nvml.set("gpu 0 80000", *(f"compute 0 {pid} 1000 20" for pid in pids))
+    scope = [word for pid in pids for word in ["--pid", pid]]
+    watcher = daemon(*scope, "--suspect-after", 15, *nvml.flags, env=nvml.env)
+    eventually(lambda: sum(series.value for series in watcher.series("job_gpu_leak_suspected")) == 7, 60)
+    eventually(lambda: {report["pid"] for report in watcher.reports() if report["leak_suspected"]} == set(pids), 40)

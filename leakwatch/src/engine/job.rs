@@ -13,7 +13,7 @@ use crate::analysis::series::Series;
 use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::clock;
 use crate::observation::{Ceiling, Seconds, Uid};
-use crate::report::{Cause, GpuLimit, Limit, Report, Suspicion};
+use crate::report::{GpuLimit, Limit, Report, Suspicion};
 
 const HISTORY_POINTS: usize = 1024;
 
@@ -127,9 +127,7 @@ impl Job {
             Some((ceilings.iter().find(|c| (c.kind, c.bytes) == (limit.kind, limit.bytes))?, limit.seconds_left?))
         });
         let is_near = first.is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
-        let since_unix_seconds = self.past.suspicion.map_or_else(clock::unix_now, |earlier| earlier.since_unix_seconds);
-        let cause = growth.suspicion.or(is_near.then_some(Cause::LimitNear));
-        self.past.suspicion = cause.map(|cause| Suspicion { cause, since_unix_seconds });
+        self.past.suspicion = growth.renew_suspicion(self.past.suspicion, is_near, clock::unix_now());
     }
 
     pub fn suspicion(&self) -> Option<Suspicion> {
@@ -140,17 +138,15 @@ impl Job {
         self.past.watch.has_moved() || self.has_gpu_moved
     }
 
-    /// They explain growth that ended, such as warm-up, and not the growth that there is now.
-    pub fn has_outdated_findings(&self) -> bool {
-        self.findings.as_ref().zip(self.grown_for()).is_some_and(|((made, _), seconds)| *made < clock::now() - seconds)
+    /// `None` if they explain growth that ended, such as warm-up, and other growth has begun since.
+    pub fn findings_not_outdated(&self) -> Option<&Report> {
+        let (made, report) = self.findings.as_ref()?;
+        self.grown_for().is_none_or(|seconds| *made >= clock::now() - seconds).then_some(report)
     }
 
     /// Of the growth that there is now.
     pub fn current_findings(&self) -> Option<&Report> {
-        self.findings
-            .as_ref()
-            .filter(|_| self.grown_for().is_some() && !self.has_outdated_findings())
-            .map(|(_, report)| &**report)
+        self.grown_for().and(self.findings_not_outdated())
     }
 
     /// The largest of the host's figure and the GPU's.

@@ -30,10 +30,10 @@ impl Subject {
             return false;
         }
         let mut report = self.report(instruments);
-        let earlier = self.job.as_ref().and_then(|job| job.findings.as_ref().filter(|_| !job.has_outdated_findings()));
+        let earlier = self.job.as_ref().and_then(Job::findings_not_outdated);
         let has_findings = report.is_growing()
             && report.all_findings().next().is_some()
-            && earlier.is_none_or(|(_, earlier)| supersedes(&report, earlier));
+            && earlier.is_none_or(|earlier| supersedes(&report, earlier));
         if has_findings {
             self.add_history(&mut report);
             let made = self.meter.accounting.series.points().last().map_or(0.0, |(time, _)| *time);
@@ -159,8 +159,7 @@ impl Engine {
             self.save_report(id);
         }
         let subject = self.subjects.get(&id).ok_or(EngineError::OutOfScope(pid))?;
-        let instruments =
-            Instruments { processes: &self.processes, probes: &self.probes, gpus: &self.gpus, min_growth };
+        let instruments = Instruments::new(&self.processes, &self.probes, &self.gpus, min_growth);
         let report = match since_unix {
             Some(since) => subject.report_since(since - clock::unix_offset(), instruments),
             None => subject.job_report(instruments),

@@ -160,6 +160,9 @@ impl Engine {
 
     /// Adds a process to the scope, with whatever it starts from now on.
     pub fn watch(&mut self, pid: Pid) {
+        if let Scope::Only { pids, .. } = &mut self.scope {
+            pids.push(pid);
+        }
         self.adopt(vec![pid]);
     }
 
@@ -290,12 +293,8 @@ impl Engine {
             subject.rewind_teardown();
         }
         if let Some(inspection) = self.inspections.remove(&id) {
-            (inspection.deliver)(subject.report(Instruments {
-                processes: &self.processes,
-                probes: &self.probes,
-                gpus: &self.gpus,
-                min_growth: inspection.min_growth,
-            }));
+            let instruments = Instruments::new(&self.processes, &self.probes, &self.gpus, inspection.min_growth);
+            (inspection.deliver)(subject.report(instruments));
         } else {
             self.close_job(&mut subject);
         }

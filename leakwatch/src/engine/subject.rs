@@ -32,6 +32,12 @@ pub struct Instruments<'a> {
     pub min_growth: u64,
 }
 
+impl<'a> Instruments<'a> {
+    pub fn new(processes: &'a ProcessTable, probes: &'a Probes, gpus: &'a GpuMonitor, min_growth: u64) -> Self {
+        Self { processes, probes, gpus, min_growth }
+    }
+}
+
 pub struct Subject {
     pub root: Pid,
     pub name: String,
@@ -103,6 +109,12 @@ impl Subject {
         accounting.members.is_empty()
             || (self.ending.is_some_and(|ending| ending.oom_killed || self.investigation.is_some())
                 && only_stragglers())
+    }
+
+    /// For its host memory or its GPU memory.
+    pub fn is_suspected(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.suspicion().is_some())
+            || self.gpu.as_ref().is_some_and(|usage| usage.past.suspicion.is_some())
     }
 
     pub fn is_due(&self, now: Seconds) -> bool {

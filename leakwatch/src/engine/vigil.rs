@@ -72,6 +72,15 @@ impl Vigil {
             .collect()
     }
 
+    /// For a suspect with no new findings. It never takes the place of a saved report that has some.
+    fn keep_suspect(&mut self, subject: &Subject, instruments: Instruments) {
+        let Some(job) = subject.job.as_ref().filter(|_| subject.is_suspected()) else { return };
+        let report = subject.job_report(instruments);
+        if job.findings.is_none() || report.all_findings().next().is_some() {
+            self.keepsakes.push(Keepsake::Report { owner: job.owner, report: Arc::new(report) });
+        }
+    }
+
     fn keep_past(&mut self, subject: &mut Subject) {
         if let Some(job) = subject.job.as_mut().filter(|job| job.has_moved()) {
             job.past_saved_at = clock::now();
@@ -98,7 +107,7 @@ impl Engine {
         past.filter(is_of_this_run).into_iter().for_each(|past| job.past = past);
         job.growth = job.past.watch.growth();
         job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
-        if let Some((owner, report)) = report {
+        if let Some((owner, report)) = report.filter(|(_, report)| report.all_findings().next().is_some()) {
             let made = report.timeline.last().map_or(0.0, |point| point.unix_seconds - clock::unix_offset());
             (job.owner, job.findings) = (owner, Some((made, Arc::new(report))));
         }
@@ -178,22 +187,16 @@ impl Engine {
         self.investigate(id, owner, budget, None);
     }
 
-    /// Without findings, unless an earlier turn left some.
     fn save_waiting_suspect(&mut self, id: SubjectId) {
         let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
-        let now = clock::now();
-        let Some(job) = subject.job.as_mut().filter(|job| job.suspicion().is_some() && job.reports.is_due(now)) else {
+        let (now, is_suspected) = (clock::now(), subject.is_suspected());
+        let Some(job) = subject.job.as_mut().filter(|job| is_suspected && job.reports.is_due(now)) else {
             return;
         };
         job.reports.done(now, now, 1.0, REPORT_INTERVAL.end);
-        let (owner, min_growth) = (job.owner, vigil.policy.thresholds.min_growth);
-        let report = subject.job_report(Instruments {
-            processes: &self.processes,
-            probes: &self.probes,
-            gpus: &self.gpus,
-            min_growth,
-        });
-        vigil.keepsakes.push(Keepsake::Report { owner, report: Arc::new(report) });
+        let instruments =
+            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
+        vigil.keep_suspect(subject, instruments);
     }
 
     fn end_unasked(&mut self, id: SubjectId) {
@@ -217,18 +220,17 @@ impl Engine {
             return;
         };
         let started = clock::now();
-        let is_new = subject.refresh_findings(Instruments {
-            processes: &self.processes,
-            probes: &self.probes,
-            gpus: &self.gpus,
-            min_growth: vigil.policy.thresholds.min_growth,
-        });
+        let instruments =
+            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
+        let is_new = subject.refresh_findings(instruments);
         let Some(job) = &mut subject.job else { return };
         let interval = (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end);
         job.reports.done(started, clock::now(), REPORT_SHARE, interval);
         if let Some((_, report)) = job.findings.as_ref().filter(|_| is_new) {
             vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report: report.clone() });
             vigil.keep_past(subject);
+        } else {
+            vigil.keep_suspect(subject, instruments);
         }
         super::release_freed_memory();
     }
@@ -246,8 +248,8 @@ impl Engine {
         {
             (subject.root, subject.name) = (pid, tracked.stat.name.clone());
         }
-        let findings = tracked.job.and_then(|id| self.subjects.get(&id)?.job.as_ref()?.findings.as_ref());
-        let site = findings.and_then(|(_, report)| report.top_site());
+        let findings = tracked.job.and_then(|id| self.subjects.get(&id)?.job.as_ref()?.findings_not_outdated());
+        let site = findings.and_then(Report::top_site);
         vigil.oom_kill_count += 1;
         vigil.oom_kills.retain(|earlier| earlier.job_id != tracked.job_id);
         vigil.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
@@ -258,22 +260,14 @@ impl Engine {
     pub(super) fn close_job(&mut self, subject: &mut Subject) {
         let Some(vigil) = &mut self.vigil else { return };
         vigil.jobs.remove(&subject.job_id);
-        let instruments = Instruments {
-            processes: &self.processes,
-            probes: &self.probes,
-            gpus: &self.gpus,
-            min_growth: vigil.policy.thresholds.min_growth,
-        };
+        let instruments =
+            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
         let unknown =
             crate::report::Ending { unix_seconds: clock::unix_now(), exit_code: None, signal: None, oom_killed: false };
         subject.ending.get_or_insert(unknown);
         subject.refresh_findings(instruments);
         let Some(job) = &subject.job else { return };
-        if job.findings.is_some()
-            || job.suspicion().is_some()
-            || subject.gpu.as_ref().is_some_and(|usage| usage.past.suspicion.is_some())
-            || subject.oom_victim.is_some()
-        {
+        if job.findings.is_some() || subject.is_suspected() || subject.oom_victim.is_some() {
             let report = Arc::new(subject.job_report(instruments));
             let kills = vigil.oom_kills.iter_mut().filter(|kill| kill.job_id == subject.job_id);
             kills.for_each(|kill| kill.site = report.top_site());

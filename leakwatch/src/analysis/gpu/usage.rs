@@ -8,7 +8,7 @@ use crate::analysis::series::Series;
 use crate::analysis::trend::net_rate;
 use crate::analysis::watch::{Thresholds, Watch};
 use crate::observation::{Ceiling, GpuCapacity, LimitKind, Seconds};
-use crate::report::{Cause, GpuLimit, Suspicion};
+use crate::report::{GpuLimit, Suspicion};
 
 const HISTORY_POINTS: usize = 768;
 const DEVICE_POINTS: usize = 96;
@@ -98,11 +98,7 @@ impl GpuUsage {
             growth.seconds >= MIN_GROWTH_NEAR_LIMIT
                 && limit.seconds_left.is_some_and(|left| growth.is_near(&ceiling, left as f64, thresholds))
         });
-        let since_unix_seconds = earlier.map_or(unix_now, |earlier| earlier.since_unix_seconds);
-        self.past.suspicion = growth
-            .suspicion
-            .or(is_near.then_some(Cause::LimitNear))
-            .map(|cause| Suspicion { cause, since_unix_seconds });
+        self.past.suspicion = growth.renew_suspicion(earlier, is_near, unix_now);
         first.map(|(limit, _)| limit)
     }
 }

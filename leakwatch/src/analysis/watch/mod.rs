@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use self::ladder::{Block, Ladder, Tick};
 use self::level::Level;
 use crate::observation::{Ceiling, Seconds};
-use crate::report::Cause;
+use crate::report::{Cause, Suspicion};
 
 /// Dips shorter than this are left out of the second ladder.
 const DIP_SECONDS: usize = 30;
@@ -62,6 +62,12 @@ impl Growth {
     pub fn is_near(&self, ceiling: &Ceiling, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
         ceiling.headroom as f64 - self.peak_above_now < ceiling.bytes as f64 * NEAR_LIMIT_HEADROOM
             && seconds_left < thresholds.suspect_after
+    }
+
+    /// An `earlier` suspicion keeps its start, whatever the cause is now.
+    pub fn renew_suspicion(&self, earlier: Option<Suspicion>, is_near: bool, unix_now: Seconds) -> Option<Suspicion> {
+        let since_unix_seconds = earlier.map_or(unix_now, |earlier| earlier.since_unix_seconds);
+        self.suspicion.or(is_near.then_some(Cause::LimitNear)).map(|cause| Suspicion { cause, since_unix_seconds })
     }
 }
 
