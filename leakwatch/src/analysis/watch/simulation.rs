@@ -15,6 +15,12 @@ const DEFAULTS: Thresholds = Thresholds { min_growth: 8 << 20, suspect_after: 18
 const SHORT_EPOCHS: Range<Seconds> = 10.0..1200.0;
 const LONG_EPOCHS: Range<Seconds> = HOUR..4.0 * HOUR;
 
+/// `LEAKWATCH_FIRST_SEED` gives days that the constants were not tuned on.
+fn seeds(count: u64) -> Range<u64> {
+    let first = std::env::var("LEAKWATCH_FIRST_SEED").map_or(0, |text| text.parse().unwrap());
+    first..first + count
+}
+
 fn uniform(random: &mut Rng, range: Range<f64>) -> f64 {
     range.start + random.f64() * (range.end - range.start)
 }
@@ -130,7 +136,7 @@ fn false_alarms(days: u64, epochs: Range<Seconds>, thresholds: Thresholds) -> us
         job.run(&mut Watch::default(), &thresholds, |job, watch| job.now > DAY || is_suspected(watch));
         job.now <= DAY
     };
-    let alarms = (0..days).filter(raises_one).count();
+    let alarms = seeds(days).filter(raises_one).count();
     println!(
         "epochs of {epochs:?} s, suspect after {} s: {alarms} of {days} healthy days raise a suspicion",
         thresholds.suspect_after
@@ -155,7 +161,7 @@ fn detection(
 ) -> (f64, f64) {
     const JOBS: u64 = 200;
     let (mut delays, mut errors) = (Vec::new(), Vec::new());
-    for seed in 0..JOBS {
+    for seed in seeds(JOBS) {
         let (mut job, mut watch) = (Job::leaking(seed, epochs.clone(), leak, sawtooth), Watch::default());
         job.run(&mut watch, &thresholds, |job, watch| {
             job.leaked_epochs() > 100.0 || (job.leaked_epochs() > 0.0 && is_suspected(watch))
