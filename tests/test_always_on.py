@@ -9,7 +9,7 @@ import time
 
 import pytest
 from cases import score
-from harness import CASES, MIB, SHAPES, STEADY, eventually, gap_codes, in_cgroup, inspect, leakwatch, site
+from harness import CASES, MIB, SHAPES, STEADY, eventually, gap_codes, in_cgroup, inspect, leakwatch, marked, site
 
 LINE = "{}:{}".format(*STEADY)
 
@@ -93,6 +93,13 @@ def test_several_suspects_a_restart_and_growth_that_stops(start, daemon):
     reports = {report["pid"]: report for report in watcher.reports()}
     assert len(watcher.reports()) == 2 and all(report["top_site"].endswith(LINE) for report in reports.values())
     assert (reports[killed.pid]["ended"]["signal"], reports[stopped.pid]["ended"]) == (signal.SIGTERM, None)
+
+
+def test_sampling_pauses_when_faults_alone_cost_more_than_the_budget(start, daemon):
+    watcher = daemon("--pid", start(sys.executable, SHAPES, "faulting").pid, "--budget", "0.1%")
+    eventually(lambda: top_site(watcher) and watcher.value("job_overhead_ratio") > 0.002, 60)
+    eventually(lambda: watcher.value("job_overhead_ratio") < 0.001, 60)
+    assert top_site(watcher) == "{}:{}".format(*marked("shapes.py", "faulting"))
 
 
 def job_of(watcher, process):

@@ -1,5 +1,6 @@
 """Ways to grow, chosen by the first argument. Needs only the standard library."""
 
+import mmap
 import multiprocessing
 import os
 import sys
@@ -28,6 +29,15 @@ def steady(seconds=120):
     for _ in paced(128, float(seconds)):
         temporaries()
         kept.append(b"s" * (len(kept) % 2 + 32768))  # @steady
+
+
+def faulting():
+    """20,000 page faults a second, beside a leak."""
+    for step in paced(20):
+        with mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE) as scratch:
+            scratch.madvise(mmap.MADV_NOHUGEPAGE)
+            scratch[::4096] = bytes(1024)
+        kept.append(b"f" * (MIB // 4 + step % 2))  # @faulting
 
 
 def two_leaks():

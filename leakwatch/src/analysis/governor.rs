@@ -3,7 +3,7 @@
 
 use leakwatch_common::SIZE_OCTAVES;
 
-use crate::observation::{Seconds, WindowOutcome};
+use crate::observation::{Scheduling, Seconds, WindowOutcome};
 use crate::report::Overhead;
 
 /// Copying 32 KiB of stack and walking the Python frames, with the caches that this evicts.
@@ -252,6 +252,16 @@ impl Governor {
         self.schedule_window();
     }
 
+    /// By a minute's credit or more. The page probes cost something for every fault, however few are sampled.
+    pub fn is_deep_in_debt(&self) -> bool {
+        -self.credit > 60.0 * self.spendable
+    }
+
+    /// How long the job must be left alone for its slowdown to be within the budget again.
+    pub fn seconds_to_repay(&self) -> Seconds {
+        (-self.credit / self.spendable / self.cpu_share).max(0.0)
+    }
+
     pub fn overhead(&self) -> Overhead {
         Overhead {
             estimated_ratio: self.spent / self.job_time.max(1e-3),
@@ -259,6 +269,15 @@ impl Governor {
             windows: self.windows,
         }
     }
+}
+
+/// How much of the CPU time that a process wanted it got, between two readings.
+pub fn cpu_share(earlier: &Scheduling, later: &Scheduling) -> f64 {
+    let (ran, waited) = (later.main_ran - earlier.main_ran, later.main_waited - earlier.main_waited);
+    // The millisecond makes a job that slept throughout count as unhindered.
+    let of_main_thread = (ran + 0.001) / (ran + waited + 0.001);
+    // A main thread that only hands out work waits mostly behind its own workers.
+    of_main_thread.max((later.all_ran - earlier.all_ran) / (later.time - earlier.time)).clamp(0.1, 1.0)
 }
 
 /// Spaces a recurring chore so that it takes no more than a share of the time.
@@ -330,9 +349,35 @@ mod tests {
     }
 
     #[test]
+    fn only_waiting_behind_other_jobs_lowers_the_cpu_share() {
+        let after =
+            |time, [main_ran, main_waited, all_ran]: [f64; 3]| Scheduling { time, main_ran, main_waited, all_ran };
+        let percent = |times| (cpu_share(&after(0.0, [0.0; 3]), &after(10.0, times)) * 100.0).round();
+        let (asleep, crowded, with_workers) = ([0.0; 3], [5.0, 5.0, 5.0], [0.3, 2.0, 30.0]);
+        assert_eq!([asleep, crowded, with_workers].map(percent), [100.0, 50.0, 100.0]);
+    }
+
+    #[test]
     fn a_slow_close_is_paid_for() {
         let (slowdown, windows) = simulate(0.05, 60.0, 1.0, 0.93, 0.5);
         assert!(slowdown <= 0.05 && windows >= 2, "{slowdown} {windows}");
+    }
+
+    #[test]
+    fn faults_that_cost_more_than_the_budget_are_repaid_by_a_pause() {
+        let run = |faults_per_second: u64| {
+            let mut governor = Governor::new(0.01, 0.0, None, 0);
+            for second in 1..=60 {
+                governor.advance_to(f64::from(second), 1.0);
+                let samples = (faults_per_second * u64::from(governor.page_threshold)) >> 32;
+                (0..samples).for_each(|_| governor.charge_page_sample(0));
+            }
+            governor
+        };
+        let (calm, stormy) = (run(5000), run(200_000));
+        assert!(!calm.is_deep_in_debt() && calm.seconds_to_repay() == 0.0);
+        assert!(stormy.is_deep_in_debt() && stormy.overhead().estimated_ratio > 0.04);
+        assert!((0.006..0.008).contains(&(stormy.spent / (60.0 + stormy.seconds_to_repay()))));
     }
 
     #[test]

@@ -18,6 +18,9 @@ const LINGER: Seconds = 60.0;
 /// forgets warm-up, and gives another job a turn.
 const INVESTIGATION_SECONDS: Seconds = 900.0;
 const INVESTIGATION_CYCLES: f64 = 12.0;
+/// One that has overspent goes on for this long, or this many cycles, so that it finds something.
+const OVERSPENDING_SECONDS: Seconds = 40.0;
+const OVERSPENDING_CYCLES: f64 = 3.0;
 /// Naming stacks holds up the loop, so reports come often at first and then ever less often.
 const REPORT_SHARE: f64 = 0.02;
 const REPORT_INTERVAL: std::ops::Range<Seconds> = 10.0..120.0;
@@ -163,7 +166,11 @@ impl Engine {
         if is_past_due {
             vigil.keep_past(subject);
         }
-        let max_age = INVESTIGATION_SECONDS.max(INVESTIGATION_CYCLES * scale);
+        let max_age = if subject.investigation.as_ref().is_some_and(|found| found.governor.is_deep_in_debt()) {
+            OVERSPENDING_SECONDS.max(OVERSPENDING_CYCLES * scale)
+        } else {
+            INVESTIGATION_SECONDS.max(INVESTIGATION_CYCLES * scale)
+        };
         match subject.investigation.as_ref().map(|investigation| now - investigation.dossier.started) {
             None if is_restless => self.begin_unasked(id),
             Some(age) if !is_restless || age > max_age => self.end_unasked(id),
@@ -173,11 +180,11 @@ impl Engine {
     }
 
     fn begin_unasked(&mut self, id: SubjectId) {
-        if self.investigations() - self.inspections.len() >= MAX_INVESTIGATIONS {
-            return self.save_waiting_suspect(id);
-        }
+        let has_room = self.investigations() - self.inspections.len() < MAX_INVESTIGATIONS;
         let job = self.subjects.get_mut(&id).and_then(|subject| subject.job.as_mut());
-        let Some(job) = job.filter(|job| clock::now() >= job.next_turn) else { return };
+        let Some(job) = job.filter(|job| has_room && clock::now() >= job.next_turn) else {
+            return self.save_waiting_suspect(id);
+        };
         if let Err(error) = self.probes.begin_sampling() {
             job.restless_at = Seconds::NEG_INFINITY;
             return log::debug!("cannot start sampling: {error:#}");
@@ -206,8 +213,9 @@ impl Engine {
         self.save_report(id);
         let Some(subject) = self.subjects.get_mut(&id) else { return };
         subject.meter.accounting.restart(false);
-        subject.job.iter_mut().for_each(|job| job.next_turn = clock::now() + STAND_ASIDE);
         let (mut investigation, pids) = (subject.investigation.take(), subject.meter.pids());
+        let pause = investigation.as_ref().map_or(0.0, |found| found.governor.seconds_to_repay()).max(STAND_ASIDE);
+        subject.job.iter_mut().for_each(|job| job.next_turn = clock::now() + pause);
         for pid in pids {
             self.forget_blocks(pid, investigation.as_deref_mut());
             self.sync_sampling(pid);

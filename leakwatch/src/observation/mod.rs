@@ -219,3 +219,12 @@ pub struct WindowOutcome {
     pub stall: Seconds,
     pub allocations: [u64; leakwatch_common::SIZE_OCTAVES],
 }
+
+/// How long a process's main thread has run and waited for a CPU, and how long all its threads have run.
+#[derive(Clone, Copy)]
+pub struct Scheduling {
+    pub time: Seconds,
+    pub main_ran: Seconds,
+    pub main_waited: Seconds,
+    pub all_ran: Seconds,
+}

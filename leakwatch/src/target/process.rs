@@ -11,7 +11,8 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlink
 use super::files::{self, Credentials};
 use super::proc_text::{self, Mount, Table};
 use super::{Filesystem, Memory, Region, Regions, Stat, TargetError, cgroup};
-use crate::observation::{Counters, Pid, ROOT, Rollup, Seconds, Uid};
+use crate::clock;
+use crate::observation::{Counters, Pid, ROOT, Rollup, Scheduling, Uid};
 
 type Result<T> = std::result::Result<T, TargetError>;
 
@@ -120,11 +121,13 @@ impl Process {
         self.parse("maps", |bytes| Some(Regions::parse(&bytes)))
     }
 
-    /// The time that its main thread has run, and has waited for a CPU.
-    pub fn scheduling(&self) -> Result<(Seconds, Seconds)> {
+    pub fn scheduling(&self) -> Result<Scheduling> {
+        // By pid, and so before the read that fails if the pid is no longer this process's.
+        let all_ran = clock::process_time(self.pid());
         self.parse("schedstat", |bytes| {
             let mut times = str::from_utf8(&bytes).ok()?.split(' ').map_while(|word| word.parse::<f64>().ok());
-            Some((times.next()? / 1e9, times.next()? / 1e9))
+            let (main_ran, main_waited) = (times.next()? / 1e9, times.next()? / 1e9);
+            Some(Scheduling { time: clock::now(), main_ran, main_waited, all_ran: all_ran? })
         })
     }
 

@@ -13,12 +13,12 @@ use super::processes::{ProcessTable, Tracked};
 use crate::analysis::accounting::Accounting;
 use crate::analysis::conclusion;
 use crate::analysis::dossier::{Dossier, Malloc};
-use crate::analysis::governor::{EACH_CHORE, Governor, Pacer};
+use crate::analysis::governor::{self, EACH_CHORE, Governor, Pacer};
 use crate::analysis::gpu::GpuSeries;
 use crate::analysis::holders;
 use crate::analysis::trend::Trend;
 use crate::clock;
-use crate::observation::{Activity, Event, Pid, Seconds, Space, Uid, WindowOutcome};
+use crate::observation::{Activity, Event, Pid, Scheduling, Seconds, Space, Uid, WindowOutcome};
 use crate::probes::Probes;
 use crate::python::PythonStack;
 use crate::report::{Report, Verdict};
@@ -55,7 +55,7 @@ pub struct Investigation {
     checks: Pacer,
     censuses: Pacer,
     /// The process whose share of the CPU is followed, with its last scheduler times.
-    scheduling: (Pid, Option<(Seconds, Seconds)>),
+    scheduling: (Pid, Option<Scheduling>),
     cpu_share: Option<f64>,
 }
 
@@ -180,10 +180,8 @@ impl Investigation {
             .unwrap_or(root);
         let times = processes.get(pid).and_then(|tracked| tracked.process.scheduling().ok());
         match (std::mem::replace(&mut self.scheduling, (pid, times)), times) {
-            ((last_pid, Some((ran, waited))), Some((running, waiting))) if last_pid == pid => {
-                let (ran, waited) = (running - ran, waiting - waited);
-                // The millisecond makes a job that slept throughout count as unhindered.
-                let share = ((ran + 0.001) / (ran + waited + 0.001)).clamp(0.1, 1.0);
+            ((last_pid, Some(earlier)), Some(later)) if last_pid == pid => {
+                let share = governor::cpu_share(&earlier, &later);
                 self.cpu_share = Some(self.cpu_share.map_or(share, |earlier| (earlier + share) / 2.0));
             }
             (_, None) => self.cpu_share = self.cpu_share.or(Some(1.0)),
