@@ -218,3 +218,65 @@ impl HolderLedger {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scan(ledger: &mut HolderLedger, time: Seconds, containers: u64, items: u64) {
+        let row = ContainerRow { containers, items, is_users: true, read_at: time, ..Default::default() };
+        ledger.note_scan(HeapScan { started: time, rows: vec![row], ..Default::default() });
+    }
+
+    /// A scan before and after, and a reading of the witness each second between them.
+    fn witnessed(lengths: [u64; 5]) -> HolderLedger {
+        let mut ledger = HolderLedger::default();
+        scan(&mut ledger, 0.0, 1, lengths[0]);
+        for (second, length) in (0..).zip(lengths) {
+            ledger.question_witnesses(|_| Some(length), f64::from(second));
+        }
+        scan(&mut ledger, 4.0, 1, lengths[4]);
+        ledger
+    }
+
+    fn rates(ledger: &HolderLedger) -> Vec<f64> {
+        ledger.growers().map(|grower| grower.items_per_second).collect()
+    }
+
+    fn rates_from_scans_alone(containers_and_items: &[(u64, u64)]) -> Vec<f64> {
+        let mut ledger = HolderLedger::default();
+        for (second, &(containers, items)) in (0..).zip(containers_and_items) {
+            scan(&mut ledger, f64::from(second), containers, items);
+        }
+        rates(&ledger)
+    }
+
+    #[test]
+    fn a_witness_tells_growth_from_a_refill_and_from_one_step() {
+        assert_eq!(rates(&witnessed([100, 110, 120, 130, 140])), [10.0]);
+        assert!(rates(&witnessed([100, 150, 200, 20, 140])).is_empty());
+        assert!(rates(&witnessed([100, 100, 140, 140, 140])).is_empty());
+    }
+
+    #[test]
+    fn a_container_freed_at_shutdown_still_counts() {
+        let mut ledger = witnessed([100, 110, 120, 130, 140]);
+        ledger.question_witnesses(|_| None, 5.0);
+        assert!(rates(&ledger).is_empty());
+        ledger.rewind(4.5);
+        assert_eq!(rates(&ledger), [10.0]);
+    }
+
+    #[test]
+    fn without_a_witness_five_scans_must_rise_evenly() {
+        let even = [10, 20, 30, 40, 50].map(|items| (1, items));
+        assert_eq!(rates_from_scans_alone(&even), [10.0]);
+        assert!(rates_from_scans_alone(&even[..4]).is_empty());
+        assert!(rates_from_scans_alone(&[10, 12, 30, 33, 50].map(|items| (1, items))).is_empty());
+    }
+
+    #[test]
+    fn more_containers_of_one_size_are_no_growing_container() {
+        assert!(rates_from_scans_alone(&[1, 2, 3, 4, 5].map(|containers| (containers, 10 * containers))).is_empty());
+    }
+}
