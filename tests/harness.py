@@ -68,7 +68,7 @@ def finding_at(report, place):
 
 
 def outline(report):
-    findings = [(f["kind"], f["evidence"], site(f), f["bytes_per_second"]) for f in report["findings"]]
+    findings = [(f["kind"], f["origin"], f["evidence"], site(f), f["bytes_per_second"]) for f in report["findings"]]
     return f"{report['explanation']} {report['growth_bytes_per_second']} B/s {findings} {report['gaps']}"
 
 

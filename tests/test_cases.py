@@ -86,7 +86,7 @@ DIAGNOSES = {
 def test_case(name):
     report = judged(name, fixed=False)
     if name in DIAGNOSES:
-        assert DIAGNOSES[name](report), (report["reason"], [f | {"stacks": None} for f in report["findings"][:1]])
+        assert DIAGNOSES[name](report), f"{report['reason']} {report['holders_note']} {outline(report)}"
 
 
 @pytest.mark.parametrize("name", [name for name, case in ALL.items() if "kinds" in case])
