@@ -37,6 +37,8 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     tools::interpreters()?;
     if pytest_arguments.is_empty() {
         let mut unit_tests = cargo("test --release --locked --package leakwatch --lib");
+        // Without these checks the property tests would not see an address wrap around.
+        unit_tests.args(["--config", "profile.release.package.leakwatch.overflow-checks=true"]);
         run(unit_tests.envs((!shell::is_root()).then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo"))))?;
     }
     package::build()?;

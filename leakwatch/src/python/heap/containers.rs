@@ -42,7 +42,7 @@ pub fn items(
             let array = memory.word(address, 24)?;
             words(memory, array, count, visit)
         }
-        Shape::Tuple => words(memory, address + u64::from(offsets.tuple_items), count, visit),
+        Shape::Tuple => words(memory, address.checked_add(offsets.tuple_items.into())?, count, visit),
         Shape::Set => set_items(memory, address, count, visit),
         Shape::Deque => deque_items(memory, address, count, visit),
         _ => {

@@ -70,7 +70,7 @@ impl<M: Objects> Walk<'_, M> {
         let base = if offsets.minor == 8 { self.heap.runtime } else { self.heap.interpreter };
         let collector = self.offset(offsets.collector, offsets.published_collector)?;
         [false, true]
-            .get(self.memory.field::<u32>(base + u64::from(collector), offsets.collector_enabled)? as usize)
+            .get(self.memory.field::<u32>(base.checked_add(collector.into())?, offsets.collector_enabled)? as usize)
             .copied()
     }
 
