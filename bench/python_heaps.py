@@ -6,7 +6,8 @@ import threading
 import time
 
 from rig import CASES, PROGRAMS, Table, inspect, inspector, mib, started
-from slowdown import inspected, judged, twins
+from rounds import Rounds, twins
+from slowdown import under_inspect
 
 LARGE_HEAP = """
 import os, sys, time
@@ -99,11 +100,7 @@ def scans() -> Table:
         )
 
     with twins("objects") as pair:
-        before = pair.run(20, leaks=True)
-        stretch, report = inspected(pair)
-        after = pair.run(20, leaks=True)
-        figure = judged(stretch.against(before, after), 1.05, after.against(before)[0])
-        table.append(
-            ["slowdown of `inspect` with 5 million objects", f"{figure}; {report['python_heaps'][0]['scans']} scans"]
-        )
+        rounds = Rounds(pair, lambda pair: under_inspect(pair, 40))
+    count = sum(heap["scans"] for report in rounds.reports for heap in report["python_heaps"])
+    table.append(["slowdown of `inspect` with 5 million objects", f"{rounds.slowdown('inspect', 1.05)}; {count} scans"])
     return table

@@ -1,4 +1,4 @@
-"""Runs benchmarks, and prints each as a table of docs/performance.md. All of them take about 100 minutes."""
+"""Runs benchmarks, and prints each as a table of docs/performance.md. All of them take about two hours."""
 
 import argparse
 import re
