@@ -6,7 +6,19 @@ import subprocess
 import sys
 
 import pytest
-from harness import INTERPRETERS, MIB, PROGRAMS, SHAPES, assert_rate, finding_at, gap_codes, inspect, marked, site
+from harness import (
+    INTERPRETERS,
+    MIB,
+    PROGRAMS,
+    SHAPES,
+    assert_rate,
+    finding_at,
+    gap_codes,
+    inspect,
+    marked,
+    outline,
+    site,
+)
 
 
 def heaviest_stack(report, mark):
@@ -51,6 +63,17 @@ def test_a_leak_that_happens_once_every_ten_seconds(start, block_bytes):
     assert report["verdict"] == "growing"
     assert_rate(report, marked("shapes.py", "rare"), 5 * MIB)
     assert report["cycle"] == pytest.approx({"bytes": 50 * MIB, "seconds": 10}, rel=0.1)
+
+
+def test_a_keeper_that_windows_miss_is_admitted(start):
+    job = start(sys.executable, SHAPES, "seldom_in_holes", env={"MALLOC_MMAP_THRESHOLD_": str(32 * MIB)})
+    report = inspect(job.pid, 15)
+    finding = report["findings"][0]
+    print(outline(report))
+    if finding["evidence"] == "malloc":
+        assert site(finding) == marked("shapes.py", "seldom")
+    else:
+        assert gap_codes(report) & {"keeper-not-seen", "no-windows"}
 
 
 def test_the_smaller_of_two_leaks_at_ten_to_one(start):

@@ -55,6 +55,17 @@ def rare(block_bytes):
                 kept.append(b"r" * int(block_bytes))  # @rare
 
 
+def seldom_in_holes():
+    """Each block takes the hole of a temporary, amid so many calls that windows are brief."""
+    for step in paced(2):
+        if step % 2:
+            kept.append(b"h" * (4 * MIB))  # @seldom
+        until = time.monotonic() + 0.4
+        len(b"t" * (4 * MIB))
+        while time.monotonic() < until:
+            bytes(600)
+
+
 def worker(seconds):
     for step in paced(64, seconds):
         kept.append(b"w" * (32768 + step % 2))  # @worker

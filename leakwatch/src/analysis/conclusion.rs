@@ -163,6 +163,23 @@ pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting,
     let seconds = dossier.pages.checks.last().map_or(0.0, |end| end - trend.since.max(dossier.started));
     report.findings = findings::gather(portions, &attribution.survivors, names, trend.rate, seconds);
     report.update_unexplained();
+    if !dossier.blocks.windows.is_empty() {
+        report.gaps.extend(keeper_not_seen(&report.findings, trend.rate));
+    }
+}
+
+/// Windows cover a small part of the time, and can miss a block that is kept only now and then.
+fn keeper_not_seen(findings: &[Finding], growth: f64) -> Option<Gap> {
+    let by_touch = findings.iter().filter(|found| found.kind == Kind::Heap && found.evidence == Evidence::FirstTouch);
+    let rate: f64 = by_touch.map(|found| found.bytes_per_second as f64).sum();
+    (rate > growth / 3.0).then(|| {
+        let message = format!(
+            "No malloc window saw who keeps {} of the heap's growth. It is blamed on the lines that first touched its \
+             pages, which may only have made temporaries: observe for longer, or raise --budget.",
+            units::rate(rate)
+        );
+        Gap::new("keeper-not-seen", message)
+    })
 }
 
 pub fn add_gpu_findings(
