@@ -105,7 +105,8 @@ def side_by_side(columns: Iterator[tuple[str, dict[str, str]]]) -> Table:
     for title, cells in columns:
         print(title, cells, file=sys.stderr, flush=True)
         done[title] = cells
-    return [["", *done], *([row, *(column[row] for column in done.values())] for row in cells)]
+    rows = next(iter(done.values()))
+    return [["", *done], *([row, *(column[row] for column in done.values())] for row in rows)]
 
 
 def slowdown() -> Table:
