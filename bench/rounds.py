@@ -2,7 +2,7 @@
 
 The copies never run at quite one speed, and their ratio drifts by more than is to be measured. So tracing
 alternates with untraced pauses, each traced stretch is divided by the pauses around it, and the 95% interval
-comes from the spread over those rounds.
+comes from the spread over those rounds, widened by however far the untraced control is from 1.
 """
 
 import contextlib
@@ -62,8 +62,9 @@ def twins(workload: str, wrap: Sequence[str] = (sys.executable,), default_heap: 
         yield Twins(plain, traced)
 
 
-def judged(slowdowns: Sequence[float], target: float | None = None) -> str:
-    ratio, margin = statistics.mean(slowdowns), STUDENTS_T * statistics.stdev(slowdowns) / len(slowdowns) ** 0.5
+def judged(slowdowns: Sequence[float], target: float | None = None, control: float = 1.0) -> str:
+    ratio = statistics.mean(slowdowns)
+    margin = STUDENTS_T * statistics.stdev(slowdowns) / len(slowdowns) ** 0.5 + abs(control - 1)
     if target is None:
         return f"{ratio:.3f} ± {margin:.3f}"
     verdict = "met" if ratio + margin <= target else "missed" if ratio - margin > target else "inconclusive"
@@ -85,12 +86,13 @@ class Rounds:
 
     def slowdown(self, name: str, target: float | None = None) -> str:
         rounds = zip(self.stretches, self.pauses, self.pauses[1:], strict=False)
-        return judged([stretches[name].against(before + after) for stretches, before, after in rounds], target)
+        slowdowns = [stretches[name].against(before + after) for stretches, before, after in rounds]
+        return judged(slowdowns, target, statistics.mean(self.controls()))
 
-    def control(self) -> str:
+    def controls(self) -> list[float]:
         """The middle third of each pause, taken as if it had been traced."""
         third = PAUSE // SLICE // 3
-        return judged([Stretch(p[third:-third]).against(p[:third] + p[-third:]) for p in self.pauses[1:]])
+        return [Stretch(p[third:-third]).against(p[:third] + p[-third:]) for p in self.pauses[1:]]
 
     def slowest_step(self) -> str:
         slowest = [stretch.slowest for stretches in self.stretches for stretch in stretches.values()]

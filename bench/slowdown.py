@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rig import BENCH, Table, daemon, inspect, inspector
-from rounds import Rounds, Stretch, Twins, twins
+from rounds import Rounds, Stretch, Twins, judged, twins
 
 WORKLOADS = ["tree", "mlp", "cnn", "transformer"]
 LEAK_LINE = next(n for n, text in enumerate((BENCH / "loop.py").read_text().splitlines(), 1) if "# the leak" in text)
@@ -71,7 +71,7 @@ def daemon_cells(workload: str, default_heap: bool = False) -> dict[str, str]:
     with twins(workload, default_heap=default_heap) as pair:
         rounds = Rounds(pair, under_a_daemon)
     return {
-        "untraced control": rounds.control(),
+        "untraced control": judged(rounds.controls()),
         "daemon, watching (target 1.005)": rounds.slowdown("watching", 1.005),
         "from noticing the leak to the end of its first window": rounds.slowdown("starting"),
         "attributing from then on (target 1.01)": rounds.slowdown("attributing", 1.01),
