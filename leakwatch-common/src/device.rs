@@ -1,6 +1,6 @@
 //! What the probes on PyTorch's GPU allocator and on the CUDA driver share with the daemon.
 
-pub const MAX_TAPS: u32 = 128;
+pub const MAX_GPU_PROBES: u32 = 128;
 pub const MAX_DEVICES: usize = 16;
 pub const CALLER_BUCKETS: usize = 512;
 /// [`DeviceUse::lowest`] begins anew every 2^27 ns, about an eighth of a second.
@@ -50,7 +50,7 @@ record! {
 
 record! {
     /// Kept for a process while the device probes are attached to it.
-    pub struct TapState {
+    pub struct GpuProbeState {
         pub session: u64,
         pub emulated_hits: u64,
         pub stepped_hits: u64,

@@ -24,30 +24,30 @@ fn key(pid: u32, space: u32, address: u64) -> BlockKey {
 #[uprobe]
 pub fn on_device_call(context: ProbeContext) -> u32 {
     let pid = kernel::current_pid();
-    let Some(tap) = maps::tap(pid) else { return 0 };
+    let Some(gpu_probes) = maps::gpu_probes(pid) else { return 0 };
     // SAFETY: the helper takes the program's own context.
     let tag = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
-    maps::add(if tag & cookie::STEPPED != 0 { &mut tap.stepped_hits } else { &mut tap.emulated_hits }, 1);
+    maps::add(if tag & cookie::STEPPED != 0 { &mut gpu_probes.stepped_hits } else { &mut gpu_probes.emulated_hits }, 1);
     let registers = registers(&context);
     let ([first, second, third], [fourth, fifth]) = (registers.call_arguments(), registers.further_arguments());
     let mut block =
         Event { address: first, size: second, flags: (tag >> device_call::SPACE_SHIFT) as u32, ..event(0, pid) };
     match tag & device_call::MASK {
         device_call::REPORT if fifth as u8 == TORCH_CUDA => {
-            let grown = note_totals(tap, (fifth >> 8) as usize, third, fourth);
+            let grown = note_totals(gpu_probes, (fifth >> 8) as usize, third, fourth);
             release(&mut block);
             if second as i64 > 0 {
-                sample(tap, &mut block);
+                sample(gpu_probes, &mut block);
             }
             if grown > 0 {
                 (block.flags, block.size) = (space::CACHE, grown);
-                sample(tap, &mut block);
+                sample(gpu_probes, &mut block);
             }
         }
         device_call::ALLOCATE | device_call::REGISTER => {
             let Some(thread) = maps::thread() else { return 0 };
             let function = registers.instruction_pointer();
-            thread.driver_call = maps::DriverCall { session: tap.session, tag, function, first, size: second };
+            thread.driver_call = maps::DriverCall { session: gpu_probes.session, tag, function, first, size: second };
         }
         device_call::FREE => release(&mut block),
         device_call::MAP => {
@@ -66,11 +66,11 @@ pub fn on_device_call(context: ProbeContext) -> u32 {
 #[uretprobe]
 pub fn on_device_back(context: RetProbeContext) -> u32 {
     let pid = kernel::current_pid();
-    let (Some(tap), Some(thread)) = (maps::tap(pid), maps::thread()) else { return 0 };
-    maps::add(&mut tap.return_hits, 1);
+    let (Some(gpu_probes), Some(thread)) = (maps::gpu_probes(pid), maps::thread()) else { return 0 };
+    maps::add(&mut gpu_probes.return_hits, 1);
     let call = &mut thread.driver_call;
     // Consumed, so that of two functions that call each other only one counts.
-    if core::mem::take(&mut call.session) != tap.session || registers(&context).return_value() as u32 != 0 {
+    if core::mem::take(&mut call.session) != gpu_probes.session || registers(&context).return_value() as u32 != 0 {
         return 0;
     }
     let address = if call.tag & device_call::MASK == device_call::REGISTER {
@@ -82,14 +82,14 @@ pub fn on_device_back(context: RetProbeContext) -> u32 {
     let mut block = Event { address, size: call.size, old_address: call.function, flags, ..event(0, pid) };
     // If a tracked block had this address, it was freed while the probes were away.
     release(&mut block);
-    sample(tap, &mut block);
+    sample(gpu_probes, &mut block);
     0
 }
 
 /// Returns by how much the cache has grown.
 #[inline(always)]
-fn note_totals(tap: &mut TapState, device: usize, allocated: u64, reserved: u64) -> u64 {
-    let totals = &mut tap.devices[core::hint::black_box(device) % MAX_DEVICES];
+fn note_totals(gpu_probes: &mut GpuProbeState, device: usize, allocated: u64, reserved: u64) -> u64 {
+    let totals = &mut gpu_probes.devices[core::hint::black_box(device) % MAX_DEVICES];
     // SAFETY: the helper has no preconditions.
     let epoch = unsafe { bpf_ktime_get_ns() } >> EPOCH_SHIFT;
     let grown = if totals.epoch == 0 { 0 } else { reserved.saturating_sub(totals.reserved) };
@@ -99,14 +99,14 @@ fn note_totals(tap: &mut TapState, device: usize, allocated: u64, reserved: u64)
 }
 
 #[inline(never)]
-fn sample(tap: &mut TapState, block: &mut Event) {
+fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
     let Some(sampling) = maps::sampled(block.pid) else { return };
     let second = block.nanoseconds >> 30;
     let caller = python::fingerprint(
         &sampling.python,
         second << 16 | u64::from(block.flags) << 8 | octave_of(block.size) as u64,
     );
-    let recent = &mut tap.recent[core::hint::black_box(caller as usize) % CALLER_BUCKETS];
+    let recent = &mut gpu_probes.recent[core::hint::black_box(caller as usize) % CALLER_BUCKETS];
     *recent = if *recent >> 32 == second { *recent } else { second << 32 } + 1;
     let one_in = u64::from(*recent as u32).max(ALWAYS_SAMPLED);
     if (u64::from(output::random()) * one_in) >> 32 >= ALWAYS_SAMPLED {
@@ -116,7 +116,7 @@ fn sample(tap: &mut TapState, block: &mut Event) {
         maps::count(|counters| counters.samples_lost += 1);
         return;
     }
-    maps::add(&mut tap.stacks, 1);
+    maps::add(&mut gpu_probes.stacks, 1);
     (block.kind, block.weight) = (kind::DEVICE_ALLOCATE, block.size * one_in / ALWAYS_SAMPLED);
     output::send_with_stack(block, sampling);
 }

@@ -15,7 +15,7 @@ pub static SAMPLED: HashMap<u32, Sampling> = HashMap::with_max_entries(MAX_SAMPL
 #[map]
 pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(MAX_TRACKED_BLOCKS, 0);
 #[map]
-static TAPS: HashMap<u32, TapState> = HashMap::with_max_entries(MAX_TAPS, 0);
+static GPU_PROBES: HashMap<u32, GpuProbeState> = HashMap::with_max_entries(MAX_GPU_PROBES, 0);
 #[map]
 pub static WINDOW: Array<Window> = Array::with_max_entries(1, 0);
 #[map]
@@ -94,9 +94,9 @@ pub fn sampled(pid: u32) -> Option<&'static mut Sampling> {
 }
 
 #[inline(always)]
-pub fn tap(pid: u32) -> Option<&'static mut TapState> {
+pub fn gpu_probes(pid: u32) -> Option<&'static mut GpuProbeState> {
     // SAFETY: RCU keeps the value's memory valid until the program ends.
-    TAPS.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+    GPU_PROBES.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
 }
 
 /// Adds to a value that the process's other threads add to as well.

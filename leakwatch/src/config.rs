@@ -7,7 +7,7 @@ use glob::Pattern;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error};
 
-use crate::analysis::watch::Thresholds;
+use crate::analysis::policy::watch::Thresholds;
 use crate::engine::{Policy, Rule, Rules, Scope};
 use crate::observation::{MIB, Pid, Seconds, Uid};
 use crate::store::{DEFAULT_STATE_DIR, Retention};

@@ -7,7 +7,7 @@ use prometheus::{Encoder, TextEncoder};
 use crate::engine::{JobView, Snapshot};
 use crate::observation::{Gpu, GpuCapacity};
 use crate::report::label;
-use crate::store::Keeper;
+use crate::store::Store;
 
 #[derive(Default)]
 struct Families(Vec<MetricFamily>);
@@ -61,20 +61,20 @@ fn process_labels(job: &JobView, pid: u32, name: &str, extra: (&'static str, Str
     vec![("pid", pid.to_string()), ("name", name.to_owned()), ("job_id", job.summary.job_id.clone()), extra]
 }
 
-pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, keeper: &Keeper) -> prometheus::Result<Vec<u8>> {
+pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, store: &Store) -> prometheus::Result<Vec<u8>> {
     let mut families = Families::default();
     add_jobs(&mut families, &snapshot.jobs);
     add_processes(&mut families, &snapshot.jobs);
     add_gpus(&mut families, snapshot, gpus);
     add_gpu_users(&mut families, if gpus.is_some() { &snapshot.jobs } else { &[] });
     add_oom_kills(&mut families, snapshot);
-    add_health(&mut families, snapshot, keeper);
+    add_health(&mut families, snapshot, store);
     let mut text = Vec::new();
     TextEncoder::new().encode(&families.0, &mut text)?;
     Ok(text)
 }
 
-fn add_health(families: &mut Families, snapshot: &Snapshot, keeper: &Keeper) {
+fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
     let probes = snapshot
         .probes
         .iter()
@@ -84,8 +84,8 @@ fn add_health(families: &mut Families, snapshot: &Snapshot, keeper: &Keeper) {
         ("events_lost_total", "Events, stacks and processes that did not fit a kernel buffer.", snapshot.events_lost),
         ("jobs_omitted", "Jobs that have no series because of the cap.", snapshot.jobs_left_out as u64),
         ("jobs_waiting", "Growing jobs that wait for their turn to be sampled.", snapshot.jobs_waiting as u64),
-        ("store_up", "Whether reports can be saved.", keeper.is_up().into()),
-        ("reports_lost_total", "Reports that were dropped because they could not be saved.", keeper.reports_lost()),
+        ("store_up", "Whether reports can be saved.", store.is_up().into()),
+        ("reports_lost_total", "Reports that were dropped because they could not be saved.", store.reports_lost()),
     ] {
         families.add(name, help, [(vec![], value as f64)]);
     }

@@ -1,8 +1,6 @@
-//! The daemon's two doors: HTTP for Prometheus, and a Unix socket for queries.
+//! The queries that the daemon answers on its Unix socket, and their client.
 
 pub mod client;
-pub mod http;
-pub mod socket;
 
 use serde::{Deserialize, Serialize};
 

@@ -15,7 +15,7 @@ use crate::config::Settings;
 use crate::engine::{Engine, Snapshot};
 use crate::gpu::GpuMonitor;
 use crate::observation::{Seconds, Uid};
-use crate::store::Keeper;
+use crate::store::Store;
 
 const MAX_QUEUED_QUERIES: usize = 256;
 const SNAPSHOT_INTERVAL: Seconds = 1.0;
@@ -32,7 +32,7 @@ struct Shared {
 pub struct EngineHandle {
     requests: mpsc::SyncSender<Request>,
     shared: Arc<Shared>,
-    pub keeper: Keeper,
+    pub store: Store,
     pub gpus: GpuMonitor,
 }
 
@@ -41,10 +41,9 @@ impl EngineHandle {
     pub fn start(settings: &Settings) -> Result<(Self, oneshot::Receiver<()>)> {
         let gpus = GpuMonitor::start(settings.nvml_library.clone())?;
         let mut engine = Engine::start(settings.scope.clone(), Some(settings.policy.clone()), gpus.clone())?;
-        let keeper = Keeper::start(settings.state_dir.clone(), settings.retention)?;
-        // The keeper's thread says why, if this fails.
-        for (job_id, past, report) in keeper.with(|database| database.resume(&engine.job_starts())).unwrap_or_default()
-        {
+        let store = Store::start(settings.state_dir.clone(), settings.retention)?;
+        // The store's thread says why, if this fails.
+        for (job_id, past, report) in store.with(|database| database.resume(&engine.job_starts())).unwrap_or_default() {
             engine.restore(&job_id, past, report);
         }
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -56,12 +55,12 @@ impl EngineHandle {
         let ((requests, queue), (running, stopped)) = (mpsc::sync_channel(MAX_QUEUED_QUERIES), oneshot::channel());
         let terms =
             Terms { min_growth: settings.policy.thresholds.min_growth, max_user_budget: settings.max_user_budget };
-        let (for_thread, keeper_for_thread) = (shared.clone(), keeper.clone());
+        let (for_thread, store_for_thread) = (shared.clone(), store.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            drive(engine, &queue, &for_thread, &keeper_for_thread, terms);
+            drive(engine, &queue, &for_thread, &store_for_thread, terms);
             drop(running);
         })?;
-        Ok((Self { requests, shared, keeper, gpus }, stopped))
+        Ok((Self { requests, shared, store, gpus }, stopped))
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -76,8 +75,8 @@ impl EngineHandle {
     pub async fn ask(&self, viewer: Uid, query: Query, finish_early: Arc<AtomicBool>) -> Answer {
         let shutting_down = || Answer::Error("the daemon is shutting down: try again without it".into());
         if let Query::Saved { id } = query {
-            let keeper = self.keeper.clone();
-            let read = move || keeper.with(|database| Answer::saved(database, viewer, id.as_deref()));
+            let store = self.store.clone();
+            let read = move || store.with(|database| Answer::saved(database, viewer, id.as_deref()));
             let answer = tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| Ok(shutting_down()));
             return answer.unwrap_or_else(|error| Answer::Error(error.to_string()));
         }
@@ -96,7 +95,7 @@ impl Shared {
     }
 }
 
-fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, keeper: &Keeper, terms: Terms) {
+fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, store: &Store, terms: Terms) {
     let mut published = clock::now();
     while !shared.stopping.load(Ordering::Relaxed) {
         engine.step(Some(shared.wake.as_fd()));
@@ -109,12 +108,12 @@ fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, k
                 break;
             }
         }
-        engine.take_keepsakes().into_iter().for_each(|keepsake| keeper.keep(keepsake));
+        engine.take_updates().into_iter().for_each(|update| store.keep(update));
         if clock::now() - published >= SNAPSHOT_INTERVAL {
             let snapshot = Arc::new(engine.snapshot());
             published = snapshot.taken;
             *shared.snapshot.lock().unwrap_or_else(PoisonError::into_inner) = snapshot;
         }
     }
-    keeper.flush(engine.shut_down());
+    store.flush(engine.shut_down());
 }

@@ -1,7 +1,9 @@
 //! `leakwatch daemon`: the engine on one thread, and tokio serving what it knows.
 
 mod handle;
+mod http;
 pub mod queries;
+mod socket;
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -11,8 +13,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::handle::EngineHandle;
-use crate::api::http;
-use crate::api::socket::QuerySocket;
+use self::socket::QuerySocket;
 use crate::config::Settings;
 use crate::probes::ProbeError;
 

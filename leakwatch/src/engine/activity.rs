@@ -62,8 +62,8 @@ impl Engine {
                 .map_or_else(PythonStack::default, |python| python.name(&self.capture, &memories));
             (stacks::unwind(&sampled.space, &self.capture, &mut self.unwind_cache), python)
         });
-        for id in &tracked.subjects {
-            if let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut())
+        for id in &tracked.sets {
+            if let Some(investigation) = self.sets.get_mut(id).and_then(|set| set.investigation.as_mut())
                 && may_see(investigation.viewer, tracked.owner)
             {
                 investigation.observe(event, stack.as_ref());
@@ -73,8 +73,8 @@ impl Engine {
 
     /// Of an investigation that is over, unless another still follows the process's blocks.
     pub(super) fn forget_blocks(&mut self, pid: Pid, ended: Option<&mut Investigation>) {
-        let mut subjects = self.processes.get(pid).into_iter().flat_map(|tracked| &tracked.subjects);
-        if !subjects.any(|id| self.subjects.get(id).is_some_and(|subject| subject.investigation.is_some())) {
+        let mut sets = self.processes.get(pid).into_iter().flat_map(|tracked| &tracked.sets);
+        if !sets.any(|id| self.sets.get(id).is_some_and(|set| set.investigation.is_some())) {
             let blocks = ended.map(|found| found.end_address_space(pid, clock::now())).unwrap_or_default();
             blocks.into_iter().for_each(|block| self.probes.forget_block(pid, block));
         }
@@ -83,7 +83,7 @@ impl Engine {
     /// A process in several investigations is sampled as the most demanding of them asks.
     pub(super) fn sync_sampling(&mut self, pid: Pid) {
         let Some(tracked) = self.processes.get_mut(pid) else { return };
-        let investigations = tracked.subjects.iter().filter_map(|id| self.subjects.get(id)?.investigation.as_ref());
+        let investigations = tracked.sets.iter().filter_map(|id| self.sets.get(id)?.investigation.as_ref());
         let investigations = investigations.filter(|found| tracked.is_open_to(found.viewer));
         let demands = investigations.map(|found| (found.governor.page_threshold, found.governor.stack_chance));
         let Some((page_threshold, stack_chance)) = demands.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1))) else {

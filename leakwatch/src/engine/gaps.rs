@@ -3,38 +3,38 @@
 use std::collections::BTreeSet;
 
 use super::investigation::Investigation;
+use super::process_set::{Instruments, ProcessSet};
 use super::processes::ProcessTable;
-use super::subject::{Instruments, Subject};
 use crate::gpu::Silence;
 use crate::probes::Probes;
 use crate::python::heap::{MAX_OBJECTS, MAX_SECONDS};
 use crate::report::Gap;
 use crate::units;
 
-pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
+pub fn of_set(set: &ProcessSet, probes: &Probes) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for (family, status) in &probes.statuses {
         if let Err(cause) = status {
             gaps.push(Gap::new("probe-failed", format!("The {} probes are not attached: {cause}", family.name())));
         }
     }
-    if subject.ending.is_some() {
+    if set.ending.is_some() {
         gaps.push(Gap::new(
             "target-exited",
-            format!("Process {} ended; the report covers what was seen until then.", subject.root),
+            format!("Process {} ended; the report covers what was seen until then.", set.root),
         ));
     }
-    if let Some((pid, _)) = subject.oom_victim.filter(|(pid, _)| *pid != subject.root) {
+    if let Some((pid, _)) = set.oom_victim.filter(|(pid, _)| *pid != set.root) {
         gaps.push(Gap::new(
             "process-oom-killed",
             format!("Process {pid} of the job was killed for lack of memory (OOM)."),
         ));
     }
-    if !subject.meter.accounting.level_is_known {
+    if !set.meter.accounting.level_is_known {
         let message = "The forked processes are too large to read within the budget yet, so what they copied earlier is missing from the total.";
         gaps.push(Gap::new("rollups-incomplete", message));
     }
-    match &subject.investigation {
+    match &set.investigation {
         Some(investigation) => gaps.extend(of_investigation(investigation, probes)),
         None => {
             gaps.push(Gap::new("not-sampled", "The job is not being sampled at present: add --for 20s to sample it."))
@@ -44,7 +44,7 @@ pub fn of_subject(subject: &Subject, probes: &Probes) -> Vec<Gap> {
 }
 
 /// `is_used` is whether anything of a GPU was seen in the job.
-pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Vec<Gap> {
+pub fn of_gpus(set: &ProcessSet, instruments: Instruments, is_used: bool) -> Vec<Gap> {
     let mut gaps = Vec::new();
     match instruments.gpus.answer() {
         Some(Ok(reading)) => {
@@ -64,21 +64,21 @@ pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Ve
         )),
         None => gaps.push(Gap::new("nvml-unavailable", "NVML has not answered yet.")),
     }
-    if subject.gpu.as_ref().is_some_and(|usage| usage.has_unavailable_figures) {
+    if set.gpu.as_ref().is_some_and(|usage| usage.has_unavailable_figures) {
         gaps.push(Gap::new(
             "gpu-memory-unavailable",
             "NVML lists the job on a GPU, but does not say how much it has there.",
         ));
     }
-    let Some(found) = &subject.investigation else { return gaps };
-    let reasons: Vec<_> = found.untappable.values().chain(&found.software.blind_to_driver).collect();
+    let Some(found) = &set.investigation else { return gaps };
+    let reasons: Vec<_> = found.gpu_untraceable.values().chain(&found.software.blind_to_driver).collect();
     gaps.extend(
         (!reasons.is_empty())
             .then(|| Gap::new("gpu-not-traced", format!("GPU allocations were not all traced: {}.", list(reasons)))),
     );
-    let seconds = found.dossier.pages.checks.last().map_or(0.0, |end| end - found.dossier.started);
-    let (traced, share) = (&found.dossier.devices.users, found.dossier.devices.coverage(seconds));
-    let members = subject.meter.accounting.members.keys().filter_map(|pid| instruments.processes.get(*pid));
+    let seconds = found.ledgers.pages.checks.last().map_or(0.0, |end| end - found.ledgers.started);
+    let (traced, share) = (&found.ledgers.devices.users, found.ledgers.devices.coverage(seconds));
+    let members = set.meter.accounting.members.keys().filter_map(|pid| instruments.processes.get(*pid));
     let untraced: Vec<_> = members
         .filter(|tracked| !tracked.gpus.is_empty())
         .map(|tracked| tracked.process.pid())
@@ -101,8 +101,8 @@ pub fn of_gpus(subject: &Subject, instruments: Instruments, is_used: bool) -> Ve
 }
 
 /// For a job that grows.
-pub fn of_scans(subject: &Subject, processes: &ProcessTable) -> Vec<Gap> {
-    let Some(ledgers) = subject.investigation.as_ref().map(|found| &found.scans.ledgers) else { return Vec::new() };
+pub fn of_scans(set: &ProcessSet, processes: &ProcessTable) -> Vec<Gap> {
+    let Some(ledgers) = set.investigation.as_ref().map(|found| &found.scans.ledgers) else { return Vec::new() };
     let mut gaps = Vec::new();
     if !ledgers.is_empty() && ledgers.values().all(|ledger| ledger.scans < 2) {
         gaps.push(Gap::new(
@@ -141,7 +141,7 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
     let events = (now.samples_lost + now.lifecycle_lost) - (before.samples_lost + before.lifecycle_lost);
     let stacks = now.stacks_lost - before.stacks_lost + investigation.unrecorded_stacks;
     let processes = now.processes_lost - before.processes_lost + software.unsampled.len() as u64;
-    let has_no_windows = investigation.dossier.blocks.windows.is_empty()
+    let has_no_windows = investigation.ledgers.blocks.windows.is_empty()
         && investigation.untraceable.is_empty()
         && !software.has_static_allocator;
     const FIRST_TOUCH: &str = "Heap growth is blamed on the line that first touched it, which can be a temporary's.";
@@ -210,7 +210,7 @@ fn of_investigation(investigation: &Investigation, probes: &Probes) -> Vec<Gap> 
             format!("No malloc window fitted the time and the budget: raise --for or --budget. {FIRST_TOUCH}"),
         ),
         (
-            investigation.failed_censuses > 0,
+            investigation.failed_heap_walks > 0,
             "heap-not-walked",
             "The heap became too large to walk, so later fragmentation cannot be told from blocks that are kept."
                 .to_owned(),

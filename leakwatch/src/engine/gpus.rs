@@ -1,9 +1,9 @@
-//! Hands each of NVML's readings to the processes and the subjects that it speaks of.
+//! Hands each of NVML's readings to the processes and the process sets that it speaks of.
 
 use std::collections::{BTreeMap, HashMap};
 
 use super::Engine;
-use super::subject::SubjectId;
+use super::process_set::SetId;
 use crate::analysis::gpu::Share;
 use crate::gpu::Reading;
 use crate::observation::Pid;
@@ -17,7 +17,7 @@ impl Engine {
         }
         self.processes.all_mut().for_each(|tracked| tracked.gpus.clear());
         self.gpu_bytes_of_others.clear();
-        let mut shares: HashMap<SubjectId, Vec<Share>> = HashMap::new();
+        let mut shares: HashMap<SetId, Vec<Share>> = HashMap::new();
         let ours = reading.as_deref().map(|reading| self.our_pids(reading)).unwrap_or_default();
         for device in reading.iter().flat_map(|reading| &reading.devices) {
             let Some(processes) = &device.processes else { continue };
@@ -28,7 +28,7 @@ impl Engine {
                     continue;
                 };
                 tracked.gpus.push((device.name.clone(), bytes));
-                for id in &tracked.subjects {
+                for id in &tracked.sets {
                     shares.entry(*id).or_default().push(Share {
                         gpu: device.name.clone(),
                         bytes,
@@ -37,14 +37,13 @@ impl Engine {
                 }
             }
         }
-        let thresholds = self.vigil.as_ref().map(|vigil| vigil.policy.thresholds);
-        for (id, subject) in &mut self.subjects {
+        let thresholds = self.monitor.as_ref().map(|monitor| monitor.policy.thresholds);
+        for (id, set) in &mut self.sets {
             let shares = shares.remove(id).unwrap_or_default();
-            let usage =
-                if shares.is_empty() { subject.gpu.as_mut() } else { Some(subject.gpu.get_or_insert_default()) };
+            let usage = if shares.is_empty() { set.gpu.as_mut() } else { Some(set.gpu.get_or_insert_default()) };
             let Some(usage) = usage else { continue };
             usage.note(time.unwrap_or(0.0), &shares);
-            if let Some((job, thresholds)) = subject.job.as_mut().zip(thresholds) {
+            if let Some((job, thresholds)) = set.job.as_mut().zip(thresholds) {
                 job.note_gpu(usage, &thresholds);
             }
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::processes::Tracked;
-use crate::analysis::accounting::Reading;
-use crate::analysis::conclusion::first_limit;
-use crate::analysis::governor::Pacer;
-use crate::analysis::gpu::{GpuPast, GpuUsage};
+use crate::analysis::blame::conclusion::first_limit;
+use crate::analysis::evidence::accounting::Reading;
+use crate::analysis::gpu::{GpuHistory, GpuUsage};
+use crate::analysis::policy::governor::Pacer;
+use crate::analysis::policy::watch::{Growth, Thresholds, Watch};
 use crate::analysis::series::Series;
-use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::clock;
 use crate::observation::{Ceiling, Seconds, Uid};
 use crate::report::{GpuLimit, Limit, Report, Suspicion};
@@ -19,16 +19,16 @@ const HISTORY_POINTS: usize = 1024;
 
 /// Stored, so that a restarted daemon carries on. Its times are monotonic, and hold until a reboot.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Past {
+pub struct History {
     pub readings: Series<Reading>,
     pub(super) watch: Watch,
     pub(super) suspicion: Option<Suspicion>,
-    /// Only on its way to and from the store: the subject keeps it meanwhile.
-    pub(super) gpu: Option<GpuPast>,
+    /// Only on its way to and from the store: the process set keeps it meanwhile.
+    pub(super) gpu: Option<GpuHistory>,
 }
 
 pub struct Job {
-    pub past: Past,
+    pub past: History,
     pub budget: f64,
     /// Of its largest process: who may read its reports.
     pub owner: Uid,
@@ -56,7 +56,12 @@ pub struct Job {
 impl Job {
     pub fn new(root: &Tracked, budget: f64) -> Self {
         Self {
-            past: Past { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None, gpu: None },
+            past: History {
+                readings: Series::new(HISTORY_POINTS),
+                watch: Watch::default(),
+                suspicion: None,
+                gpu: None,
+            },
             budget,
             owner: root.owner,
             growth: None,

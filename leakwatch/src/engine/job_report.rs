@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::job::Job;
-use super::subject::{Instruments, Subject, SubjectId};
+use super::process_set::{Instruments, ProcessSet, SetId};
 use super::{Engine, EngineError};
-use crate::analysis::conclusion;
+use crate::analysis::blame::conclusion;
 use crate::observation::{Pid, Seconds, Uid, may_see};
 use crate::report::{Comparison, Gap, GpuMemory, GpuPoint, Report, Verdict};
 use crate::{clock, units};
@@ -23,7 +23,7 @@ fn supersedes(report: &Report, earlier: &Report) -> bool {
         || (windows(report) >= ENOUGH.1 && report.observed_seconds >= RECENT / 2.0)
 }
 
-impl Subject {
+impl ProcessSet {
     /// Returns whether the investigation had any. Earlier ones are never dropped for none.
     pub(super) fn refresh_findings(&mut self, instruments: Instruments) -> bool {
         if self.investigation.is_none() || self.job.is_none() {
@@ -120,7 +120,7 @@ impl Subject {
                 .push(Gap::new("history-too-short", format!("The job's history begins only {} ago.", ago(*first))));
         }
         if let Some(started) =
-            self.investigation.as_ref().map(|found| found.dossier.started).filter(|started| *started > since + 1.0)
+            self.investigation.as_ref().map(|found| found.ledgers.started).filter(|started| *started > since + 1.0)
         {
             report
                 .gaps
@@ -140,7 +140,7 @@ impl Engine {
         min_growth: u64,
     ) -> Result<Report, EngineError> {
         self.require(pid, viewer)?;
-        let job_of = |id: SubjectId| Some((id, self.subjects.get(&id)?.job.as_ref()?));
+        let job_of = |id: SetId| Some((id, self.sets.get(&id)?.job.as_ref()?));
         // A shell is a job of its own, but whoever names it means what it has started.
         let tree = if self.processes.get(pid).is_some_and(|tracked| tracked.starts_jobs) {
             self.processes.tree(pid)
@@ -158,12 +158,12 @@ impl Engine {
         if since_unix.is_none() && job.findings.as_ref().is_none_or(|(made, _)| clock::now() - made > FRESH) {
             self.save_report(id);
         }
-        let subject = self.subjects.get(&id).ok_or(EngineError::OutOfScope(pid))?;
+        let set = self.sets.get(&id).ok_or(EngineError::OutOfScope(pid))?;
         let instruments = Instruments::new(&self.processes, &self.probes, &self.gpus, min_growth);
         let report = match since_unix {
-            Some(since) => subject.report_since(since - clock::unix_offset(), instruments),
-            None => subject.job_report(instruments),
+            Some(since) => set.report_since(since - clock::unix_offset(), instruments),
+            None => set.job_report(instruments),
         };
-        Ok(if subject.meter.accounting.members.contains_key(&pid) { Report { pid, ..report } } else { report })
+        Ok(if set.meter.accounting.members.contains_key(&pid) { Report { pid, ..report } } else { report })
     }
 }

@@ -1,12 +1,12 @@
-//! Keeps the process table, and who belongs to which subject, in step with forks, execs and exits.
+//! Keeps the process table, and who belongs to which process set, in step with forks, execs and exits.
 
 use std::collections::HashSet;
 
 use super::job::Job;
+use super::process_set::{ProcessSet, SetId};
 use super::processes::Tracked;
-use super::subject::{Subject, SubjectId};
 use super::{Engine, Scope};
-use crate::analysis::jobs::{self, Newcomer, Parent};
+use crate::analysis::policy::jobs::{self, Newcomer, Parent};
 use crate::clock;
 use crate::observation::{Event, Lifecycle, Pid, ROOT, Seconds};
 use crate::report::Ending;
@@ -79,20 +79,20 @@ impl Engine {
     fn admit(&mut self, mut tracked: Tracked) {
         let pid = tracked.process.pid();
         if let Some(parent) = tracked.parent.and_then(|parent| self.processes.get(parent)) {
-            tracked.subjects = parent.subjects.iter().copied().filter(|id| Some(*id) != parent.job).collect();
+            tracked.sets = parent.sets.iter().copied().filter(|id| Some(*id) != parent.job).collect();
             tracked.uses_shared_memory |= parent.uses_shared_memory;
             tracked.sampled =
                 parent.sampled.as_ref().filter(|_| tracked.stat.is_fork).map(|sampled| Box::new(sampled.fork()));
         }
         self.processes.insert(tracked);
         self.assign_job(pid);
-        self.enter_subjects(pid);
+        self.enter_sets(pid);
     }
 
-    fn enter_subjects(&mut self, pid: Pid) {
-        for id in self.processes.get(pid).map(|tracked| tracked.subjects.clone()).unwrap_or_default() {
-            if let Some(subject) = self.subjects.get_mut(&id) {
-                subject.meter.join(pid, &mut self.processes, &self.probes);
+    fn enter_sets(&mut self, pid: Pid) {
+        for id in self.processes.get(pid).map(|tracked| tracked.sets.clone()).unwrap_or_default() {
+            if let Some(set) = self.sets.get_mut(&id) {
+                set.meter.join(pid, &mut self.processes, &self.probes);
             }
         }
         self.sync_sampling(pid);
@@ -118,44 +118,43 @@ impl Engine {
         let job_id = jobs::job_id(&Newcomer { pid, program, is_launcher, start_ticks, enclosure, parent });
         tracked.starts_jobs = is_launcher && parents_job != Some(&job_id);
         let stays = std::mem::replace(&mut tracked.job_id, job_id) == tracked.job_id;
-        let Some(vigil) = &mut self.vigil else { return };
+        let Some(monitor) = &mut self.monitor else { return };
         let inherited = inherited.filter(|(id, _)| *id == tracked.job_id).map(|(_, is_followed)| is_followed);
-        let is_followed = vigil.policy.rules.admit(tracked, inherited);
+        let is_followed = monitor.policy.rules.admit(tracked, inherited);
         if stays && is_followed == tracked.job.is_some() {
             return;
         }
         if let Some(old) = tracked.job.take() {
-            tracked.subjects.retain(|id| *id != old);
-            self.subjects.entry(old).and_modify(|subject| subject.remove_member(pid, None, clock::now()));
+            tracked.sets.retain(|id| *id != old);
+            self.sets.entry(old).and_modify(|set| set.remove_member(pid, None, clock::now()));
         }
         if !is_followed {
             return;
         }
-        let id = *vigil.jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
-            self.last_subject.0 += 1;
-            self.subjects
-                .insert(self.last_subject, Subject::new(tracked, Some(Job::new(tracked, vigil.policy.budget))));
-            self.last_subject
+        let id = *monitor.jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
+            self.last_set.0 += 1;
+            self.sets.insert(self.last_set, ProcessSet::new(tracked, Some(Job::new(tracked, monitor.policy.budget))));
+            self.last_set
         });
         tracked.job = Some(id);
-        tracked.subjects.push(id);
+        tracked.sets.push(id);
     }
 
     /// For a process that has outlived its job.
     pub(super) fn find_new_job(&mut self, pid: Pid) {
         self.assign_job(pid);
-        self.enter_subjects(pid);
+        self.enter_sets(pid);
     }
 
-    pub(super) fn add_tree_subject(&mut self, root: Pid) -> SubjectId {
-        self.last_subject.0 += 1;
-        let id = self.last_subject;
-        let Some(mut subject) = self.processes.get(root).map(|root| Subject::new(root, None)) else { return id };
+    pub(super) fn add_tree_set(&mut self, root: Pid) -> SetId {
+        self.last_set.0 += 1;
+        let id = self.last_set;
+        let Some(mut set) = self.processes.get(root).map(|root| ProcessSet::new(root, None)) else { return id };
         for pid in self.processes.tree(root) {
-            self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.subjects.push(id));
-            subject.meter.join(pid, &mut self.processes, &self.probes);
+            self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.sets.push(id));
+            set.meter.join(pid, &mut self.processes, &self.probes);
         }
-        self.subjects.insert(id, subject);
+        self.sets.insert(id, set);
         id
     }
 
@@ -168,8 +167,8 @@ impl Engine {
             Lifecycle::OomKill => self.on_oom_kill(pid),
             Lifecycle::SharedMemory { file } => {
                 self.processes.get_mut(pid).into_iter().for_each(|tracked| tracked.uses_shared_memory = true);
-                for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.subjects) {
-                    self.subjects.entry(*id).and_modify(|subject| subject.meter.note_shared_file(file));
+                for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.sets) {
+                    self.sets.entry(*id).and_modify(|set| set.meter.note_shared_file(file));
                 }
             }
         }
@@ -199,12 +198,12 @@ impl Engine {
         if has_parent || tracked.parent.is_none() {
             self.assign_job(pid);
         }
-        self.enter_subjects(pid);
+        self.enter_sets(pid);
     }
 
     fn end_address_space(&mut self, pid: Pid, time: Seconds) {
-        for id in self.processes.get(pid).iter().flat_map(|tracked| &tracked.subjects) {
-            let investigation = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut());
+        for id in self.processes.get(pid).iter().flat_map(|tracked| &tracked.sets) {
+            let investigation = self.sets.get_mut(id).and_then(|set| set.investigation.as_mut());
             for block in investigation.map(|found| found.end_address_space(pid, time)).unwrap_or_default() {
                 self.probes.forget_block(pid, block);
             }
@@ -221,8 +220,8 @@ impl Engine {
             signal: status.and_then(|status| status.signal()),
             oom_killed: self.processes.get(pid).is_some_and(|tracked| tracked.oom_killed),
         };
-        for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.subjects) {
-            self.subjects.entry(*id).and_modify(|subject| subject.remove_member(pid, Some(ending), time));
+        for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.sets) {
+            self.sets.entry(*id).and_modify(|set| set.remove_member(pid, Some(ending), time));
         }
         // We may have written the entry just after the kernel removed it.
         if self.processes.remove(pid).is_some_and(|tracked| tracked.sampled.is_some())

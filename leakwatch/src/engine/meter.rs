@@ -2,8 +2,8 @@
 //! the budget demands.
 
 use super::processes::ProcessTable;
-use crate::analysis::accounting::Accounting;
-use crate::analysis::governor::{EACH_CHORE, Pacer};
+use crate::analysis::evidence::accounting::Accounting;
+use crate::analysis::policy::governor::{EACH_CHORE, Pacer};
 use crate::clock;
 use crate::observation::{FileId, Pid, Seconds, Segment};
 use crate::probes::Probes;
@@ -19,7 +19,7 @@ const READING_SHARE: f64 = 0.02;
 /// The first rounds come sooner, so that copying on write is noticed within seconds.
 const EAGER_ROUNDS: u32 = 3;
 
-/// How closely a subject is looked at.
+/// How closely a process set is looked at.
 #[derive(Clone, Copy)]
 pub struct Pace {
     pub budget: f64,
@@ -134,7 +134,7 @@ impl Meter {
         let started = clock::now();
         for pid in self.pids() {
             match processes.get(pid) {
-                // Another subject may have read it meanwhile.
+                // Another process set may have read it meanwhile.
                 Some(tracked) if !pace.is_thorough && !tracked.is_reading_due(started) => {
                     self.accounting.update(pid, started, tracked.counters)
                 }
@@ -144,7 +144,7 @@ impl Meter {
         self.accounting.record(clock::now());
         let members = self.accounting.members.keys().filter_map(|pid| processes.get(*pid));
         let wanted = members.map(|tracked| tracked.reading_interval()).fold(Seconds::INFINITY, f64::min);
-        // What no process's counters show is looked for at the subject's own pace.
+        // What no process's counters show is looked for at the process set's own pace.
         let is_all_in_counters = !pace.is_thorough && !self.has_forks() && !self.shared.has_named_files();
         self.readings.done(
             started,

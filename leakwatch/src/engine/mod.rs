@@ -3,19 +3,19 @@
 
 mod activity;
 mod gaps;
+mod gpu_probes;
 mod gpus;
 mod investigation;
 mod job;
 mod job_report;
 mod membership;
 mod meter;
+mod monitor;
+mod process_set;
 mod processes;
 mod rules;
 mod sampled;
 mod snapshot;
-mod subject;
-mod taps;
-mod vigil;
 mod windows;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -28,19 +28,19 @@ use leakwatch_common::StackCapture;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::investigation::Investigation;
-pub use self::job::Past;
+pub use self::job::History;
+use self::monitor::Monitor;
+pub use self::monitor::{OomKill, Policy, Update};
+use self::process_set::{Instruments, ProcessSet, SetId};
 use self::processes::ProcessTable;
 pub use self::rules::{Rule, Rules};
 pub use self::snapshot::{JobView, Snapshot};
-use self::subject::{Instruments, Subject, SubjectId};
-use self::vigil::Vigil;
-pub use self::vigil::{Keepsake, OomKill, Policy};
-use crate::analysis::governor::Pacer;
+use crate::analysis::policy::governor::Pacer;
 use crate::arch::UnwindCache;
 use crate::clock;
 use crate::gpu::GpuMonitor;
 use crate::observation::{Event, Lifecycle, Pid, ROOT, Seconds, Uid};
-use crate::probes::{ProbeError, Probes, Tap, Tracer};
+use crate::probes::{GpuProbes, ProbeError, Probes, Tracer};
 use crate::report::Report;
 use crate::stacks::Binaries;
 use crate::target::{Process, TargetError};
@@ -98,7 +98,7 @@ pub struct Inspection {
 pub struct Engine {
     // First, so that an open window closes before the maps go.
     tracer: Tracer,
-    taps: BTreeMap<Pid, Tap>,
+    gpu_probes: BTreeMap<Pid, GpuProbes>,
     probes: Probes,
     gpus: GpuMonitor,
     gpus_read_at: Option<Seconds>,
@@ -106,14 +106,14 @@ pub struct Engine {
     gpu_bytes_of_others: BTreeMap<String, u64>,
     scope: Scope,
     processes: ProcessTable,
-    subjects: BTreeMap<SubjectId, Subject>,
+    sets: BTreeMap<SetId, ProcessSet>,
     /// `None` where the engine only inspects.
-    vigil: Option<Vigil>,
-    inspections: BTreeMap<SubjectId, Inspection>,
-    last_subject: SubjectId,
+    monitor: Option<Monitor>,
+    inspections: BTreeMap<SetId, Inspection>,
+    last_set: SetId,
     /// Read from the ring but later than the last activity that was filed.
     pending: VecDeque<Event<Lifecycle>>,
-    window_owner: Option<(SubjectId, Pid)>,
+    window_owner: Option<(SetId, Pid)>,
     rescans: Pacer,
     is_sampling: bool,
     next_reading: Seconds,
@@ -133,16 +133,16 @@ impl Engine {
         let mut engine = Self {
             tracer,
             probes,
-            taps: BTreeMap::new(),
+            gpu_probes: BTreeMap::new(),
             gpus,
             gpus_read_at: None,
             gpu_bytes_of_others: BTreeMap::new(),
             scope,
             processes: ProcessTable::default(),
-            subjects: BTreeMap::new(),
-            vigil: policy.map(Vigil::new),
+            sets: BTreeMap::new(),
+            monitor: policy.map(Monitor::new),
             inspections: BTreeMap::new(),
-            last_subject: SubjectId(0),
+            last_set: SetId(0),
             pending: VecDeque::new(),
             window_owner: None,
             rescans: Pacer::default(),
@@ -179,7 +179,7 @@ impl Engine {
         }
         self.require(inspection.pid, viewer)?;
         self.probes.begin_sampling().map_err(EngineError::Sampling)?;
-        let id = self.add_tree_subject(inspection.pid);
+        let id = self.add_tree_set(inspection.pid);
         self.investigate(id, viewer, inspection.budget, inspection.seconds);
         self.inspections.insert(id, inspection);
         Ok(())
@@ -199,19 +199,19 @@ impl Engine {
         if tracked.is_open_to(viewer) { Ok(()) } else { Err(EngineError::NotYours(pid)) }
     }
 
-    fn investigate(&mut self, id: SubjectId, viewer: Uid, budget: f64, seconds: Option<Seconds>) {
-        let Some(subject) = self.subjects.get_mut(&id) else { return };
-        let pids = subject.meter.pids();
+    fn investigate(&mut self, id: SetId, viewer: Uid, budget: f64, seconds: Option<Seconds>) {
+        let Some(set) = self.sets.get_mut(&id) else { return };
+        let pids = set.meter.pids();
         // Opening binaries takes a while, and must not count as time observed.
         pids.iter().for_each(|pid| self.processes.prepare_sampling(*pid, viewer, &mut self.binaries));
-        subject.investigation = Some(Box::new(Investigation::new(&self.probes, viewer, budget, seconds)));
-        subject.meter.begin_investigation();
+        set.investigation = Some(Box::new(Investigation::new(&self.probes, viewer, budget, seconds)));
+        set.meter.begin_investigation();
         self.is_sampling = true;
         pids.into_iter().for_each(|pid| self.sync_sampling(pid));
     }
 
     fn investigations(&self) -> usize {
-        self.subjects.values().filter(|subject| subject.investigation.is_some()).count()
+        self.sets.values().filter(|set| set.investigation.is_some()).count()
     }
 
     /// Waits a moment, or until `wake` is readable, and then does whatever is due.
@@ -235,17 +235,17 @@ impl Engine {
         let now = clock::now();
         self.next_reading = Seconds::INFINITY;
         let mut due = Vec::new();
-        for (id, subject) in &self.subjects {
-            due.extend(subject.is_due(now).then_some(*id));
-            self.next_reading = self.next_reading.min(subject.meter.next_reading());
+        for (id, set) in &self.sets {
+            due.extend(set.is_due(now).then_some(*id));
+            self.next_reading = self.next_reading.min(set.meter.next_reading());
         }
         for id in due {
             self.attend(id);
         }
         if self.is_sampling {
-            self.tend_taps();
+            self.tend_gpu_probes();
             self.open_window();
-            self.is_sampling = self.investigations() > 0 || !self.taps.is_empty();
+            self.is_sampling = self.investigations() > 0 || !self.gpu_probes.is_empty();
             if !self.is_sampling {
                 self.probes.end_sampling();
                 release_freed_memory();
@@ -254,54 +254,55 @@ impl Engine {
     }
 
     /// Gives everyone who waits a report of what was seen so far.
-    pub fn shut_down(mut self) -> Vec<Keepsake> {
+    pub fn shut_down(mut self) -> Vec<Update> {
         self.inspections.values().for_each(|inspection| inspection.finish_early.store(true, Ordering::Relaxed));
         while !self.inspections.is_empty() {
             self.step(None);
         }
-        self.last_keepsakes()
+        self.last_updates()
     }
 
-    fn attend(&mut self, id: SubjectId) {
+    fn attend(&mut self, id: SetId) {
         let is_cut_short =
             self.inspections.get(&id).is_some_and(|inspection| inspection.finish_early.load(Ordering::Relaxed));
-        let Some(subject) = self.subjects.get_mut(&id) else { return };
+        let Some(set) = self.sets.get_mut(&id) else { return };
         let is_over =
-            subject.has_ended() || is_cut_short || subject.investigation.as_ref().is_some_and(|i| i.is_past_deadline());
+            set.has_ended() || is_cut_short || set.investigation.as_ref().is_some_and(|i| i.is_past_deadline());
         if is_over && self.window_owner.is_some_and(|(owner, _)| owner == id) {
             return self.tracer.close_early();
         }
         // Attaching and detaching take every address space's lock, which a rollup holds for long.
-        let may_stall = !self.tracer.is_busy() && self.taps.values().all(|tap| tap.reading().is_some());
-        let has_measured = subject.attend(&mut self.processes, &mut self.probes, may_stall, is_over);
-        if subject.investigation.is_some() {
-            subject.meter.pids().into_iter().for_each(|pid| self.sync_sampling(pid));
+        let may_stall =
+            !self.tracer.is_busy() && self.gpu_probes.values().all(|gpu_probes| gpu_probes.reading().is_some());
+        let has_measured = set.attend(&mut self.processes, &mut self.probes, may_stall, is_over);
+        if set.investigation.is_some() {
+            set.meter.pids().into_iter().for_each(|pid| self.sync_sampling(pid));
         }
         if is_over {
             self.conclude(id);
         } else if has_measured {
-            self.keep_vigil(id);
+            self.keep_monitor(id);
         }
     }
 
-    fn conclude(&mut self, id: SubjectId) {
+    fn conclude(&mut self, id: SetId) {
         // An exit that is still in the ring must not pass for a release of memory.
         self.drain();
-        let Some(mut subject) = self.subjects.remove(&id) else { return };
-        let pids = subject.meter.pids();
-        if subject.ending.is_some() {
-            subject.rewind_teardown();
+        let Some(mut set) = self.sets.remove(&id) else { return };
+        let pids = set.meter.pids();
+        if set.ending.is_some() {
+            set.rewind_teardown();
         }
         if let Some(inspection) = self.inspections.remove(&id) {
             let instruments = Instruments::new(&self.processes, &self.probes, &self.gpus, inspection.min_growth);
-            (inspection.deliver)(subject.report(instruments));
+            (inspection.deliver)(set.report(instruments));
         } else {
-            self.close_job(&mut subject);
+            self.close_job(&mut set);
         }
         for pid in pids {
-            self.processes.leave_subject(pid, id);
-            self.forget_blocks(pid, subject.investigation.as_deref_mut());
-            if subject.job.is_some() { self.find_new_job(pid) } else { self.sync_sampling(pid) }
+            self.processes.leave_set(pid, id);
+            self.forget_blocks(pid, set.investigation.as_deref_mut());
+            if set.job.is_some() { self.find_new_job(pid) } else { self.sync_sampling(pid) }
         }
     }
 }

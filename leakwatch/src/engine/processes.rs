@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::process_set::SetId;
 use super::sampled::Sampled;
-use super::subject::SubjectId;
-use crate::analysis::jobs::{self, Enclosure};
-use crate::analysis::watch;
+use crate::analysis::policy::jobs::{self, Enclosure};
+use crate::analysis::policy::watch;
 use crate::clock;
 use crate::observation::{Counters, Pid, Seconds, Uid, may_see};
 use crate::probes::Probes;
@@ -25,9 +25,9 @@ pub struct Tracked {
     pub enclosure: Option<Enclosure>,
     pub job_id: String,
     pub starts_jobs: bool,
-    pub job: Option<SubjectId>,
+    pub job: Option<SetId>,
     /// Its job, and every inspection that covers it.
-    pub subjects: Vec<SubjectId>,
+    pub sets: Vec<SetId>,
     pub counters: Counters,
     pub calls: [u64; 4],
     /// Its bytes on each GPU that lists it.
@@ -54,7 +54,7 @@ impl Tracked {
             job_id: String::new(),
             starts_jobs: false,
             job: None,
-            subjects: Vec::new(),
+            sets: Vec::new(),
             counters: Counters::default(),
             calls: [0; 4],
             gpus: Vec::new(),
@@ -172,10 +172,10 @@ impl ProcessTable {
         found
     }
 
-    pub fn leave_subject(&mut self, pid: Pid, subject: SubjectId) {
+    pub fn leave_set(&mut self, pid: Pid, set: SetId) {
         if let Some(tracked) = self.get_mut(pid) {
-            tracked.subjects.retain(|id| *id != subject);
-            tracked.job = tracked.job.filter(|id| *id != subject);
+            tracked.sets.retain(|id| *id != set);
+            tracked.job = tracked.job.filter(|id| *id != set);
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use leakwatch_common::Sampling;
 
-use crate::analysis::dossier::Malloc;
+use crate::analysis::evidence::ledgers::Malloc;
 use crate::clock;
 use crate::observation::Seconds;
 use crate::probes::{AllocatorProbes, DeviceLibrary};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::process_set::ProcessSet;
 use super::processes::Tracked;
-use super::subject::Subject;
 use super::{Engine, OomKill};
 use crate::analysis::series;
 use crate::clock;
@@ -55,22 +55,19 @@ pub struct ProcessView {
 
 impl Engine {
     /// Those that grow first, then the largest.
-    fn ranked_jobs(&self) -> Vec<&Subject> {
-        let mut jobs: Vec<_> = self.subjects.values().filter(|subject| subject.job.is_some()).collect();
-        jobs.sort_by_cached_key(|subject| {
-            let rate = subject.job.as_ref().and_then(|job| job.fastest_rate());
-            std::cmp::Reverse((
-                rate.map(|rate| rate as u64),
-                subject.meter.accounting.latest().map(|bytes| bytes.held()),
-            ))
+    fn ranked_jobs(&self) -> Vec<&ProcessSet> {
+        let mut jobs: Vec<_> = self.sets.values().filter(|set| set.job.is_some()).collect();
+        jobs.sort_by_cached_key(|set| {
+            let rate = set.job.as_ref().and_then(|job| job.fastest_rate());
+            std::cmp::Reverse((rate.map(|rate| rate as u64), set.meter.accounting.latest().map(|bytes| bytes.held())))
         });
         jobs
     }
 
     pub fn snapshot(&self) -> Snapshot {
         let (ranked, counters, mut room) = (self.ranked_jobs(), self.probes.counters(), MAX_PROCESSES);
-        let is_waiting = |subject: &&&Subject| {
-            subject.investigation.is_none() && subject.job.as_ref().is_some_and(|job| job.grown_for().is_some())
+        let is_waiting = |set: &&&ProcessSet| {
+            set.investigation.is_none() && set.job.as_ref().is_some_and(|job| job.grown_for().is_some())
         };
         let boot = clock::unix_boot_time();
         Snapshot {
@@ -88,29 +85,26 @@ impl Engine {
                 + counters.samples_lost
                 + counters.stacks_lost
                 + counters.processes_lost,
-            oom_kill_count: self.vigil.as_ref().map_or(0, |vigil| vigil.oom_kill_count),
-            oom_kills: self.vigil.as_ref().map(|vigil| vigil.recent_oom_kills()).unwrap_or_default(),
+            oom_kill_count: self.monitor.as_ref().map_or(0, |monitor| monitor.oom_kill_count),
+            oom_kills: self.monitor.as_ref().map(|monitor| monitor.recent_oom_kills()).unwrap_or_default(),
         }
     }
 
     /// Fastest growing first.
     pub fn summaries(&self, viewer: Uid) -> Vec<JobSummary> {
-        let with_history = |subject: &Subject| {
-            let job = subject.job.as_ref().filter(|job| may_see(viewer, job.owner))?;
+        let with_history = |set: &ProcessSet| {
+            let job = set.job.as_ref().filter(|job| may_see(viewer, job.owner))?;
             let history =
                 series::resample(&job.past.readings.project(|reading| reading.bytes.held() as f64), SPARKLINE_POINTS);
-            Some(JobSummary {
-                history_bytes: history.into_iter().map(|bytes| bytes as u64).collect(),
-                ..summary(subject)?
-            })
+            Some(JobSummary { history_bytes: history.into_iter().map(|bytes| bytes as u64).collect(), ..summary(set)? })
         };
         self.ranked_jobs().into_iter().filter_map(with_history).take(MAX_JOBS).collect()
     }
 
-    fn view(&self, subject: &Subject, uptime: Seconds, room: &mut usize) -> Option<JobView> {
-        let job = subject.job.as_ref()?;
+    fn view(&self, set: &ProcessSet, uptime: Seconds, room: &mut usize) -> Option<JobView> {
+        let job = set.job.as_ref()?;
         let mut lasting: Vec<_> =
-            subject.meter.accounting.members.keys().filter_map(|pid| self.processes.get(*pid)).collect();
+            set.meter.accounting.members.keys().filter_map(|pid| self.processes.get(*pid)).collect();
         lasting.retain(|tracked| uptime - tracked.stat.started_since_boot() >= MIN_PROCESS_AGE);
         lasting.sort_by_key(|tracked| {
             std::cmp::Reverse((!tracked.gpus.is_empty(), tracked.counters.anonymous + tracked.counters.shared))
@@ -134,9 +128,9 @@ impl Engine {
             }
         }
         let sampling =
-            subject.investigation.as_ref().map(|investigation| investigation.governor.overhead().estimated_ratio);
+            set.investigation.as_ref().map(|investigation| investigation.governor.overhead().estimated_ratio);
         Some(JobView {
-            summary: summary(subject)?,
+            summary: summary(set)?,
             overhead_ratio: sampling.unwrap_or_else(|| job.overhead(clock::now())),
             sites,
             processes: lasting[..shown].iter().map(process).collect(),
@@ -145,13 +139,13 @@ impl Engine {
     }
 }
 
-fn summary(subject: &Subject) -> Option<JobSummary> {
-    let (job, accounting) = (subject.job.as_ref()?, &subject.meter.accounting);
+fn summary(set: &ProcessSet) -> Option<JobSummary> {
+    let (job, accounting) = (set.job.as_ref()?, &set.meter.accounting);
     let no_growth =
         job.past.readings.points().first().filter(|(first, _)| clock::now() - first >= MIN_WATCHED).map(|_| 0);
-    let (pid, member) = accounting.members.get_key_value(&subject.root).or(accounting.members.first_key_value())?;
+    let (pid, member) = accounting.members.get_key_value(&set.root).or(accounting.members.first_key_value())?;
     Some(JobSummary {
-        job_id: subject.job_id.clone(),
+        job_id: set.job_id.clone(),
         pid: *pid,
         name: member.name.clone(),
         processes: accounting.members.len(),
@@ -160,7 +154,7 @@ fn summary(subject: &Subject) -> Option<JobSummary> {
         leak_suspected: job.suspicion().is_some(),
         seconds_to_limit: job.limit.and_then(|limit| limit.seconds_left),
         top_site: job.current_findings().and_then(|report| report.top_site()),
-        gpu: subject.gpu.as_ref().and_then(|usage| {
+        gpu: set.gpu.as_ref().and_then(|usage| {
             Some(GpuSummary {
                 memory_bytes: usage.latest?,
                 growth_bytes_per_second: job.gpu_growth.map(|growth| growth.rate as i64).or(no_growth),

@@ -10,11 +10,9 @@ impl Engine {
         let Some((owner, pid)) = self.window_owner.take() else { return };
         self.drain();
         // Every investigation of that process got the samples, and its job felt the stall.
-        let others =
-            self.processes.get(pid).into_iter().flat_map(|tracked| &tracked.subjects).filter(|id| **id != owner);
+        let others = self.processes.get(pid).into_iter().flat_map(|tracked| &tracked.sets).filter(|id| **id != owner);
         for id in others.chain([&owner]) {
-            let Some(investigation) = self.subjects.get_mut(id).and_then(|subject| subject.investigation.as_mut())
-            else {
+            let Some(investigation) = self.sets.get_mut(id).and_then(|set| set.investigation.as_mut()) else {
                 continue;
             };
             match &result {
@@ -27,12 +25,9 @@ impl Engine {
 
     pub(super) fn open_window(&mut self) {
         let now = clock::now();
-        let mut investigated: Vec<_> =
-            self.subjects.iter_mut().filter(|(_, subject)| subject.investigation.is_some()).collect();
-        // Rollups and censuses wait for a moment without a window, so they go first.
-        if investigated.is_empty()
-            || self.tracer.is_busy()
-            || investigated.iter().any(|(_, subject)| subject.awaits_quiet(now))
+        let mut investigated: Vec<_> = self.sets.iter_mut().filter(|(_, set)| set.investigation.is_some()).collect();
+        // Rollups and heap walks wait for a moment without a window, so they go first.
+        if investigated.is_empty() || self.tracer.is_busy() || investigated.iter().any(|(_, set)| set.awaits_quiet(now))
         {
             return;
         }
@@ -41,12 +36,12 @@ impl Engine {
             None => return,
             Some(calibration) => calibration.as_ref().err().cloned(),
         };
-        for (id, subject) in investigated {
-            let Some(investigation) = &mut subject.investigation else { continue };
+        for (id, set) in investigated {
+            let Some(investigation) = &mut set.investigation else { continue };
             if let Some(failure) = &failure {
-                investigation.untraceable.insert(subject.root, failure.clone());
+                investigation.untraceable.insert(set.root, failure.clone());
             } else if investigation.governor.plan_window(0.0).is_some()
-                && let Some(tracked) = investigation.process_to_trace(subject.root, &self.processes)
+                && let Some(tracked) = investigation.process_to_trace(set.root, &self.processes)
                 && let Some(probes) = tracked.sampled.as_ref().and_then(|sampled| sampled.allocator_probes())
                 && let Some(plan) = investigation.governor.plan_window(self.tracer.tail(&probes))
             {

@@ -29,7 +29,7 @@ pub enum Space {
 
 /// What the device probes on one process have counted since they were attached.
 #[derive(Clone, Debug, Default)]
-pub struct TapReading {
+pub struct GpuProbeReading {
     pub pid: Pid,
     pub session: u64,
     pub opened: Seconds,

@@ -105,7 +105,7 @@ pub struct Counters {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rollup {
     /// With each shared page divided among those who map it.
-    pub proportional: u64,
+    pub procontributional: u64,
     pub private: u64,
 }
 
@@ -161,7 +161,7 @@ pub struct Tally {
 
 /// One walk over a process's glibc heaps.
 #[derive(Clone, Debug, Default)]
-pub struct Census {
+pub struct HeapWalk {
     pub occupants: BTreeMap<Occupant, Tally>,
     /// What lies at each of the addresses that were asked about.
     pub at: BTreeMap<u64, Occupant>,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use aya::Ebpf;
 use leakwatch_common::cookie;
 
-use super::shelter::Link;
+use super::helper::Link;
 use super::uprobe_multi::MultiProgram;
 use super::uprobe_perf::PerfProgram;
 use crate::arch;

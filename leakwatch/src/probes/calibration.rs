@@ -10,7 +10,7 @@ use leakwatch_common::{Counters, cookie};
 
 use super::WindowError;
 use super::attach::{Handler, Point, close_in};
-use super::shelter::Link;
+use super::helper::Link;
 use crate::arch::specimen;
 use crate::clock;
 use crate::observation::{Pid, Seconds};
@@ -39,7 +39,7 @@ impl Calibration {
 
     pub(super) fn stall(&self, counters: &Counters) -> Seconds {
         self.traps([counters.emulated_hits, counters.stepped_hits, counters.return_hits])
-            + counters.block_stacks as f64 * crate::analysis::governor::STACK_COST
+            + counters.block_stacks as f64 * crate::analysis::policy::governor::STACK_COST
     }
 
     pub(super) fn allows_return_probes(&self, process: &Process) -> Result<(), WindowError> {

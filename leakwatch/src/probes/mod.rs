@@ -3,9 +3,9 @@
 mod attach;
 mod calibration;
 mod events;
+mod gpu;
+mod helper;
 mod kernel_layout;
-mod shelter;
-mod tap;
 mod uprobe_multi;
 mod uprobe_perf;
 mod window;
@@ -25,7 +25,7 @@ use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, StackCapture
 
 pub use self::attach::{AllocatorProbes, Method};
 pub use self::calibration::Calibration;
-pub use self::tap::{DeviceLibrary, Tap, Tapper};
+pub use self::gpu::{DeviceLibrary, GpuProber, GpuProbes};
 pub use self::window::{Tracer, WindowError, WindowRequest};
 use crate::observation::{Activity, Event, Lifecycle, Pid, Space};
 
@@ -160,7 +160,7 @@ impl Probes {
         let logger = EbpfLogger::init(&mut ebpf).inspect_err(|error| log::debug!("no kernel log: {error}")).ok();
         let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
         let Map::RingBuf(samples) = take("SAMPLES")? else { return Err(anyhow!("SAMPLES is not a ring buffer")) };
-        let (window, states) = (take("WINDOW")?.try_into()?, Mutex::new(take("TAPS")?.try_into()?));
+        let (window, states) = (take("WINDOW")?.try_into()?, Mutex::new(take("GPU_PROBES")?.try_into()?));
         let mut probes = Self {
             watched: take("WATCHED")?.try_into()?,
             sampled: take("SAMPLED")?.try_into()?,
@@ -177,8 +177,8 @@ impl Probes {
             is_in_namespace: layout.pid_namespace != 0,
         };
         probes.attach_permanent()?;
-        let tapper = method.ok().map(|method| Arc::new(Tapper { method, states }));
-        let tracer = Tracer::start(tapper, window, probes.counters.clone())?;
+        let gpu_prober = method.ok().map(|method| Arc::new(GpuProber { method, states }));
+        let tracer = Tracer::start(gpu_prober, window, probes.counters.clone())?;
         Ok((probes, tracer))
     }
 

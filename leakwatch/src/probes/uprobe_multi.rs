@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use aya::maps::Map;
 
-use super::shelter::Link;
+use super::helper::Link;
 use crate::observation::Pid;
 
 const BPF_PROG_LOAD: i32 = 5;

@@ -1,5 +1,5 @@
 //! One perf event for each uprobe, for kernels without `uprobe_multi`. aya attaches these too, but
-//! only from the calling thread, which a kill can interrupt: see [`super::shelter`].
+//! only from the calling thread, which a kill can interrupt: see [`super::helper`].
 
 use std::ffi::CStr;
 use std::io;
@@ -11,7 +11,7 @@ use aya::programs::{ProgramFd, UProbe};
 use aya_obj::generated::{bpf_attach_type, perf_event_attr};
 
 use super::attach::Point;
-use super::shelter::Link;
+use super::helper::Link;
 use crate::observation::Pid;
 
 const EVENT_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";

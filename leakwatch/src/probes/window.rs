@@ -10,8 +10,8 @@ use aya::maps::{Array, MapData};
 use leakwatch_common::{SIZE_OCTAVES, Window};
 
 use super::attach::{AllocatorProbes, Handler, Point, close_in};
-use super::{Calibration, CounterMap, Plain, Tapper};
-use crate::analysis::governor::{Phase, WindowPlan};
+use super::{Calibration, CounterMap, GpuProber, Plain};
+use crate::analysis::policy::governor::{Phase, WindowPlan};
 use crate::clock;
 use crate::observation::{Seconds, WindowOutcome};
 use crate::target::Process;
@@ -50,7 +50,7 @@ enum Done {
 
 pub struct Tracer {
     /// `None` if uprobes did not load.
-    pub tapper: Option<Arc<Tapper>>,
+    pub gpu_prober: Option<Arc<GpuProber>>,
     jobs: Option<mpsc::Sender<Job>>,
     done: mpsc::Receiver<Done>,
     thread: Option<JoinHandle<()>>,
@@ -62,20 +62,20 @@ pub struct Tracer {
 
 impl Tracer {
     pub(super) fn start(
-        tapper: Option<Arc<Tapper>>,
+        gpu_prober: Option<Arc<GpuProber>>,
         window: Array<MapData, Plain<Window>>,
         counters: CounterMap,
     ) -> std::io::Result<Self> {
         let ((jobs, queue), (report, done)) = (mpsc::channel(), mpsc::channel());
         let hurry = Arc::new(AtomicBool::new(false));
-        let closes_at_once = tapper.as_ref().is_some_and(|tapper| tapper.method.closes_at_once());
-        let calibration = tapper.is_none().then(|| Err("the malloc probes did not load".to_owned()));
-        let spawn = |tapper| {
-            let worker = Worker { tapper, window, counters, hurry: hurry.clone(), last_id: 0 };
+        let closes_at_once = gpu_prober.as_ref().is_some_and(|gpu_prober| gpu_prober.method.closes_at_once());
+        let calibration = gpu_prober.is_none().then(|| Err("the malloc probes did not load".to_owned()));
+        let spawn = |gpu_prober| {
+            let worker = Worker { gpu_prober, window, counters, hurry: hurry.clone(), last_id: 0 };
             std::thread::Builder::new().name("windows".into()).spawn(move || worker.serve(&queue, &report))
         };
-        let thread = tapper.clone().map(spawn).transpose()?;
-        Ok(Self { tapper, jobs: Some(jobs), done, thread, hurry, busy: false, closes_at_once, calibration })
+        let thread = gpu_prober.clone().map(spawn).transpose()?;
+        Ok(Self { gpu_prober, jobs: Some(jobs), done, thread, hurry, busy: false, closes_at_once, calibration })
     }
 
     fn send(&mut self, job: Job) {
@@ -132,7 +132,7 @@ impl Drop for Tracer {
 }
 
 struct Worker {
-    tapper: Arc<Tapper>,
+    gpu_prober: Arc<GpuProber>,
     window: Array<MapData, Plain<Window>>,
     counters: CounterMap,
     hurry: Arc<AtomicBool>,
@@ -164,7 +164,7 @@ impl Worker {
     fn calibrate(&mut self) -> anyhow::Result<Calibration> {
         Calibration::measure(|binary, points, pid, handler| {
             self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
-            self.tapper.method.attach(binary, points, pid, handler)
+            self.gpu_prober.method.attach(binary, points, pid, handler)
         })
     }
 
@@ -180,7 +180,7 @@ impl Worker {
         let stall_before = calibration.stall(&before);
         let attach = |wanted: fn(&Point) -> bool, handler| {
             let points: Vec<_> = probes.points.iter().copied().filter(wanted).collect();
-            let links = self.tapper.method.attach(&probes.library, &points, pid, handler);
+            let links = self.gpu_prober.method.attach(&probes.library, &points, pid, handler);
             // The pid could have passed to another process just before.
             if process.is_alive() { Ok(links?) } else { Err(WindowError::Ended) }
         };
@@ -209,7 +209,7 @@ impl Worker {
             allocations: self.counters.total().allocations,
         };
         outcome.allocations.iter_mut().zip(before.allocations).for_each(|(count, earlier)| *count -= earlier);
-        if !self.tapper.method.closes_at_once() {
+        if !self.gpu_prober.method.closes_at_once() {
             // Traps whose program is already gone are not counted: assume that they cost as much.
             let share = recording_stall / (recorded_until - opened);
             outcome.stall = outcome.stall.max(share.min(1.0) * (clock::now() - opened));

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::StoreError;
 use crate::clock;
-use crate::engine::Past;
+use crate::engine::History;
 use crate::observation::{Seconds, Uid};
 use crate::report::{Ending, Gap, Report};
 use crate::summary::ReportSummary;
@@ -24,7 +24,7 @@ use crate::summary::ReportSummary;
 type Result<T> = std::result::Result<T, StoreError>;
 
 /// A job's id, with its history, or with its report and who may read that.
-type Remembered = (String, Option<Past>, Option<(Uid, Report)>);
+type Remembered = (String, Option<History>, Option<(Uid, Report)>);
 
 pub const SCHEMA_VERSION: i64 = 1;
 const FILE_NAME: &str = "leakwatch.db";
@@ -178,7 +178,7 @@ impl Database {
         Ok(())
     }
 
-    pub fn save_past(&self, job_id: &str, past: Option<&Past>) -> Result<()> {
+    pub fn save_past(&self, job_id: &str, past: Option<&History>) -> Result<()> {
         match past {
             Some(past) => self.connection.execute(
                 "INSERT OR REPLACE INTO histories VALUES (?, ?, ?)",

@@ -1,14 +1,14 @@
 //! Saved reports and job histories, in one SQLite file.
 
 mod database;
-mod keeper;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::path::PathBuf;
 
 pub use self::database::{Database, Retention};
-pub use self::keeper::Keeper;
+pub use self::writer::Store;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/leakwatch";
 

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::GpuSeries;
-use crate::analysis::attribution::{Portion, spread};
-use crate::analysis::lives::{self, Life};
+use crate::analysis::blame::attribution::{Contribution, spread};
+use crate::analysis::evidence::lives::{self, Life};
 use crate::analysis::series::{self, Series};
 use crate::analysis::site::{Names, site_of};
 use crate::analysis::trend::Point;
-use crate::observation::{DeviceActivity, Pid, Seconds, Space, StackId, TapReading};
+use crate::observation::{DeviceActivity, GpuProbeReading, Pid, Seconds, Space, StackId};
 use crate::report::{Evidence, Kind};
 
 const MAX_FINISHED: usize = 100_000;
@@ -115,7 +115,7 @@ impl DeviceLedger {
     }
 
     /// Returns the stall that is new since the last reading.
-    pub fn note_reading(&mut self, reading: &TapReading, observed_from: Seconds) -> Seconds {
+    pub fn note_reading(&mut self, reading: &GpuProbeReading, observed_from: Seconds) -> Seconds {
         for &(device, allocated, reserved) in &reading.totals {
             self.users.insert(reading.pid);
             let series = self.totals.entry((reading.pid, device)).or_insert_with(|| Series::new(TOTALS_POINTS));
@@ -196,7 +196,7 @@ impl DeviceLedger {
         GpuSeries { used: Vec::new(), allocated: sum(|totals| totals.0), reserved: sum(|totals| totals.1), driver }
     }
 
-    pub fn portions(&self, kind: Kind, names: &Names, since: Seconds) -> Vec<Portion> {
+    pub fn contributions(&self, kind: Kind, names: &Names, since: Seconds) -> Vec<Contribution> {
         // What PyTorch's cache takes from the driver counts as its tensors and its cache.
         let is_torchs = |block: &Block| {
             let is_made_by_torch =
@@ -207,16 +207,16 @@ impl DeviceLedger {
         for block in self.all().filter(|block| kind_of(block.space) == kind && !is_torchs(block)) {
             groups.entry((block.pid, site_of(names, block.stack))).or_default().push(block);
         }
-        let mut portions = Vec::new();
+        let mut contributions = Vec::new();
         for ((pid, _), mut blocks) in groups {
             let rate = self.net_rate(pid, &blocks, since);
             blocks.retain(|block| block.life.died.is_none());
-            portions.extend(spread(rate, &blocks, |block| block.life.weight).map(|(block, rate)| Portion {
+            contributions.extend(spread(rate, &blocks, |block| block.life.weight).map(|(block, rate)| Contribution {
                 block_bytes: Some(block.size),
-                ..Portion::new(kind, Evidence::GpuAllocator, pid, block.stack, rate)
+                ..Contribution::new(kind, Evidence::GpuAllocator, pid, block.stack, rate)
             }));
         }
-        portions
+        contributions
     }
 
     fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {
@@ -247,13 +247,13 @@ impl DeviceLedger {
     }
 
     /// Divides `rate` among the requests that made the cache grow.
-    pub fn cache_portions(&self, rate: f64, since: Seconds) -> Vec<Portion> {
+    pub fn cache_contributions(&self, rate: f64, since: Seconds) -> Vec<Contribution> {
         let requests: Vec<_> =
             self.all().filter(|block| block.space == Space::Cache && block.life.born >= since).collect();
-        let portion = |(block, rate): (&&Block, f64)| {
-            Portion::new(Kind::Cache, Evidence::GpuAllocator, block.pid, block.stack, rate)
+        let contribution = |(block, rate): (&&Block, f64)| {
+            Contribution::new(Kind::Cache, Evidence::GpuAllocator, block.pid, block.stack, rate)
         };
-        spread(rate, &requests, |block| block.life.weight).map(portion).collect()
+        spread(rate, &requests, |block| block.life.weight).map(contribution).collect()
     }
 }
 
@@ -289,7 +289,7 @@ mod tests {
                 ledger.observe(1, DeviceActivity::Free { space: Space::Tensor, address }, None, began + 0.07);
             }
         }
-        ledger.note_reading(&TapReading { pid: 1, session: 1, time: end, ..TapReading::default() }, 0.0);
+        ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: end, ..GpuProbeReading::default() }, 0.0);
         ledger.net_rate(1, &ledger.all().collect::<Vec<_>>(), 0.0) / MIB as f64
     }
 

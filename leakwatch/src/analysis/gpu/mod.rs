@@ -4,11 +4,11 @@ mod ledger;
 mod usage;
 
 pub use self::ledger::DeviceLedger;
-pub use self::usage::{GpuPast, GpuUsage, Share};
-use super::attribution::Portion;
-use super::series;
-use super::site::Names;
-use super::trend::{Point, Trend, net_rate};
+pub use self::usage::{GpuHistory, GpuUsage, Share};
+use crate::analysis::blame::attribution::Contribution;
+use crate::analysis::series;
+use crate::analysis::site::Names;
+use crate::analysis::trend::{Point, Trend, net_rate};
 use crate::observation::Seconds;
 use crate::report::{Gpu, GpuMemory, GpuPoint, Kind, Reason, Verdict};
 
@@ -67,18 +67,18 @@ impl GpuSeries {
     }
 
     /// Tensors never claim more than PyTorch's own total gained, and its cache gets what it reserved beyond that.
-    pub fn portions(&self, ledger: &DeviceLedger, names: &Names, since: Seconds) -> Vec<Portion> {
+    pub fn contributions(&self, ledger: &DeviceLedger, names: &Names, since: Seconds) -> Vec<Contribution> {
         let rate = |points: &[Point]| {
             net_rate(&points[points.partition_point(|point| point.0 < since)..]).unwrap_or(0.0).max(0.0)
         };
         let (allocated, reserved) = (rate(&self.allocated), rate(&self.reserved));
-        let mut portions = ledger.portions(Kind::Tensors, names, since);
-        let scale = (allocated / portions.iter().map(|portion| portion.rate).sum::<f64>()).min(1.0);
-        portions.iter_mut().for_each(|portion| portion.scale(scale));
+        let mut contributions = ledger.contributions(Kind::Tensors, names, since);
+        let scale = (allocated / contributions.iter().map(|contribution| contribution.rate).sum::<f64>()).min(1.0);
+        contributions.iter_mut().for_each(|contribution| contribution.scale(scale));
         if reserved - allocated > FRAGMENTED * reserved {
-            portions.extend(ledger.cache_portions(reserved - allocated, since));
+            contributions.extend(ledger.cache_contributions(reserved - allocated, since));
         }
-        portions.extend(ledger.portions(Kind::Driver, names, since));
-        portions
+        contributions.extend(ledger.contributions(Kind::Driver, names, since));
+        contributions
     }
 }

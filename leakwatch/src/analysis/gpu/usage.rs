@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::analysis::policy::watch::{Thresholds, Watch};
 use crate::analysis::series::Series;
 use crate::analysis::trend::net_rate;
-use crate::analysis::watch::{Thresholds, Watch};
 use crate::observation::{Ceiling, GpuCapacity, LimitKind, Seconds};
 use crate::report::{GpuLimit, Suspicion};
 
@@ -24,14 +24,14 @@ pub struct Share {
 
 /// Stored with the job's other history.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct GpuPast {
+pub struct GpuHistory {
     pub readings: Series<u64>,
     pub watch: Watch,
     pub suspicion: Option<Suspicion>,
 }
 
 pub struct GpuUsage {
-    pub past: GpuPast,
+    pub past: GpuHistory,
     /// `None` while NVML does not list the job, or does not say how much it has.
     pub latest: Option<u64>,
     pub has_unavailable_figures: bool,
@@ -40,7 +40,7 @@ pub struct GpuUsage {
 
 impl Default for GpuUsage {
     fn default() -> Self {
-        let past = GpuPast { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None };
+        let past = GpuHistory { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None };
         Self { past, latest: None, has_unavailable_figures: false, devices: BTreeMap::new() }
     }
 }

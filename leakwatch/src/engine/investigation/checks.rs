@@ -1,7 +1,7 @@
 //! Looks at which sampled pages and blocks are still there, and walks the heaps.
 
 use super::{Investigation, with_memory};
-use crate::analysis::dossier::Malloc;
+use crate::analysis::evidence::ledgers::Malloc;
 use crate::clock;
 use crate::engine::processes::{ProcessTable, Tracked};
 use crate::observation::{MIB, PageState, Pid, Seconds};
@@ -14,33 +14,33 @@ const MAX_HEAPS_WALKED: usize = 4;
 impl Investigation {
     pub(super) fn check(&mut self, processes: &ProcessTable, probes: &mut Probes) {
         let now = clock::now();
-        self.dossier.pages.checks.push(now);
-        for pid in self.dossier.profiles.keys().copied().collect::<Vec<_>>() {
+        self.ledgers.pages.checks.push(now);
+        for pid in self.ledgers.profiles.keys().copied().collect::<Vec<_>>() {
             let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
             memory.note_swap(tracked.counters.swap > 0);
             let block_state =
-                if self.dossier.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
-            let blocks = self.dossier.blocks.questions(pid, now).into_iter();
+                if self.ledgers.malloc_of(pid) == Malloc::Glibc { glibc::block_state } else { Memory::block_residency };
+            let blocks = self.ledgers.blocks.questions(pid, now).into_iter();
             let blocks: Vec<_> = blocks.map(|(address, size)| (address, block_state(memory, address, size))).collect();
             // A process that is just ending answers nothing, which is not the same as "gone".
             if self.check_pages(tracked, memory, now).is_none() || tracked.process.counters().is_err() {
                 continue;
             }
             for (address, state) in blocks {
-                if !self.dossier.blocks.answer(pid, address, state, now) {
+                if !self.ledgers.blocks.answer(pid, address, state, now) {
                     probes.forget_block(pid, (None, address));
                 }
             }
         }
-        if self.dossier.pages.is_crowded() {
+        if self.ledgers.pages.is_crowded() {
             self.governor.sample_fewer_pages();
-            self.dossier.pages.thin(self.governor.page_threshold);
+            self.ledgers.pages.thin(self.governor.page_threshold);
         }
     }
 
     fn check_pages(&mut self, tracked: &Tracked, memory: &Memory, now: Seconds) -> Option<()> {
         let pid = tracked.process.pid();
-        let questions = self.dossier.pages.questions(pid);
+        let questions = self.ledgers.pages.questions(pid);
         let states = memory.page_states(&questions.iter().map(|question| question.address).collect::<Vec<_>>()).ok()?;
         let mut surveyor = None;
         let answers = questions.into_iter().zip(states).map(|(question, state)| {
@@ -52,31 +52,31 @@ impl Investigation {
                 surveyor.flatten().and_then(|found| found.place(question.address, question.mapping_start)),
             )
         });
-        self.dossier.note_residency(pid, answers.collect(), now);
+        self.ledgers.note_residency(pid, answers.collect(), now);
         Some(())
     }
 
     /// Of the root from the start, and of other processes once their heaps grow.
-    pub(super) fn take_censuses(&mut self, root: Pid, processes: &ProcessTable) {
+    pub(super) fn take_heap_walks(&mut self, root: Pid, processes: &ProcessTable) {
         let mut gains: Vec<_> =
-            self.dossier.heap_gains().into_iter().filter(|(_, bytes)| *bytes >= MIB as f64).collect();
+            self.ledgers.heap_gains().into_iter().filter(|(_, bytes)| *bytes >= MIB as f64).collect();
         gains.sort_by(|a, b| b.1.total_cmp(&a.1));
         for pid in [root].into_iter().chain(gains.into_iter().map(|(pid, _)| pid)) {
-            if self.walkers.len() < MAX_HEAPS_WALKED && self.dossier.malloc_of(pid) == Malloc::Glibc {
+            if self.walkers.len() < MAX_HEAPS_WALKED && self.ledgers.malloc_of(pid) == Malloc::Glibc {
                 self.walkers.entry(pid).or_default();
             }
         }
         for (&pid, walker) in &mut self.walkers {
             let Some((tracked, memory)) = with_memory(processes, pid, self.viewer) else { continue };
             let Ok(surveyor) = Surveyor::new(&tracked.process, memory) else { continue };
-            let census = walker.census(memory, surveyor.heaps(), &self.dossier.pages.heap_addresses(pid));
-            match census {
+            let heap_walk = walker.heap_walk(memory, surveyor.heaps(), &self.ledgers.pages.heap_addresses(pid));
+            match heap_walk {
                 _ if tracked.process.counters().is_err() => {}
-                Some(census) => {
-                    self.dossier.pages.note_occupants(pid, &census.at);
-                    self.dossier.censuses.entry(pid).or_default().push(clock::now(), census);
+                Some(heap_walk) => {
+                    self.ledgers.pages.note_occupants(pid, &heap_walk.at);
+                    self.ledgers.heap_walks.entry(pid).or_default().push(clock::now(), heap_walk);
                 }
-                None => self.failed_censuses += 1,
+                None => self.failed_heap_walks += 1,
             }
         }
     }

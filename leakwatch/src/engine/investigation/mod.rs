@@ -1,4 +1,4 @@
-//! Samples and traces one subject, and checks which samples stay.
+//! Samples and traces one process set, and checks which samples stay.
 
 mod checks;
 mod scans;
@@ -10,12 +10,12 @@ use self::scans::Scans;
 use self::software::Software;
 use super::meter::{Measured, Pace};
 use super::processes::{ProcessTable, Tracked};
-use crate::analysis::accounting::Accounting;
-use crate::analysis::conclusion;
-use crate::analysis::dossier::{Dossier, Malloc};
-use crate::analysis::governor::{self, EACH_CHORE, Governor, Pacer};
+use crate::analysis::blame::conclusion;
+use crate::analysis::blame::holders;
+use crate::analysis::evidence::accounting::Accounting;
+use crate::analysis::evidence::ledgers::{Ledgers, Malloc};
 use crate::analysis::gpu::GpuSeries;
-use crate::analysis::holders;
+use crate::analysis::policy::governor::{self, EACH_CHORE, Governor, Pacer};
 use crate::analysis::trend::Trend;
 use crate::clock;
 use crate::observation::{Activity, Event, Pid, Scheduling, Seconds, Space, Uid, WindowOutcome};
@@ -26,7 +26,7 @@ use crate::stacks::{StackTable, Symbolizer, Unwound};
 use crate::target::glibc::HeapWalker;
 use crate::target::{Filesystem, Memory};
 
-/// Checks and censuses are many short reads, each of which can delay only an mmap or brk that the
+/// Checks and heap walks are many short reads, each of which can delay only an mmap or brk that the
 /// job makes at that moment. This share of their time is charged as a stall.
 const READ_STALL: f64 = 0.1;
 /// For stress tests, which want as many windows as can be had.
@@ -35,17 +35,17 @@ const WINDOW_SCALE_VARIABLE: &str = "LEAKWATCH_WINDOW_SCALE";
 pub struct Investigation {
     /// Who will read the report: other users' processes are measured, but not sampled.
     pub viewer: Uid,
-    pub dossier: Dossier,
+    pub ledgers: Ledgers,
     pub governor: Governor,
     pub software: Software,
     /// Processes on which windows could not be opened, and why.
     pub untraceable: BTreeMap<Pid, String>,
-    pub untappable: BTreeMap<Pid, String>,
+    pub gpu_untraceable: BTreeMap<Pid, String>,
     /// Those that had the device probes, the latest last.
-    pub tap_turns: Vec<Pid>,
+    pub gpu_turns: Vec<Pid>,
     pub losses_before: leakwatch_common::Counters,
     pub unrecorded_stacks: u64,
-    pub failed_censuses: u32,
+    pub failed_heap_walks: u32,
     pub scans: Scans,
     stacks: StackTable,
     deadline: Option<Seconds>,
@@ -53,7 +53,7 @@ pub struct Investigation {
     viewed_through: (Pid, Uid),
     walkers: HashMap<Pid, HeapWalker>,
     checks: Pacer,
-    censuses: Pacer,
+    heap_walks: Pacer,
     /// The process whose share of the CPU is followed, with its last scheduler times.
     scheduling: (Pid, Option<Scheduling>),
     cpu_share: Option<f64>,
@@ -68,15 +68,15 @@ impl Investigation {
             std::env::var(WINDOW_SCALE_VARIABLE).ok().and_then(|text| text.parse().ok()).unwrap_or(1.0);
         Self {
             viewer,
-            dossier: Dossier::new(probes.page_seed, now),
+            ledgers: Ledgers::new(probes.page_seed, now),
             governor,
             software: Software::default(),
             untraceable: BTreeMap::new(),
-            untappable: BTreeMap::new(),
-            tap_turns: Vec::new(),
+            gpu_untraceable: BTreeMap::new(),
+            gpu_turns: Vec::new(),
             losses_before: probes.counters(),
             unrecorded_stacks: 0,
-            failed_censuses: 0,
+            failed_heap_walks: 0,
             scans: Scans::default(),
             stacks: StackTable::default(),
             deadline,
@@ -84,7 +84,7 @@ impl Investigation {
             viewed_through: (0, 0),
             walkers: HashMap::new(),
             checks: Pacer::default(),
-            censuses: Pacer::default(),
+            heap_walks: Pacer::default(),
             scheduling: (0, None),
             cpu_share: None,
         }
@@ -96,7 +96,7 @@ impl Investigation {
 
     /// Readings get sparser as the observation gets longer, which bounds what is kept of them.
     pub fn pace(&self) -> Pace {
-        let interval = ((clock::now() - self.dossier.started) / 1000.0).max(0.1);
+        let interval = ((clock::now() - self.ledgers.started) / 1000.0).max(0.1);
         Pace { budget: self.governor.budget(), interval, is_thorough: true }
     }
 
@@ -104,35 +104,35 @@ impl Investigation {
         match event.what {
             Activity::Page { rank, .. } => self.governor.charge_page_sample(rank),
             Activity::FileWrite { .. } => self.governor.charge_page_sample(0),
-            // Paid for with their window or tap.
+            // Paid for with their window or GPU probes.
             Activity::Allocate { .. } | Activity::Free { .. } | Activity::Device(_) => {}
             _ => self.governor.charge_event(stack.is_some()),
         }
-        self.dossier.pages.thin(self.governor.page_threshold);
+        self.ledgers.pages.thin(self.governor.page_threshold);
         let id = stack.and_then(|(native, python)| self.stacks.intern(native, python));
         self.unrecorded_stacks += u64::from(stack.is_some() && id.is_none());
-        self.dossier.observe(event, id);
+        self.ledgers.observe(event, id);
     }
 
     pub fn note_measured(&mut self, measured: Measured) {
         self.governor.charge_blocking(measured.stall);
-        measured.segments.into_iter().for_each(|segments| self.dossier.segments.note_reading(&segments, clock::now()));
+        measured.segments.into_iter().for_each(|segments| self.ledgers.segments.note_reading(&segments, clock::now()));
     }
 
     pub fn window_closed(&mut self, outcome: &WindowOutcome) {
         self.governor.window_closed(outcome);
-        self.dossier.blocks.windows.push(outcome.clone());
+        self.ledgers.blocks.windows.push(outcome.clone());
     }
 
     pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.walkers.remove(&pid);
         self.scans.end_process(pid);
         self.software.unread_interpreters.remove(&pid);
-        self.dossier.end_address_space(pid, time)
+        self.ledgers.end_address_space(pid, time)
     }
 
-    pub fn wants_census(&self, now: Seconds) -> bool {
-        self.censuses.is_due(now)
+    pub fn wants_heap_walk(&self, now: Seconds) -> bool {
+        self.heap_walks.is_due(now)
     }
 
     pub fn attend(
@@ -159,9 +159,9 @@ impl Investigation {
             self.checks.done(started, clock::now(), share, interval * (2.0 + fastrand::f64()));
         }
         let started = clock::now();
-        if is_last || (may_stall && self.wants_census(started)) {
-            self.take_censuses(root, processes);
-            self.censuses.done(started, clock::now(), share / 2.0, interval * (8.0 + 4.0 * fastrand::f64()));
+        if is_last || (may_stall && self.wants_heap_walk(started)) {
+            self.take_heap_walks(root, processes);
+            self.heap_walks.done(started, clock::now(), share / 2.0, interval * (8.0 + 4.0 * fastrand::f64()));
         }
         self.governor.charge_blocking((clock::thread_time() - ran_before) * READ_STALL);
         if let Some(cpu_share) = self.cpu_share {
@@ -171,7 +171,7 @@ impl Investigation {
 
     fn follow_cpu_share(&mut self, root: Pid, processes: &ProcessTable) {
         let pid = self
-            .dossier
+            .ledgers
             .blocks
             .windows
             .last()
@@ -191,10 +191,10 @@ impl Investigation {
 
     /// Chosen at random by how much its heap has grown; the root while none has.
     pub fn process_to_trace<'a>(&self, root: Pid, processes: &'a ProcessTable) -> Option<&'a Tracked> {
-        let mut gains = self.dossier.heap_gains();
+        let mut gains = self.ledgers.heap_gains();
         gains.entry(root).or_insert(1.0);
         let is_traceable =
-            |pid: &Pid| !self.untraceable.contains_key(pid) && self.dossier.malloc_of(*pid) != Malloc::Untraceable;
+            |pid: &Pid| !self.untraceable.contains_key(pid) && self.ledgers.malloc_of(*pid) != Malloc::Untraceable;
         let lots = gains
             .into_iter()
             .filter(|(pid, _)| is_traceable(pid))
@@ -202,7 +202,7 @@ impl Investigation {
         let drawn = lots.filter_map(|(pid, lot)| Some((processes.get(pid)?, lot))).max_by(|a, b| a.1.total_cmp(&b.1));
         drawn
             .map(|(tracked, _)| tracked)
-            .filter(|tracked| tracked.is_open_to(self.viewer) && !self.dossier.blocks.is_crowded())
+            .filter(|tracked| tracked.is_open_to(self.viewer) && !self.ledgers.blocks.is_crowded())
     }
 
     /// Adds the findings, with their names and source lines.
@@ -221,11 +221,11 @@ impl Investigation {
         }
         let mut symbolizer =
             Symbolizer::new(self.filesystem.clone(), self.software.interpreter_prefixes.iter().cloned().collect());
-        let names = self.stacks.name(self.dossier.stacks_to_name(), &mut symbolizer);
+        let names = self.stacks.name(self.ledgers.stacks_to_name(), &mut symbolizer);
         drop(symbolizer);
-        trend.into_iter().for_each(|trend| conclusion::add_findings(report, trend, accounting, &self.dossier, &names));
-        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend).zip(self.dossier.pages.checks.last()) {
-            conclusion::add_gpu_findings(gpu, trend, on_gpu.1, &self.dossier, &names, *end);
+        trend.into_iter().for_each(|trend| conclusion::add_findings(report, trend, accounting, &self.ledgers, &names));
+        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend).zip(self.ledgers.pages.checks.last()) {
+            conclusion::add_gpu_findings(gpu, trend, on_gpu.1, &self.ledgers, &names, *end);
         }
         holders::add_holders(report, &self.scans.ledgers);
         for finding in report.findings.iter_mut().chain(report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings)) {

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use super::{Investigation, with_memory};
-use crate::analysis::accounting::Accounting;
-use crate::analysis::holders::HolderLedger;
+use crate::analysis::blame::holders::HolderLedger;
+use crate::analysis::evidence::accounting::Accounting;
 use crate::clock;
 use crate::engine::processes::{ProcessTable, Tracked};
 use crate::observation::{HeapScan, MIB, Pid, Seconds};
@@ -125,7 +125,7 @@ impl Investigation {
             }
         }
         let mut gains: Vec<_> = self
-            .dossier
+            .ledgers
             .gains(|page| !page.copied)
             .into_iter()
             .filter(|(_, bytes)| *bytes >= 2.0 * MIB as f64)
@@ -148,9 +148,9 @@ impl Investigation {
         let candidates =
             outermost.into_iter().chain(gainers).filter_map(|pid| with_python(&pid)).map(|(tracked, _)| tracked);
         let grows = rises(&accounting.series.project(|reading| reading.bytes.held() as f64))
-            || self.dossier.devices.has_blocks();
+            || self.ledgers.devices.has_blocks();
         if !is_last {
-            self.scans.begin(candidates, grows, self.dossier.started, self.deadline);
+            self.scans.begin(candidates, grows, self.ledgers.started, self.deadline);
         }
     }
 }

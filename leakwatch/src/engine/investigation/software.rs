@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Investigation;
-use crate::analysis::accounting::Accounting;
-use crate::analysis::dossier::Profile;
+use crate::analysis::evidence::accounting::Accounting;
+use crate::analysis::evidence::ledgers::Profile;
 use crate::engine::processes::ProcessTable;
 use crate::observation::Pid;
 use crate::stacks::Allocator;
@@ -40,7 +40,7 @@ impl Investigation {
             let Some(tracked) = processes.get(pid) else { continue };
             software.has_other_users |= !tracked.is_open_to(self.viewer);
             let Some(sampled) = tracked.sampled.as_ref().filter(|_| tracked.is_open_to(self.viewer)) else { continue };
-            let profile = self.dossier.profiles.entry(pid).or_default();
+            let profile = self.ledgers.profiles.entry(pid).or_default();
             *profile = Profile {
                 peer_group: (member.parent, member.name.clone()),
                 malloc: sampled.malloc(),

@@ -1,10 +1,10 @@
 //! glibc malloc's headers, read from outside. They change as they are read, so each is checked.
 
-mod census;
+mod walk;
 
 use std::ops::Range;
 
-pub use self::census::HeapWalker;
+pub use self::walk::HeapWalker;
 use super::Memory;
 use crate::observation::{BlockState, PAGE_SIZE};
 

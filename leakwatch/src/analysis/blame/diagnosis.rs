@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::blocks::Survivor;
-use super::site::{NamedStack, Names, is_interpreter, is_plumbing};
+use crate::analysis::evidence::blocks::Survivor;
+use crate::analysis::site::{NamedStack, Names, is_interpreter, is_plumbing};
 use crate::report::{Evidence, Finding, Frame, Kind, Language, Origin, SharedUse, Site};
 use crate::units;
 

@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use crate::daemon::EngineHandle;
+use super::handle::EngineHandle;
 use crate::observation::Seconds;
 use crate::{clock, metrics};
 
@@ -82,7 +82,7 @@ fn scrape(engine: &EngineHandle, cache: &Cache) -> prometheus::Result<Bytes> {
     let text = Bytes::from(metrics::encode(
         &snapshot,
         engine.gpus.latest().as_ref().map(|reading| &reading.devices[..]),
-        &engine.keeper,
+        &engine.store,
     )?);
     *cached = Some((snapshot.taken, text.clone()));
     Ok(text)

@@ -1,8 +1,8 @@
 //! The always-on trend test. It has two levels: growth, which starts attribution, and suspicion,
 //! which wakes people.
 
-mod ladder;
 mod level;
+mod pyramid;
 #[cfg(test)]
 mod simulation;
 
@@ -10,12 +10,12 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use self::ladder::{Block, Ladder, Tick};
 use self::level::Level;
+use self::pyramid::{Block, Pyramid, Tick};
 use crate::observation::{Ceiling, Seconds};
 use crate::report::{Cause, Suspicion};
 
-/// Dips shorter than this are left out of the second ladder.
+/// Dips shorter than this are left out of the second pyramid.
 const DIP_SECONDS: usize = 30;
 const DIPS_ARE_COMMON: Tick = 5400;
 /// Time in which the daemon did not run counts as no more than this.
@@ -83,7 +83,8 @@ struct Moving {
     /// The usual change between two readings: noise, and how far a reading can miss a trough.
     jitter: f32,
     /// Of the readings, and of their highest over the last [`DIP_SECONDS`].
-    ladders: [Ladder; 2],
+    #[serde(rename = "ladders")]
+    pyramids: [Pyramid; 2],
     growth: Level,
     suspicion: Level,
 }
@@ -128,7 +129,7 @@ impl Watch {
     pub fn growth(&self) -> Option<Growth> {
         let moving = self.moving.as_ref()?;
         let climb = moving.suspicion.climb.as_ref().or(moving.growth.climb.as_ref())?;
-        let highs = moving.ladders[0].highs(climb.width()..=4 * climb.width());
+        let highs = moving.pyramids[0].highs(climb.width()..=4 * climb.width());
         let as_of_now = |(time, high): (Tick, f32)| {
             f64::from(high) + climb.rate * (moving.clock - f64::from(time.max(climb.since)))
         };
@@ -145,7 +146,7 @@ impl Watch {
 
 impl Moving {
     fn new(age: Seconds, bytes: f32) -> Self {
-        let (recent_highs, ladders, growth, suspicion) = Default::default();
+        let (recent_highs, pyramids, growth, suspicion) = Default::default();
         Self {
             age_at_start: age,
             clock: 0.0,
@@ -153,7 +154,7 @@ impl Moving {
             range: (bytes, bytes),
             recent_highs,
             jitter: 0.0,
-            ladders,
+            pyramids,
             growth,
             suspicion,
         }
@@ -184,39 +185,39 @@ impl Moving {
         let min_growth = thresholds.min_growth as f32;
         let least_rise = min_growth.max(RISE_IN_JITTERS * self.jitter);
         let least_cycle = (4.0 * min_growth).max(CYCLE_IN_JITTERS * self.jitter);
-        for (index, (ladder, second)) in self.ladders.iter_mut().zip(seconds).enumerate() {
-            ladder.push(now, second, |rung, nearby_release| {
-                self.growth.follow(now, index, rung);
-                self.suspicion.follow(now, index, rung);
-                let Some(pattern) = rung.pattern() else { return };
+        for (index, (pyramid, second)) in self.pyramids.iter_mut().zip(seconds).enumerate() {
+            pyramid.push(now, second, |scale, nearby_release| {
+                self.growth.follow(now, index, scale);
+                self.suspicion.follow(now, index, scale);
+                let Some(pattern) = scale.pattern() else { return };
                 // Long blocks nearly all hold a dip. In short ones, the peaks of a cycle vary too much.
-                let is_trusted = match (index, rung.width >= DIPS_ARE_COMMON) {
+                let is_trusted = match (index, scale.width >= DIPS_ARE_COMMON) {
                     (0, is_long) => !is_long,
                     (_, is_long) => is_long || pattern.bytes >= pattern.least_fall / 4.0,
                 };
-                let noise = (RELEASE_MARGIN * rung.release).max(RISE_IN_WOBBLES * rung.wobble);
+                let noise = (RELEASE_MARGIN * scale.release).max(RISE_IN_WOBBLES * scale.wobble);
                 if !is_trusted || pattern.bytes < least_rise.max(noise) {
                     return;
                 }
                 let has_cycles = pattern.least_cycle >= least_cycle;
                 let is_warm = self.age_at_start + f64::from(pattern.first_low_at) >= thresholds.warm_up();
-                let has_lasted = rung.run.rises >= LASTING_RISES
-                    && f64::from(rung.run.rises * rung.width) >= thresholds.suspect_after
-                    && (has_cycles || rung.run.bytes >= RELEASE_MARGIN * nearby_release);
+                let has_lasted = scale.run.rises >= LASTING_RISES
+                    && f64::from(scale.run.rises * scale.width) >= thresholds.suspect_after
+                    && (has_cycles || scale.run.bytes >= RELEASE_MARGIN * nearby_release);
                 let cause = if has_cycles && is_warm && pattern.bytes >= SUSPICIOUS_RISE * min_growth {
                     Some(Cause::FloorRose)
                 } else {
                     has_lasted.then_some(Cause::Lasted)
                 };
                 if pattern.first_low_at >= self.growth.cleared_at {
-                    self.growth.note(now, index, rung, None);
+                    self.growth.note(now, index, scale, None);
                 }
                 if pattern.first_low_at >= self.suspicion.cleared_at
                     && (has_lasted
                         || ((cause.is_some() || (self.suspicion.climb.is_some() && has_cycles))
-                            && self.suspicion.is_seconded(now, rung)))
+                            && self.suspicion.is_seconded(now, scale)))
                 {
-                    self.suspicion.note(now, index, rung, cause);
+                    self.suspicion.note(now, index, scale, cause);
                 }
             });
         }

@@ -1,17 +1,17 @@
 //! The lows of a series in blocks of every length from seconds to days, in bounded memory.
 //!
 //! Once a block is as long as the job's cycle, its low is a trough, whatever happens between
-//! troughs. So a leak shows as lows that rise evenly on some rung of this ladder.
+//! troughs. So a leak shows as lows that rise evenly on some scale of this pyramid.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-/// Seconds since the ladder began.
+/// Seconds since the pyramid began.
 pub type Tick = u32;
 
-/// Each is doubled again and again, so that some rung is within a quarter of any cycle's length.
+/// Each is doubled again and again, so that some scale is within a quarter of any cycle's length.
 const BASE_WIDTHS: [Tick; 4] = [4, 5, 6, 7];
 const DOUBLINGS: usize = 16;
 const BLOCKS_KEPT: usize = 8;
@@ -57,10 +57,10 @@ pub struct Run {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Rung {
+pub struct Scale {
     pub width: Tick,
     blocks: VecDeque<Block>,
-    /// The first half of the next block on the rung above.
+    /// The first half of the next block on the scale above.
     half: Option<Block>,
     pub run: Run,
     /// The most that the lows fell and stayed down, fading with time. Rises no larger than this
@@ -70,7 +70,7 @@ pub struct Rung {
     pub wobble: f32,
 }
 
-/// The last few blocks of a rung, whose lows rise evenly.
+/// The last few blocks of a scale, whose lows rise evenly.
 pub struct Pattern {
     pub bytes: f32,
     pub first_low_at: Tick,
@@ -79,7 +79,7 @@ pub struct Pattern {
     pub least_cycle: f32,
 }
 
-impl Rung {
+impl Scale {
     fn push(&mut self, block: Block) {
         // Coming back from a dip is no rise.
         let rise = self.last(3).map(|earlier| block.low - earlier.low).reduce(f32::min).unwrap_or(0.0);
@@ -147,22 +147,23 @@ impl Rung {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Ladder {
-    /// For each base width: the block being filled, and the rungs that have been reached.
-    rails: [(Option<Block>, Vec<Rung>); BASE_WIDTHS.len()],
+pub struct Pyramid {
+    /// For each base width: the block being filled, and the scales that have been reached.
+    rails: [(Option<Block>, Vec<Scale>); BASE_WIDTHS.len()],
 }
 
-impl Ladder {
-    /// The recent highs, with their times, on the rungs of these widths.
+impl Pyramid {
+    /// The recent highs, with their times, on the scales of these widths.
     pub fn highs(&self, widths: RangeInclusive<Tick>) -> impl Iterator<Item = (Tick, f32)> {
-        let rungs = self.rails.iter().flat_map(|(_, rungs)| rungs).filter(move |rung| widths.contains(&rung.width));
-        rungs.flat_map(|rung| &rung.blocks).map(|block| (block.high_at, block.high))
+        let scales =
+            self.rails.iter().flat_map(|(_, scales)| scales).filter(move |scale| widths.contains(&scale.width));
+        scales.flat_map(|scale| &scale.blocks).map(|block| (block.high_at, block.high))
     }
 
     /// Adds the second that ends at `now`. For each block that this completes, `completed` gets its
-    /// rung, and the largest release on that rung and the three below it.
-    pub fn push(&mut self, now: Tick, second: Block, mut completed: impl FnMut(&Rung, f32)) {
-        for (base, (open, rungs)) in BASE_WIDTHS.into_iter().zip(&mut self.rails) {
+    /// scale, and the largest release on that scale and the three below it.
+    pub fn push(&mut self, now: Tick, second: Block, mut completed: impl FnMut(&Scale, f32)) {
+        for (base, (open, scales)) in BASE_WIDTHS.into_iter().zip(&mut self.rails) {
             let filled = open.map_or(second, |open| {
                 let gain = (open.gains.iter().sum::<f32>() + second.gains.iter().sum::<f32>()) / 2.0;
                 Block { gains: [gain; 2], lurch: 0.0, ..open.then(second) }
@@ -171,15 +172,16 @@ impl Ladder {
             let mut rising = open.is_none().then_some(filled);
             for level in 0..DOUBLINGS {
                 let Some(block) = rising else { break };
-                if level == rungs.len() {
-                    rungs.push(Rung { width: base << level, ..Rung::default() });
+                if level == scales.len() {
+                    scales.push(Scale { width: base << level, ..Scale::default() });
                 }
-                let rung = &mut rungs[level];
-                rung.push(block);
-                rising = rung.half.take().map(|first| first.then(block));
-                rung.half = rising.is_none().then_some(block);
-                let nearby = rungs[level.saturating_sub(3)..=level].iter().map(|rung| rung.release).fold(0.0, f32::max);
-                completed(&rungs[level], nearby);
+                let scale = &mut scales[level];
+                scale.push(block);
+                rising = scale.half.take().map(|first| first.then(block));
+                scale.half = rising.is_none().then_some(block);
+                let nearby =
+                    scales[level.saturating_sub(3)..=level].iter().map(|scale| scale.release).fold(0.0, f32::max);
+                completed(&scales[level], nearby);
             }
         }
     }

@@ -6,12 +6,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::{HEADER_BYTES, Header};
-use crate::observation::{Census, MIB, Occupant, PAGE_SIZE, SizeClass, Tally};
+use crate::observation::{HeapWalk, MIB, Occupant, PAGE_SIZE, SizeClass, Tally};
 use crate::target::Memory;
 
 /// Of heaps that are larger than this in all when first seen, only the newest part is walked.
 const WALKED_AT_FIRST: u64 = 96 * MIB;
-/// A census is given up once it has read this much. Each read counts as a page at least.
+/// A heap walk is given up once it has read this much. Each read counts as a page at least.
 const MAX_READ_BYTES: u64 = 512 * MIB;
 const MAX_WINDOW_BYTES: u64 = 128 << 10;
 /// So many plausible headers in a row are taken for the true chain.
@@ -19,13 +19,13 @@ const CONVINCING_CHAIN: usize = 6;
 
 #[derive(Default)]
 pub struct HeapWalker {
-    /// Where the walk of each heap begins, by the heap's start. It stays, so that censuses compare.
+    /// Where the walk of each heap begins, by the heap's start. It stays, so that heap walks compare.
     anchors: Option<HashMap<u64, u64>>,
 }
 
 impl HeapWalker {
     /// `asked` must be sorted. `None` if the heaps are too large, or the process is gone.
-    pub fn census(&mut self, memory: &Memory, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<Census> {
+    pub fn heap_walk(&mut self, memory: &Memory, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<HeapWalk> {
         let anchors = self.anchors.get_or_insert_with(|| {
             let total: u64 = heaps.iter().map(|heap| heap.end - heap.start).sum();
             let skipped_share = 1.0 - (WALKED_AT_FIRST as f64 / total.max(1) as f64).min(1.0);
@@ -33,7 +33,7 @@ impl HeapWalker {
                 |heap: &Range<u64>| ((heap.end - heap.start) as f64 * skipped_share) as u64 & !(PAGE_SIZE - 1);
             heaps.iter().map(|heap| (heap.start, heap.start + skipped(heap))).collect()
         });
-        let (mut census, mut tallies) = (Census::default(), FxHashMap::<Occupant, Tally>::default());
+        let (mut heap_walk, mut tallies) = (HeapWalk::default(), FxHashMap::<Occupant, Tally>::default());
         let mut allowance = MAX_READ_BYTES;
         for heap in heaps {
             let range = anchors.get(&heap.start).copied().unwrap_or(heap.start).min(heap.end)..heap.end;
@@ -52,13 +52,13 @@ impl HeapWalker {
                 let tally = tallies.entry(occupant).or_default();
                 (tally.resident_bytes, tally.chunks) = (tally.resident_bytes + resident_bytes, tally.chunks + 1);
                 while let Some(address) = asked.next_if(|address| **address < chunk.end) {
-                    census.at.extend(chunk.contains(address).then_some((*address, occupant)));
+                    heap_walk.at.extend(chunk.contains(address).then_some((*address, occupant)));
                 }
             });
             allowance = Some(walk.allowance).filter(|left| *left > 0)?;
         }
-        census.occupants = tallies.into_iter().collect();
-        Some(census)
+        heap_walk.occupants = tallies.into_iter().collect();
+        Some(heap_walk)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The net growth of a set of sampled allocations, from when each came and went.
 
-use super::trend;
+use crate::analysis::trend;
 use crate::observation::Seconds;
 
 #[derive(Clone, Copy, Debug)]

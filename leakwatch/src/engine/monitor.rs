@@ -4,9 +4,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::subject::{Instruments, Subject, SubjectId};
-use super::{Engine, Past, Rules};
-use crate::analysis::watch::Thresholds;
+use super::process_set::{Instruments, ProcessSet, SetId};
+use super::{Engine, History, Rules};
+use crate::analysis::policy::watch::Thresholds;
 use crate::clock;
 use crate::observation::{Pid, Seconds, Uid};
 use crate::report::Report;
@@ -42,9 +42,9 @@ pub struct Policy {
 }
 
 /// What the engine wants kept.
-pub enum Keepsake {
+pub enum Update {
     Report { owner: Uid, report: Arc<Report> },
-    Past { job_id: String, past: Option<Box<Past>> },
+    History { job_id: String, past: Option<Box<History>> },
 }
 
 #[derive(Clone)]
@@ -54,17 +54,17 @@ pub struct OomKill {
     pub unix_seconds: Seconds,
 }
 
-pub(super) struct Vigil {
+pub(super) struct Monitor {
     pub policy: Policy,
-    pub jobs: HashMap<String, SubjectId>,
+    pub jobs: HashMap<String, SetId>,
     pub oom_kill_count: u64,
     oom_kills: VecDeque<OomKill>,
-    keepsakes: Vec<Keepsake>,
+    updates: Vec<Update>,
 }
 
-impl Vigil {
+impl Monitor {
     pub fn new(policy: Policy) -> Self {
-        Self { policy, jobs: HashMap::new(), oom_kill_count: 0, oom_kills: VecDeque::new(), keepsakes: Vec::new() }
+        Self { policy, jobs: HashMap::new(), oom_kill_count: 0, oom_kills: VecDeque::new(), updates: Vec::new() }
     }
 
     pub fn recent_oom_kills(&self) -> Vec<OomKill> {
@@ -76,19 +76,19 @@ impl Vigil {
     }
 
     /// For a suspect with no new findings. It never takes the place of a saved report that has some.
-    fn keep_suspect(&mut self, subject: &Subject, instruments: Instruments) {
-        let Some(job) = subject.job.as_ref().filter(|_| subject.is_suspected()) else { return };
-        let report = subject.job_report(instruments);
+    fn keep_suspect(&mut self, set: &ProcessSet, instruments: Instruments) {
+        let Some(job) = set.job.as_ref().filter(|_| set.is_suspected()) else { return };
+        let report = set.job_report(instruments);
         if job.findings.is_none() || report.all_findings().next().is_some() {
-            self.keepsakes.push(Keepsake::Report { owner: job.owner, report: Arc::new(report) });
+            self.updates.push(Update::Report { owner: job.owner, report: Arc::new(report) });
         }
     }
 
-    fn keep_past(&mut self, subject: &mut Subject) {
-        if let Some(job) = subject.job.as_mut().filter(|job| job.has_moved()) {
+    fn keep_past(&mut self, set: &mut ProcessSet) {
+        if let Some(job) = set.job.as_mut().filter(|job| job.has_moved()) {
             job.past_saved_at = clock::now();
-            let past = Past { gpu: subject.gpu.as_ref().map(|usage| usage.past.clone()), ..job.past.clone() };
-            self.keepsakes.push(Keepsake::Past { job_id: subject.job_id.clone(), past: Some(Box::new(past)) });
+            let past = History { gpu: set.gpu.as_ref().map(|usage| usage.past.clone()), ..job.past.clone() };
+            self.updates.push(Update::History { job_id: set.job_id.clone(), past: Some(Box::new(past)) });
         }
     }
 }
@@ -96,17 +96,18 @@ impl Vigil {
 impl Engine {
     /// Each job's id, and the Unix time at which it started.
     pub fn job_starts(&self) -> Vec<(String, Seconds)> {
-        self.subjects
+        self.sets
             .values()
-            .filter_map(|subject| Some((subject.job_id.clone(), subject.job.as_ref()?.started + clock::unix_offset())))
+            .filter_map(|set| Some((set.job_id.clone(), set.job.as_ref()?.started + clock::unix_offset())))
             .collect()
     }
 
     /// Takes up a job where an earlier daemon left it.
-    pub fn restore(&mut self, job_id: &str, past: Option<Past>, report: Option<(Uid, Report)>) {
-        let id = self.vigil.as_ref().and_then(|vigil| vigil.jobs.get(job_id));
-        let Some(Subject { job: Some(job), gpu, .. }) = id.and_then(|id| self.subjects.get_mut(id)) else { return };
-        let is_of_this_run = |past: &Past| past.readings.points().last().is_some_and(|(time, _)| *time >= job.started);
+    pub fn restore(&mut self, job_id: &str, past: Option<History>, report: Option<(Uid, Report)>) {
+        let id = self.monitor.as_ref().and_then(|monitor| monitor.jobs.get(job_id));
+        let Some(ProcessSet { job: Some(job), gpu, .. }) = id.and_then(|id| self.sets.get_mut(id)) else { return };
+        let is_of_this_run =
+            |past: &History| past.readings.points().last().is_some_and(|(time, _)| *time >= job.started);
         past.filter(is_of_this_run).into_iter().for_each(|past| job.past = past);
         job.growth = job.past.watch.growth();
         job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
@@ -116,25 +117,25 @@ impl Engine {
         }
     }
 
-    pub fn take_keepsakes(&mut self) -> Vec<Keepsake> {
-        self.vigil.as_mut().map(|vigil| std::mem::take(&mut vigil.keepsakes)).unwrap_or_default()
+    pub fn take_updates(&mut self) -> Vec<Update> {
+        self.monitor.as_mut().map(|monitor| std::mem::take(&mut monitor.updates)).unwrap_or_default()
     }
 
-    pub(super) fn last_keepsakes(&mut self) -> Vec<Keepsake> {
-        for id in self.subjects.keys().copied().collect::<Vec<_>>() {
+    pub(super) fn last_updates(&mut self) -> Vec<Update> {
+        for id in self.sets.keys().copied().collect::<Vec<_>>() {
             self.save_report(id);
-            self.vigil.iter_mut().zip(self.subjects.get_mut(&id)).for_each(|(vigil, subject)| vigil.keep_past(subject));
+            self.monitor.iter_mut().zip(self.sets.get_mut(&id)).for_each(|(monitor, set)| monitor.keep_past(set));
         }
-        self.take_keepsakes()
+        self.take_updates()
     }
 
     /// After each reading of a job.
-    pub(super) fn keep_vigil(&mut self, id: SubjectId) {
-        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
-        let (now, thresholds) = (clock::now(), vigil.policy.thresholds);
-        let owner = subject.largest(&self.processes).map(|tracked| tracked.owner);
-        let Some(job) = &mut subject.job else { return };
-        let accounting = &mut subject.meter.accounting;
+    pub(super) fn keep_monitor(&mut self, id: SetId) {
+        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
+        let (now, thresholds) = (clock::now(), monitor.policy.thresholds);
+        let owner = set.largest(&self.processes).map(|tracked| tracked.owner);
+        let Some(job) = &mut set.job else { return };
+        let accounting = &mut set.meter.accounting;
         // The first round of rollups can take hours in a large job, so the trend test does not wait for it.
         accounting.first_correction.take().into_iter().for_each(|unseen| job.correct_level(unseen));
         if let Some((time, reading)) = accounting.series.points().last() {
@@ -152,7 +153,7 @@ impl Engine {
             job.restless_at = now;
         }
         // Findings were sampled for one user's eyes, so the owner is settled once there are some.
-        if subject.investigation.is_none() && job.findings.is_none() {
+        if set.investigation.is_none() && job.findings.is_none() {
             job.owner = owner.unwrap_or(job.owner);
         }
         let is_restless = now - job.restless_at < LINGER;
@@ -160,18 +161,18 @@ impl Engine {
             (job.scale(), job.reports.is_due(now), now - job.past_saved_at > SAVE_PAST_INTERVAL);
         if job.grown_for().is_some() && job.limit_checks.is_due(now) {
             job.limit_checks.done(now, now, 1.0, LIMIT_INTERVAL);
-            subject.ceilings = subject.current_ceilings(&self.processes);
-            subject.job.iter_mut().for_each(|job| job.judge(&subject.ceilings, &thresholds));
+            set.ceilings = set.current_ceilings(&self.processes);
+            set.job.iter_mut().for_each(|job| job.judge(&set.ceilings, &thresholds));
         }
         if is_past_due {
-            vigil.keep_past(subject);
+            monitor.keep_past(set);
         }
-        let max_age = if subject.investigation.as_ref().is_some_and(|found| found.governor.is_deep_in_debt()) {
+        let max_age = if set.investigation.as_ref().is_some_and(|found| found.governor.is_deep_in_debt()) {
             OVERSPENDING_SECONDS.max(OVERSPENDING_CYCLES * scale)
         } else {
             INVESTIGATION_SECONDS.max(INVESTIGATION_CYCLES * scale)
         };
-        match subject.investigation.as_ref().map(|investigation| now - investigation.dossier.started) {
+        match set.investigation.as_ref().map(|investigation| now - investigation.ledgers.started) {
             None if is_restless => self.begin_unasked(id),
             Some(age) if !is_restless || age > max_age => self.end_unasked(id),
             Some(_) if is_report_due => self.save_report(id),
@@ -179,9 +180,9 @@ impl Engine {
         }
     }
 
-    fn begin_unasked(&mut self, id: SubjectId) {
+    fn begin_unasked(&mut self, id: SetId) {
         let has_room = self.investigations() - self.inspections.len() < MAX_INVESTIGATIONS;
-        let job = self.subjects.get_mut(&id).and_then(|subject| subject.job.as_mut());
+        let job = self.sets.get_mut(&id).and_then(|set| set.job.as_mut());
         let Some(job) = job.filter(|job| has_room && clock::now() >= job.next_turn) else {
             return self.save_waiting_suspect(id);
         };
@@ -194,51 +195,51 @@ impl Engine {
         self.investigate(id, owner, budget, None);
     }
 
-    fn save_waiting_suspect(&mut self, id: SubjectId) {
-        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
-        let (now, is_suspected) = (clock::now(), subject.is_suspected());
-        let Some(job) = subject.job.as_mut().filter(|job| is_suspected && job.reports.is_due(now)) else {
+    fn save_waiting_suspect(&mut self, id: SetId) {
+        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
+        let (now, is_suspected) = (clock::now(), set.is_suspected());
+        let Some(job) = set.job.as_mut().filter(|job| is_suspected && job.reports.is_due(now)) else {
             return;
         };
         job.reports.done(now, now, 1.0, REPORT_INTERVAL.end);
         let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
-        vigil.keep_suspect(subject, instruments);
+            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
+        monitor.keep_suspect(set, instruments);
     }
 
-    fn end_unasked(&mut self, id: SubjectId) {
+    fn end_unasked(&mut self, id: SetId) {
         if self.window_owner.is_some_and(|(owner, _)| owner == id) {
             return self.tracer.close_early();
         }
         self.save_report(id);
-        let Some(subject) = self.subjects.get_mut(&id) else { return };
-        subject.meter.accounting.restart(false);
-        let (mut investigation, pids) = (subject.investigation.take(), subject.meter.pids());
+        let Some(set) = self.sets.get_mut(&id) else { return };
+        set.meter.accounting.restart(false);
+        let (mut investigation, pids) = (set.investigation.take(), set.meter.pids());
         let pause = investigation.as_ref().map_or(0.0, |found| found.governor.seconds_to_repay()).max(STAND_ASIDE);
-        subject.job.iter_mut().for_each(|job| job.next_turn = clock::now() + pause);
+        set.job.iter_mut().for_each(|job| job.next_turn = clock::now() + pause);
         for pid in pids {
             self.forget_blocks(pid, investigation.as_deref_mut());
             self.sync_sampling(pid);
         }
     }
 
-    pub(super) fn save_report(&mut self, id: SubjectId) {
-        let (Some(vigil), Some(subject)) = (&mut self.vigil, self.subjects.get_mut(&id)) else { return };
-        let Some(age) = subject.investigation.as_ref().map(|found| clock::now() - found.dossier.started) else {
+    pub(super) fn save_report(&mut self, id: SetId) {
+        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
+        let Some(age) = set.investigation.as_ref().map(|found| clock::now() - found.ledgers.started) else {
             return;
         };
         let started = clock::now();
         let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
-        let is_new = subject.refresh_findings(instruments);
-        let Some(job) = &mut subject.job else { return };
+            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
+        let is_new = set.refresh_findings(instruments);
+        let Some(job) = &mut set.job else { return };
         let interval = (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end);
         job.reports.done(started, clock::now(), REPORT_SHARE, interval);
         if let Some((_, report)) = job.findings.as_ref().filter(|_| is_new) {
-            vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report: report.clone() });
-            vigil.keep_past(subject);
+            monitor.updates.push(Update::Report { owner: job.owner, report: report.clone() });
+            monitor.keep_past(set);
         } else {
-            vigil.keep_suspect(subject, instruments);
+            monitor.keep_suspect(set, instruments);
         }
         super::release_freed_memory();
     }
@@ -247,42 +248,42 @@ impl Engine {
         let Some(tracked) = self.processes.get_mut(pid) else { return };
         // The kernel marks each of a victim's threads.
         let is_news = !std::mem::replace(&mut tracked.oom_killed, true);
-        let Some(vigil) = self.vigil.as_mut().filter(|_| is_news) else { return };
+        let Some(monitor) = self.monitor.as_mut().filter(|_| is_news) else { return };
         let Some(tracked) = self.processes.get(pid) else { return };
         // A pod's or a batch script's first process outlives the training, whose end is the one that matters.
-        let job = tracked.job.and_then(|id| self.subjects.get_mut(&id));
-        if let Some(subject) =
-            job.filter(|subject| subject.largest(&self.processes).is_some_and(|largest| largest.process.pid() == pid))
+        let job = tracked.job.and_then(|id| self.sets.get_mut(&id));
+        if let Some(set) =
+            job.filter(|set| set.largest(&self.processes).is_some_and(|largest| largest.process.pid() == pid))
         {
-            (subject.root, subject.name) = (pid, tracked.stat.name.clone());
+            (set.root, set.name) = (pid, tracked.stat.name.clone());
         }
-        let findings = tracked.job.and_then(|id| self.subjects.get(&id)?.job.as_ref()?.findings_not_outdated());
+        let findings = tracked.job.and_then(|id| self.sets.get(&id)?.job.as_ref()?.findings_not_outdated());
         let site = findings.and_then(Report::top_site);
-        vigil.oom_kill_count += 1;
-        vigil.oom_kills.retain(|earlier| earlier.job_id != tracked.job_id);
-        vigil.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
-        vigil.oom_kills.push_front(OomKill { job_id: tracked.job_id.clone(), site, unix_seconds: clock::unix_now() });
+        monitor.oom_kill_count += 1;
+        monitor.oom_kills.retain(|earlier| earlier.job_id != tracked.job_id);
+        monitor.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
+        monitor.oom_kills.push_front(OomKill { job_id: tracked.job_id.clone(), site, unix_seconds: clock::unix_now() });
     }
 
     /// For a job that has ended.
-    pub(super) fn close_job(&mut self, subject: &mut Subject) {
-        let Some(vigil) = &mut self.vigil else { return };
-        vigil.jobs.remove(&subject.job_id);
+    pub(super) fn close_job(&mut self, set: &mut ProcessSet) {
+        let Some(monitor) = &mut self.monitor else { return };
+        monitor.jobs.remove(&set.job_id);
         let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, vigil.policy.thresholds.min_growth);
+            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
         let unknown =
             crate::report::Ending { unix_seconds: clock::unix_now(), exit_code: None, signal: None, oom_killed: false };
-        subject.ending.get_or_insert(unknown);
-        subject.refresh_findings(instruments);
-        let Some(job) = &subject.job else { return };
-        if job.findings.is_some() || subject.is_suspected() || subject.oom_victim.is_some() {
-            let report = Arc::new(subject.job_report(instruments));
-            let kills = vigil.oom_kills.iter_mut().filter(|kill| kill.job_id == subject.job_id);
+        set.ending.get_or_insert(unknown);
+        set.refresh_findings(instruments);
+        let Some(job) = &set.job else { return };
+        if job.findings.is_some() || set.is_suspected() || set.oom_victim.is_some() {
+            let report = Arc::new(set.job_report(instruments));
+            let kills = monitor.oom_kills.iter_mut().filter(|kill| kill.job_id == set.job_id);
             kills.for_each(|kill| kill.site = report.top_site());
-            vigil.keepsakes.push(Keepsake::Report { owner: job.owner, report });
+            monitor.updates.push(Update::Report { owner: job.owner, report });
         }
         if job.has_moved() {
-            vigil.keepsakes.push(Keepsake::Past { job_id: subject.job_id.clone(), past: None });
+            monitor.updates.push(Update::History { job_id: set.job_id.clone(), past: None });
         }
     }
 }

@@ -4,16 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::blocks::BlockLedger;
-use super::governor::FIRST_PAGE_THRESHOLD;
-use super::gpu::DeviceLedger;
-use super::heap::CensusLog;
 use super::pages::{Mapping, Page, PageLedger};
 use super::segments::SegmentLedger;
 use super::tasks::TaskLedger;
+use crate::analysis::blame::heap::HeapWalkLog;
+use crate::analysis::gpu::DeviceLedger;
+use crate::analysis::policy::governor::FIRST_PAGE_THRESHOLD;
 use crate::observation::{Activity, DeviceActivity, Event, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId};
 
 /// Beyond these, what is known of a process is dropped when it ends.
-const MAX_CENSUS_LOGS: usize = 32;
+const MAX_HEAP_WALK_LOGS: usize = 32;
 const MAX_PROFILES: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct Profile {
     pub has_shared_pages: bool,
 }
 
-pub struct Dossier {
+pub struct Ledgers {
     pub started: Seconds,
     pub pages: PageLedger,
     pub blocks: BlockLedger,
@@ -42,11 +42,11 @@ pub struct Dossier {
     pub segments: SegmentLedger,
     pub threads: TaskLedger,
     pub processes: TaskLedger,
-    pub censuses: HashMap<Pid, CensusLog>,
+    pub heap_walks: HashMap<Pid, HeapWalkLog>,
     pub profiles: HashMap<Pid, Profile>,
 }
 
-impl Dossier {
+impl Ledgers {
     pub fn new(page_seed: u32, now: Seconds) -> Self {
         Self {
             started: now,
@@ -56,7 +56,7 @@ impl Dossier {
             segments: SegmentLedger::default(),
             threads: TaskLedger::default(),
             processes: TaskLedger::default(),
-            censuses: HashMap::new(),
+            heap_walks: HashMap::new(),
             profiles: HashMap::new(),
         }
     }
@@ -137,8 +137,8 @@ impl Dossier {
     pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.pages.end_process(pid, time);
         self.threads.end_all_started_by(pid, time);
-        if self.censuses.len() > MAX_CENSUS_LOGS {
-            self.censuses.remove(&pid);
+        if self.heap_walks.len() > MAX_HEAP_WALK_LOGS {
+            self.heap_walks.remove(&pid);
         }
         if self.profiles.len() > MAX_PROFILES {
             self.profiles.remove(&pid);
@@ -155,7 +155,7 @@ impl Dossier {
         self.segments.rewind(moment);
         self.threads.rewind(moment);
         self.processes.rewind(moment);
-        self.censuses.values_mut().for_each(|log| log.rewind(moment));
+        self.heap_walks.values_mut().for_each(|log| log.rewind(moment));
     }
 
     pub fn malloc_of(&self, pid: Pid) -> Malloc {

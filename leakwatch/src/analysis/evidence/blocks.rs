@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::lives::turnover;
-use super::site::Names;
+use crate::analysis::site::Names;
 use crate::observation::{BlockState, Pid, Seconds, SizeClass, StackId, WindowOutcome};
 
 const MAX_FINISHED: usize = 150_000;
@@ -33,7 +33,7 @@ pub struct Survivor {
     /// With malloc's own overhead.
     pub bytes: f64,
     pub blocks: f64,
-    pub pinned_bytes: f64,
+    pub trapped_bytes: f64,
 }
 
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl BlockLedger {
                 requested_bytes: block.size,
                 bytes: blocks * chunk_bytes as f64,
                 blocks,
-                pinned_bytes: blocks * block.free_neighbour_bytes as f64,
+                trapped_bytes: blocks * block.free_neighbour_bytes as f64,
             })
         };
         groups.values().flat_map(|group| self.kept(group, now)).filter_map(survivor).collect()

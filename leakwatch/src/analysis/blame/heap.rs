@@ -1,20 +1,20 @@
 //! Divides the growth of glibc's heaps among stacks.
 //!
 //! The stack that first touched a heap page is often a temporary's, whose hole another block later
-//! filled. So censuses say which sizes of block (or free space) the growth went to, and windows say
+//! filled. So heap walks say which sizes of block (or free space) the growth went to, and windows say
 //! who keeps blocks of each size. First touch is left with what windows did not see.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::attribution::{Portion, spread};
-use super::blocks::Survivor;
-use super::dossier::Dossier;
-use super::pages::Page;
-use super::site::{Names, site_of};
-use crate::observation::{Census, Occupant, Pid, Seconds, Tally};
+use super::attribution::{Contribution, spread};
+use crate::analysis::evidence::blocks::Survivor;
+use crate::analysis::evidence::ledgers::Ledgers;
+use crate::analysis::evidence::pages::Page;
+use crate::analysis::site::{Names, site_of};
+use crate::observation::{HeapWalk, Occupant, Pid, Seconds, Tally};
 use crate::report::{Evidence, HeapUse, Kind, Site};
 
-const MAX_CENSUSES: usize = 32;
+const MAX_HEAP_WALKS: usize = 32;
 /// Below this share of the growth, free space is the ordinary slack between live blocks, and no
 /// line is blamed for it.
 const SLACK: f64 = 0.3;
@@ -24,18 +24,18 @@ const FRAGMENTED: f64 = 0.67;
 /// How many times their own estimate windows may claim of a size. This keeps one false survivor
 /// from taking the blame for a leak that they missed.
 const TRUST: f64 = 3.0;
-const CENSUS_NOISE: f64 = 0.03;
-const TRUST_WITHOUT_CENSUS: f64 = 1.5;
+const HEAP_WALK_NOISE: f64 = 0.03;
+const TRUST_WITHOUT_HEAP_WALK: f64 = 1.5;
 
 #[derive(Default)]
-pub struct CensusLog(Vec<(Seconds, BTreeMap<Occupant, Tally>)>);
+pub struct HeapWalkLog(Vec<(Seconds, BTreeMap<Occupant, Tally>)>);
 
-impl CensusLog {
-    pub fn push(&mut self, time: Seconds, census: Census) {
-        if self.0.len() == MAX_CENSUSES {
-            self.0.remove(MAX_CENSUSES / 2);
+impl HeapWalkLog {
+    pub fn push(&mut self, time: Seconds, heap_walk: HeapWalk) {
+        if self.0.len() == MAX_HEAP_WALKS {
+            self.0.remove(MAX_HEAP_WALKS / 2);
         }
-        self.0.push((time, census.occupants));
+        self.0.push((time, heap_walk.occupants));
     }
 
     pub fn rewind(&mut self, moment: Seconds) {
@@ -43,18 +43,20 @@ impl CensusLog {
     }
 
     /// Bytes a second for each occupant, from the medians of the first few and the last few
-    /// censuses: each one catches the job at another point of its step.
+    /// heap walks: each one catches the job at another point of its step.
     fn rates(&self) -> Option<BTreeMap<Occupant, f64>> {
         let few = if self.0.len() >= 6 { 3 } else { 1 };
         let (early, late) = (self.0.get(..few)?, &self.0[self.0.len() - few..]);
         let seconds = late[few / 2].0 - early[few / 2].0;
-        let median = |censuses: &[(Seconds, BTreeMap<Occupant, Tally>)], occupant| {
-            let mut bytes: Vec<_> =
-                censuses.iter().map(|(_, c)| c.get(occupant).map_or(0, |tally: &Tally| tally.resident_bytes)).collect();
+        let median = |heap_walks: &[(Seconds, BTreeMap<Occupant, Tally>)], occupant| {
+            let mut bytes: Vec<_> = heap_walks
+                .iter()
+                .map(|(_, c)| c.get(occupant).map_or(0, |tally: &Tally| tally.resident_bytes))
+                .collect();
             bytes.sort_unstable();
             bytes[few / 2] as f64
         };
-        let occupants = early.iter().chain(late).flat_map(|(_, census)| census.keys());
+        let occupants = early.iter().chain(late).flat_map(|(_, heap_walk)| heap_walk.keys());
         (seconds > 0.0).then(|| {
             occupants
                 .map(|occupant| (*occupant, (median(late, occupant) - median(early, occupant)) / seconds))
@@ -65,7 +67,7 @@ impl CensusLog {
 
 /// The heap growth of one process, or of like workers together.
 pub struct HeapGrowth<'a> {
-    pub dossier: &'a Dossier,
+    pub ledgers: &'a Ledgers,
     pub rate: f64,
     pub pids: Vec<Pid>,
     /// The sampled pages that are still resident.
@@ -81,11 +83,11 @@ pub struct Fragmentation {
 }
 
 impl HeapGrowth<'_> {
-    pub fn apportion(&self, names: &Names) -> Vec<Portion> {
+    pub fn apcontribution(&self, names: &Names) -> Vec<Contribution> {
         let Some((shares, heap)) = self.shares() else {
-            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_CENSUS);
+            return self.apcontribution_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_HEAP_WALK);
         };
-        let mut portions = Vec::new();
+        let mut contributions = Vec::new();
         for (occupant, share) in shares {
             let mut pages: Vec<_> = self.pages.iter().copied().filter(|page| page.occupant == Some(occupant)).collect();
             if pages.is_empty() {
@@ -95,43 +97,48 @@ impl HeapGrowth<'_> {
                 Occupant::Block(class) => {
                     let survivors: Vec<_> =
                         self.survivors.iter().copied().filter(|survivor| survivor.class == class).collect();
-                    // Temporaries that a census happens to catch make up such a share.
-                    if survivors.is_empty() && share < CENSUS_NOISE && !self.survivors.is_empty() {
+                    // Temporaries that a heap walk happens to catch make up such a share.
+                    if survivors.is_empty() && share < HEAP_WALK_NOISE && !self.survivors.is_empty() {
                         continue;
                     }
-                    let sized =
-                        |portion: Portion| Portion { block_bytes: portion.block_bytes.or(Some(class.0)), ..portion };
-                    portions.extend(
-                        self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
+                    let sized = |contribution: Contribution| Contribution {
+                        block_bytes: contribution.block_bytes.or(Some(class.0)),
+                        ..contribution
+                    };
+                    contributions.extend(
+                        self.apcontribution_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
                     );
                 }
-                Occupant::Free if share < SLACK => portions.extend(self.pids.first().map(|pid| Portion {
+                Occupant::Free if share < SLACK => contributions.extend(self.pids.first().map(|pid| Contribution {
                     samples: 0,
                     fragmentation: Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None }),
-                    ..Portion::new(Kind::Fragmentation, Evidence::Counters, *pid, None, self.rate * share)
+                    ..Contribution::new(Kind::Fragmentation, Evidence::Counters, *pid, None, self.rate * share)
                 })),
                 Occupant::Free if share < FRAGMENTED => {
                     let fragmentation = Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None });
-                    let gaps =
-                        spread(self.rate * share, &portions, |kept: &Portion| kept.rate).map(|(kept, rate)| Portion {
+                    let gaps = spread(self.rate * share, &contributions, |kept: &Contribution| kept.rate).map(
+                        |(kept, rate)| Contribution {
                             fragmentation: fragmentation.clone(),
-                            ..Portion::new(Kind::Fragmentation, Evidence::Counters, kept.pid, kept.stack, rate)
-                        });
-                    portions.extend(gaps.collect::<Vec<_>>());
+                            ..Contribution::new(Kind::Fragmentation, Evidence::Counters, kept.pid, kept.stack, rate)
+                        },
+                    );
+                    contributions.extend(gaps.collect::<Vec<_>>());
                 }
                 Occupant::Free => {
                     let fragmentation = Some(self.fragmentation(heap, names));
                     let holes = self.by_first_touch(Kind::Fragmentation, self.rate * share, &pages);
-                    portions.extend(holes.map(|portion| Portion { fragmentation: fragmentation.clone(), ..portion }));
+                    contributions.extend(
+                        holes.map(|contribution| Contribution { fragmentation: fragmentation.clone(), ..contribution }),
+                    );
                 }
             }
         }
-        portions
+        contributions
     }
 
-    /// Each occupant's share of the growth, if the censuses saw enough of it.
+    /// Each occupant's share of the growth, if the heap walks saw enough of it.
     fn shares(&self) -> Option<(Vec<(Occupant, f64)>, HeapUse)> {
-        let logs: Vec<_> = self.pids.iter().filter_map(|pid| self.dossier.censuses.get(pid)).collect();
+        let logs: Vec<_> = self.pids.iter().filter_map(|pid| self.ledgers.heap_walks.get(pid)).collect();
         let mut rates: BTreeMap<Occupant, f64> = BTreeMap::new();
         for (occupant, rate) in logs.iter().filter_map(|log| log.rates()).flatten() {
             *rates.entry(occupant).or_default() += rate;
@@ -148,7 +155,7 @@ impl HeapGrowth<'_> {
             rates.into_iter().map(|(occupant, rate)| (occupant, (1.0 - free) * rate / live)).collect();
         shares.extend((free > 0.0).then_some((Occupant::Free, free)));
 
-        let latest = || logs.iter().filter_map(|log| log.0.last()).flat_map(|(_, census)| census);
+        let latest = || logs.iter().filter_map(|log| log.0.last()).flat_map(|(_, heap_walk)| heap_walk);
         let heap = HeapUse {
             live_bytes: latest()
                 .filter(|(occupant, _)| **occupant != Occupant::Free)
@@ -164,7 +171,7 @@ impl HeapGrowth<'_> {
     /// The share of the growth that happened while windows recorded. A window slows the job, so its
     /// length is used only if it saw too little growth to go by.
     fn coverage(&self) -> f64 {
-        let windows = || self.dossier.blocks.windows.iter().filter(|window| self.pids.contains(&window.pid));
+        let windows = || self.ledgers.blocks.windows.iter().filter(|window| self.pids.contains(&window.pid));
         let is_inside =
             |page: &&&Page| windows().any(|w| w.pid == page.pid && (w.opened..w.recorded_until).contains(&page.born));
         match self.pages.iter().filter(is_inside).count() {
@@ -179,23 +186,29 @@ impl HeapGrowth<'_> {
     }
 
     fn seconds(&self) -> Seconds {
-        self.dossier.pages.checks.last().map_or(0.0, |end| end - self.dossier.started)
+        self.ledgers.pages.checks.last().map_or(0.0, |end| end - self.ledgers.started)
     }
 
-    fn apportion_blocks(&self, rate: f64, survivors: &[&Survivor], pages: &[&Page], trust: f64) -> Vec<Portion> {
+    fn apcontribution_blocks(
+        &self,
+        rate: f64,
+        survivors: &[&Survivor],
+        pages: &[&Page],
+        trust: f64,
+    ) -> Vec<Contribution> {
         let seen: f64 = survivors.iter().map(|survivor| survivor.bytes).sum();
         let claimed = if seen > 0.0 { rate.min(trust * seen / self.coverage() / self.seconds()) } else { 0.0 };
-        let traced = spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| Portion {
+        let traced = spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| Contribution {
             blocks_per_second: Some(rate * survivor.blocks / survivor.bytes),
             block_bytes: Some(survivor.requested_bytes),
-            ..Portion::new(Kind::Heap, Evidence::Malloc, survivor.pid, Some(survivor.stack), rate)
+            ..Contribution::new(Kind::Heap, Evidence::Malloc, survivor.pid, Some(survivor.stack), rate)
         });
         traced.chain(self.by_first_touch(Kind::Heap, rate - claimed, pages)).collect()
     }
 
-    fn by_first_touch(&self, kind: Kind, rate: f64, pages: &[&Page]) -> impl Iterator<Item = Portion> {
-        let shares = spread(rate, pages, |page| self.dossier.pages.life(page).weight);
-        shares.map(move |(page, rate)| Portion::new(kind, Evidence::FirstTouch, page.pid, page.toucher, rate))
+    fn by_first_touch(&self, kind: Kind, rate: f64, pages: &[&Page]) -> impl Iterator<Item = Contribution> {
+        let shares = spread(rate, pages, |page| self.ledgers.pages.life(page).weight);
+        shares.map(move |(page, rate)| Contribution::new(kind, Evidence::FirstTouch, page.pid, page.toucher, rate))
     }
 
     fn fragmentation(&self, heap: HeapUse, names: &Names) -> Fragmentation {
@@ -203,14 +216,14 @@ impl HeapGrowth<'_> {
         for survivor in &self.survivors {
             if let Some(site) = site_of(names, Some(survivor.stack)) {
                 let (pinned, blocks) = by_site.entry(site).or_default();
-                (*pinned, *blocks) = (*pinned + survivor.pinned_bytes, *blocks + survivor.blocks);
+                (*pinned, *blocks) = (*pinned + survivor.trapped_bytes, *blocks + survivor.blocks);
             }
         }
         let pinned_by = by_site.into_iter().max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
         Fragmentation {
             heap,
             pinned_by: pinned_by.map(|(site, _)| site.clone()),
-            temporary_bytes: self.dossier.blocks.typical_temporary(),
+            temporary_bytes: self.ledgers.blocks.typical_temporary(),
         }
     }
 }

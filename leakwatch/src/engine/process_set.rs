@@ -5,8 +5,8 @@ use super::investigation::Investigation;
 use super::job::Job;
 use super::meter::{Meter, Pace};
 use super::processes::{ProcessTable, Tracked};
-use crate::analysis::accounting::Reading;
-use crate::analysis::conclusion::{self, Circumstances};
+use crate::analysis::blame::conclusion::{self, Circumstances};
+use crate::analysis::evidence::accounting::Reading;
 use crate::analysis::gpu::GpuUsage;
 use crate::clock;
 use crate::gpu::GpuMonitor;
@@ -16,14 +16,14 @@ use crate::report::{Ending, Kind, Reason, Report};
 use crate::target::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SubjectId(pub u64);
+pub struct SetId(pub u64);
 
 /// A job that ends this soon after one of its processes was OOM-killed ended because of that.
 const AFTERMATH: Seconds = 60.0;
 /// A job that outlives its root for this long goes on with another.
 const SUCCESSION: Seconds = 10.0;
 
-/// What the engine lends to a subject that is reported on.
+/// What the engine lends to a process set that is reported on.
 #[derive(Clone, Copy)]
 pub struct Instruments<'a> {
     pub processes: &'a ProcessTable,
@@ -38,7 +38,7 @@ impl<'a> Instruments<'a> {
     }
 }
 
-pub struct Subject {
+pub struct ProcessSet {
     pub root: Pid,
     pub name: String,
     pub job_id: String,
@@ -52,13 +52,13 @@ pub struct Subject {
     pub ending: Option<Ending>,
     /// The last process that the OOM killer chose, and when.
     pub oom_victim: Option<(Pid, Seconds)>,
-    /// What the subject held when its root ended.
+    /// What the process set held when its root ended.
     held_at_ending: u64,
     /// As last seen, for when the processes are gone.
     pub ceilings: Vec<Ceiling>,
 }
 
-impl Subject {
+impl ProcessSet {
     pub fn new(root: &Tracked, job: Option<Job>) -> Self {
         Self {
             root: root.process.pid(),
@@ -92,13 +92,13 @@ impl Subject {
         let parent = accounting.members.get(&pid).filter(|member| member.is_fork).and_then(|member| member.parent);
         self.meter.leave(pid, time);
         let Some(investigation) = &mut self.investigation else { return };
-        investigation.dossier.processes.end(pid, time);
+        investigation.ledgers.processes.end(pid, time);
         let members = &self.meter.accounting.members;
         let shares_pages = |pid: &Pid| {
             members.get(pid).is_some_and(|m| m.is_fork) || members.values().any(|m| m.is_fork && m.parent == Some(*pid))
         };
         if let Some(parent) = parent.filter(|parent| !shares_pages(parent)) {
-            investigation.dossier.pages.end_copies(parent, time);
+            investigation.ledgers.pages.end_copies(parent, time);
         }
     }
 
@@ -123,7 +123,7 @@ impl Subject {
 
     pub fn awaits_quiet(&self, now: Seconds) -> bool {
         self.meter.wants_rollups(now)
-            || self.investigation.as_ref().is_some_and(|investigation| investigation.wants_census(now))
+            || self.investigation.as_ref().is_some_and(|investigation| investigation.wants_heap_walk(now))
     }
 
     /// Returns whether a reading was taken.
@@ -162,7 +162,7 @@ impl Subject {
     pub fn rewind_teardown(&mut self) {
         let Some(moment) = self.ending.and_then(|_| self.meter.accounting.rewind_teardown()) else { return };
         if let Some(investigation) = &mut self.investigation {
-            investigation.dossier.rewind(moment);
+            investigation.ledgers.rewind(moment);
             investigation.scans.ledgers.values_mut().for_each(|ledger| ledger.rewind(moment));
         }
         self.job.iter_mut().for_each(|job| job.past.readings.truncate(moment));
@@ -202,7 +202,7 @@ impl Subject {
         let mut report = circumstances.report(trend.as_ref());
         let (investigation, start) =
             (self.investigation.as_ref().filter(|_| with_findings), readings.first().map_or(0.0, |first| first.0));
-        let mut on_gpu = investigation.map(|found| found.dossier.devices.series()).unwrap_or_default();
+        let mut on_gpu = investigation.map(|found| found.ledgers.devices.series()).unwrap_or_default();
         let used = self.gpu.iter().flat_map(|usage| usage.past.readings.since(start));
         on_gpu.used = used.map(|(time, bytes)| (time, bytes as f64)).collect();
         let gpu_trend = on_gpu.trend(min_growth);
@@ -222,9 +222,9 @@ impl Subject {
             let is_unseen = report.findings.iter().all(|finding| finding.kind != Kind::Pinned);
             report
                 .gaps
-                .extend(conclusion::uncounted_pinned_memory(&investigation.dossier, min_growth).filter(|_| is_unseen));
+                .extend(conclusion::uncounted_pinned_memory(&investigation.ledgers, min_growth).filter(|_| is_unseen));
         }
-        report.gaps.extend(gaps::of_subject(self, instruments.probes));
+        report.gaps.extend(gaps::of_set(self, instruments.probes));
         report.gaps.extend(gaps::of_gpus(self, instruments, report.gpu.is_some()));
         report
     }

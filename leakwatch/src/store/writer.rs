@@ -9,13 +9,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Database, Retention, StoreError};
-use crate::engine::Keepsake;
+use crate::engine::Update;
 
 const RETRY: Duration = Duration::from_secs(5);
 const MAX_WAITING: usize = 256;
 
 enum Order {
-    Keep(Keepsake),
+    Keep(Update),
     /// Answered once everything before it has been tried.
     Flush(mpsc::Sender<()>),
 }
@@ -28,12 +28,12 @@ struct Shared {
 }
 
 #[derive(Clone)]
-pub struct Keeper {
+pub struct Store {
     orders: mpsc::SyncSender<Order>,
     shared: Arc<Shared>,
 }
 
-impl Keeper {
+impl Store {
     pub fn start(folder: PathBuf, retention: Retention) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
             folder,
@@ -46,15 +46,15 @@ impl Keeper {
         Ok(Self { orders, shared })
     }
 
-    pub fn keep(&self, keepsake: Keepsake) {
-        if let Err(mpsc::TrySendError::Full(Order::Keep(Keepsake::Report { .. }))) =
-            self.orders.try_send(Order::Keep(keepsake))
+    pub fn keep(&self, update: Update) {
+        if let Err(mpsc::TrySendError::Full(Order::Keep(Update::Report { .. }))) =
+            self.orders.try_send(Order::Keep(update))
         {
             self.shared.lost.fetch_add(1, Ordering::Relaxed);
         }
     }
 
-    pub fn flush(&self, last: Vec<Keepsake>) {
+    pub fn flush(&self, last: Vec<Update>) {
         let (done, wait) = mpsc::channel();
         last.into_iter().map(Order::Keep).chain([Order::Flush(done)]).for_each(|order| drop(self.orders.send(order)));
         let _ = wait.recv();
@@ -90,7 +90,7 @@ impl Shared {
         loop {
             let mut flushed = None;
             match order {
-                Ok(Order::Keep(keepsake)) => self.enqueue(&mut waiting, keepsake),
+                Ok(Order::Keep(update)) => self.enqueue(&mut waiting, update),
                 Ok(Order::Flush(done)) => flushed = Some(done),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -110,28 +110,28 @@ impl Shared {
     }
 
     /// A newer version replaces one that still waits.
-    fn enqueue(&self, waiting: &mut VecDeque<Keepsake>, keepsake: Keepsake) {
-        waiting.retain(|older| match (older, &keepsake) {
-            (Keepsake::Report { report: old, .. }, Keepsake::Report { report: new, .. }) => {
+    fn enqueue(&self, waiting: &mut VecDeque<Update>, update: Update) {
+        waiting.retain(|older| match (older, &update) {
+            (Update::Report { report: old, .. }, Update::Report { report: new, .. }) => {
                 old.job_id != new.job_id || old.ended.is_some()
             }
-            (Keepsake::Past { job_id: old, .. }, Keepsake::Past { job_id: new, .. }) => old != new,
+            (Update::History { job_id: old, .. }, Update::History { job_id: new, .. }) => old != new,
             _ => true,
         });
         if waiting.len() >= MAX_WAITING {
-            let history = waiting.iter().position(|older| matches!(older, Keepsake::Past { .. }));
+            let history = waiting.iter().position(|older| matches!(older, Update::History { .. }));
             self.lost.fetch_add(history.is_none().into(), Ordering::Relaxed);
             waiting.remove(history.unwrap_or(0));
         }
-        waiting.push_back(keepsake);
+        waiting.push_back(update);
     }
 }
 
-fn write(database: &Database, waiting: &mut VecDeque<Keepsake>) -> Result<(), StoreError> {
-    while let Some(keepsake) = waiting.front() {
-        match keepsake {
-            Keepsake::Report { owner, report } => database.save_report(*owner, report)?,
-            Keepsake::Past { job_id, past } => database.save_past(job_id, past.as_deref())?,
+fn write(database: &Database, waiting: &mut VecDeque<Update>) -> Result<(), StoreError> {
+    while let Some(update) = waiting.front() {
+        match update {
+            Update::Report { owner, report } => database.save_report(*owner, report)?,
+            Update::History { job_id, past } => database.save_past(job_id, past.as_deref())?,
         }
         waiting.pop_front();
     }

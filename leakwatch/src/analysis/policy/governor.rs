@@ -26,7 +26,7 @@ const OPEN_ENDED: Shares = Shares { spendable: 0.7, page_samples: 0.15 };
 const MAX_CREDIT: Seconds = 2.0;
 /// Further shares of the budget.
 const OTHER_STACKS: f64 = 0.1;
-const TAPS: f64 = 0.4;
+const GPU_PROBES: f64 = 0.4;
 pub const EACH_CHORE: f64 = 0.15;
 
 /// One page in 16, until the job faults so often that this costs too much.
@@ -36,7 +36,7 @@ const LOWEST_PAGE_THRESHOLD: u32 = 1 << 12;
 /// The stall of one window: enough for a few steps of a loop that does nothing but allocate.
 const WINDOW_STALL: std::ops::Range<Seconds> = 0.08..0.16;
 /// The credit with which the device probes are attached, and the most that they may save up.
-const TAP_CREDIT: std::ops::Range<Seconds> = 0.08..0.3;
+const GPU_PROBE_CREDIT: std::ops::Range<Seconds> = 0.08..0.3;
 const RECORDING_SHARE: f64 = 0.55;
 const MAX_RECORDING: Seconds = 2.0;
 const MAX_FOLLOWING: Seconds = 1.0;
@@ -101,8 +101,8 @@ pub struct Governor {
     next_stall: Seconds,
     not_before: Seconds,
     windows: u32,
-    tap_credit: Seconds,
-    pub taps_ran_dry: bool,
+    gpu_probes_credit: Seconds,
+    pub gpu_probes_ran_dry: bool,
     random: fastrand::Rng,
 }
 
@@ -128,9 +128,10 @@ impl Governor {
             next_stall: 0.0,
             not_before: now,
             windows: 0,
-            tap_credit: deadline
-                .map_or(TAP_CREDIT.start, |deadline| TAP_CREDIT.start.min((deadline - now) * budget * TAPS / 2.0)),
-            taps_ran_dry: false,
+            gpu_probes_credit: deadline.map_or(GPU_PROBE_CREDIT.start, |deadline| {
+                GPU_PROBE_CREDIT.start.min((deadline - now) * budget * GPU_PROBES / 2.0)
+            }),
+            gpu_probes_ran_dry: false,
             random: fastrand::Rng::with_seed(seed),
         };
         governor.schedule_window();
@@ -155,7 +156,8 @@ impl Governor {
         for bucket in [&mut self.pages, &mut self.stacks] {
             bucket.level = (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
         }
-        self.tap_credit = (self.tap_credit + job_time * self.budget * TAPS).min(TAP_CREDIT.end);
+        self.gpu_probes_credit =
+            (self.gpu_probes_credit + job_time * self.budget * GPU_PROBES).min(GPU_PROBE_CREDIT.end);
         if self.stacks.level == Bucket::CAPACITY && self.stack_chance < u32::MAX {
             (self.stack_chance, self.stacks.level) = (self.stack_chance.saturating_mul(2), Bucket::CAPACITY / 2.0);
         }
@@ -193,25 +195,25 @@ impl Governor {
         }
     }
 
-    pub fn charge_tap(&mut self, stall: Seconds) {
+    pub fn charge_gpu_probes(&mut self, stall: Seconds) {
         self.charge(stall);
-        self.tap_credit -= stall;
+        self.gpu_probes_credit -= stall;
     }
 
-    pub fn tap_credit(&self) -> Seconds {
-        self.tap_credit
+    pub fn gpu_probes_credit(&self) -> Seconds {
+        self.gpu_probes_credit
     }
 
-    pub fn tap_closed(&mut self) {
-        self.taps_ran_dry |= self.tap_credit < TAP_CREDIT.start / 2.0;
+    pub fn gpu_probes_closed(&mut self) {
+        self.gpu_probes_ran_dry |= self.gpu_probes_credit < GPU_PROBE_CREDIT.start / 2.0;
     }
 
     /// Once the credit has run out, one process at a time gets enough of it to show whole steps.
-    pub fn taps_allowed(&self, most: usize) -> Option<usize> {
-        if self.taps_ran_dry {
-            (self.tap_credit >= TAP_CREDIT.start).then_some(1)
+    pub fn gpu_probes_allowed(&self, most: usize) -> Option<usize> {
+        if self.gpu_probes_ran_dry {
+            (self.gpu_probes_credit >= GPU_PROBE_CREDIT.start).then_some(1)
         } else {
-            (self.tap_credit > 0.0).then_some(most)
+            (self.gpu_probes_credit > 0.0).then_some(most)
         }
     }
 

@@ -1,12 +1,13 @@
 //! Puts the trend, the findings and the limits together as a report.
 
-use super::accounting::{Accounting, Reading};
 use super::attribution::Attribution;
-use super::dossier::Dossier;
-use super::gpu::GpuSeries;
-use super::site::Names;
-use super::trend::{Point, Trend, net_rate};
-use super::{findings, series};
+use super::findings;
+use crate::analysis::evidence::accounting::{Accounting, Reading};
+use crate::analysis::evidence::ledgers::Ledgers;
+use crate::analysis::gpu::GpuSeries;
+use crate::analysis::series;
+use crate::analysis::site::Names;
+use crate::analysis::trend::{Point, Trend, net_rate};
 use crate::observation::{Ceiling, Counters, LimitKind, Pid, Seconds};
 use crate::report::*;
 use crate::units;
@@ -148,10 +149,10 @@ pub fn first_limit(ceilings: &[Ceiling], readings: &[(Seconds, Reading)], growth
     Some(Limit { kind: first.kind, bytes: first.bytes, seconds_left: seconds_left(first) })
 }
 
-pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting, dossier: &Dossier, names: &Names) {
-    let attribution = Attribution::new(dossier, names, trend.since);
-    let portions = attribution.portions(accounting);
-    let sampled: f64 = portions.iter().map(|portion| portion.rate).sum();
+pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting, ledgers: &Ledgers, names: &Names) {
+    let attribution = Attribution::new(ledgers, names, trend.since);
+    let contributions = attribution.contributions(accounting);
+    let sampled: f64 = contributions.iter().map(|contribution| contribution.rate).sum();
     if sampled > 1.3 * trend.rate && report.verdict == Verdict::Growing {
         let message = format!(
             "The findings gained {} while older memory was released, so they were scaled down to the job's growth. \
@@ -160,10 +161,10 @@ pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting,
         );
         report.gaps.push(Gap::new("older-memory-released", message));
     }
-    let seconds = dossier.pages.checks.last().map_or(0.0, |end| end - trend.since.max(dossier.started));
-    report.findings = findings::gather(portions, &attribution.survivors, names, trend.rate, seconds);
+    let seconds = ledgers.pages.checks.last().map_or(0.0, |end| end - trend.since.max(ledgers.started));
+    report.findings = findings::gather(contributions, &attribution.survivors, names, trend.rate, seconds);
     report.update_unexplained();
-    if !dossier.blocks.windows.is_empty() {
+    if !ledgers.blocks.windows.is_empty() {
         report.gaps.extend(keeper_not_seen(&report.findings, trend.rate));
     }
 }
@@ -186,18 +187,18 @@ pub fn add_gpu_findings(
     gpu: &mut Gpu,
     trend: &Trend,
     series: &GpuSeries,
-    dossier: &Dossier,
+    ledgers: &Ledgers,
     names: &Names,
     end: Seconds,
 ) {
-    let portions = series.portions(&dossier.devices, names, trend.since);
-    gpu.findings = findings::gather(portions, &[], names, trend.rate, end - trend.since.max(dossier.started));
+    let contributions = series.contributions(&ledgers.devices, names, trend.since);
+    gpu.findings = findings::gather(contributions, &[], names, trend.rate, end - trend.since.max(ledgers.started));
 }
 
 /// Some drivers pin memory that none of the kernel's counters shows.
-pub fn uncounted_pinned_memory(dossier: &Dossier, min_growth: u64) -> Option<Gap> {
+pub fn uncounted_pinned_memory(ledgers: &Ledgers, min_growth: u64) -> Option<Gap> {
     let trend =
-        Trend::of(&dossier.devices.pinned_level(), min_growth as f64).filter(|trend| trend.reason == Reason::Rising)?;
+        Trend::of(&ledgers.devices.pinned_level(), min_growth as f64).filter(|trend| trend.reason == Reason::Rising)?;
     let message = format!(
         "Pinned memory grows at {}, but the kernel's counters for the job do not show that.",
         units::rate(trend.rate)

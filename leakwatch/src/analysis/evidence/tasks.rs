@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::lives::{Life, net_rate};
-use super::site::{Names, site_of};
+use crate::analysis::site::{Names, site_of};
 use crate::observation::{MIB, Seconds, StackId};
 use crate::report::Site;
 

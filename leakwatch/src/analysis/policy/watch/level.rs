@@ -1,19 +1,20 @@
-//! Follows growth from when some rung first shows it until it stops.
+//! Follows growth from when some scale first shows it until it stops.
 
 use serde::{Deserialize, Serialize};
 
-use super::ladder::{Rung, Tick};
+use super::pyramid::{Scale, Tick};
 use crate::report::Cause;
 
 /// Longer spans are more exact, until they are too long to follow a change of rate.
 const COARSEST_FIT: Tick = 16;
 
-/// A rung, by its ladder and its width.
-type RungId = (usize, Tick);
+/// A scale, by its pyramid and its width.
+type ScaleId = (usize, Tick);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Fit {
-    rung: RungId,
+    #[serde(rename = "rung")]
+    scale: ScaleId,
     rate: f64,
     span: Tick,
     made: Tick,
@@ -24,9 +25,9 @@ pub struct Climb {
     pub since: Tick,
     pub cause: Option<Cause>,
     pub rate: f64,
-    /// The finest rung that showed it, which is the first to show that it has stopped.
-    finest: RungId,
-    /// When that rung's low last rose, and to what.
+    /// The finest scale that showed it, which is the first to show that it has stopped.
+    finest: ScaleId,
+    /// When that scale's low last rose, and to what.
     mark: (Tick, f32),
     fits: Vec<Fit>,
 }
@@ -36,9 +37,9 @@ impl Climb {
         self.finest.1
     }
 
-    /// The rate is the median of what the rungs say, each weighed by its span.
+    /// The rate is the median of what the scales say, each weighed by its span.
     fn add_fit(&mut self, fit: Fit) {
-        self.fits.retain(|old| old.rung != fit.rung && fit.made - old.made <= 2 * old.rung.1);
+        self.fits.retain(|old| old.scale != fit.scale && fit.made - old.made <= 2 * old.scale.1);
         self.fits.push(fit);
         self.fits.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         let mut left = self.fits.iter().map(|fit| f64::from(fit.span)).sum::<f64>() / 2.0;
@@ -53,41 +54,41 @@ impl Climb {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Level {
     pub climb: Option<Climb>,
-    /// Coarse rungs go on showing growth long after it has stopped, so older lows count no more.
+    /// Coarse scales go on showing growth long after it has stopped, so older lows count no more.
     pub cleared_at: Tick,
-    /// The width of the last rung to show growth while there was no climb, and when.
+    /// The width of the last scale to show growth while there was no climb, and when.
     proposal: Option<(Tick, Tick)>,
 }
 
 impl Level {
     /// For every block that is completed.
-    pub fn follow(&mut self, now: Tick, ladder: usize, rung: &Rung) {
-        if let Some(climb) = self.climb.as_mut().filter(|climb| climb.finest == (ladder, rung.width))
-            && f64::from(rung.low() - climb.mark.1) > climb.rate * f64::from(rung.width) / 4.0
+    pub fn follow(&mut self, now: Tick, pyramid: usize, scale: &Scale) {
+        if let Some(climb) = self.climb.as_mut().filter(|climb| climb.finest == (pyramid, scale.width))
+            && f64::from(scale.low() - climb.mark.1) > climb.rate * f64::from(scale.width) / 4.0
         {
-            climb.mark = (now, rung.low());
+            climb.mark = (now, scale.low());
         }
     }
 
-    /// The edges of one rung's blocks can cut a step or two into three even rises, but hardly those of two rungs.
-    pub fn is_seconded(&mut self, now: Tick, rung: &Rung) -> bool {
-        let earlier = self.proposal.replace((rung.width, now));
+    /// The edges of one scale's blocks can cut a step or two into three even rises, but hardly those of two scales.
+    pub fn is_seconded(&mut self, now: Tick, scale: &Scale) -> bool {
+        let earlier = self.proposal.replace((scale.width, now));
         self.climb.is_some()
             || earlier.is_some_and(|(width, time)| {
-                (width, time) != (rung.width, now) && now - time <= 2 * width.min(rung.width)
+                (width, time) != (scale.width, now) && now - time <= 2 * width.min(scale.width)
             })
     }
 
-    /// For a rung that shows growth.
-    pub fn note(&mut self, now: Tick, ladder: usize, rung: &Rung, cause: Option<Cause>) {
-        let ((rate, span), id, mark) = (rung.slope(), (ladder, rung.width), (now, rung.low()));
-        let since = now.saturating_sub(rung.run.rises * rung.width);
+    /// For a scale that shows growth.
+    pub fn note(&mut self, now: Tick, pyramid: usize, scale: &Scale, cause: Option<Cause>) {
+        let ((rate, span), id, mark) = (scale.slope(), (pyramid, scale.width), (now, scale.low()));
+        let since = now.saturating_sub(scale.run.rises * scale.width);
         let climb = self.climb.get_or_insert(Climb { since, cause, rate, finest: id, mark, fits: Vec::new() });
-        if rung.width <= climb.width() {
+        if scale.width <= climb.width() {
             (climb.finest, climb.mark) = (id, mark);
         }
-        if rung.width <= COARSEST_FIT * climb.width() {
-            climb.add_fit(Fit { rung: id, rate, span, made: now });
+        if scale.width <= COARSEST_FIT * climb.width() {
+            climb.add_fit(Fit { scale: id, rate, span, made: now });
         }
     }
 

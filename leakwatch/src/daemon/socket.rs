@@ -13,8 +13,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
-use super::{Answer, Query};
-use crate::daemon::EngineHandle;
+use super::handle::EngineHandle;
+use crate::api::{Answer, Query};
 use crate::observation::{ROOT, Uid};
 
 const MAX_QUERY_BYTES: u64 = 4096;

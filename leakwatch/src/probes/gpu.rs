@@ -1,4 +1,4 @@
-//! Keeps the device probes on one process until they have used up their allowance. Each tap has a
+//! Keeps the device probes on one process until they have used up their allowance. Each set of GPU probes has a
 //! thread, so that it closes on time whatever the engine is busy with.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
 use leakwatch_common::device_call::{ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP};
-use leakwatch_common::{EPOCH_SHIFT, TapState, space};
+use leakwatch_common::{EPOCH_SHIFT, GpuProbeState, space};
 
 use super::attach::{self, Handler, Method, Point, close_in};
-use super::shelter::Link;
+use super::helper::Link;
 use super::{Calibration, Plain, WindowError};
-use crate::analysis::governor::STACK_COST;
+use crate::analysis::policy::governor::STACK_COST;
 use crate::clock;
-use crate::observation::{Pid, Seconds, TapReading};
+use crate::observation::{GpuProbeReading, Pid, Seconds};
 use crate::stacks::Binary;
 use crate::target::Process;
 
@@ -49,7 +49,7 @@ const FUNCTIONS: [(&str, u64, u32); 19] = [
 /// libc10 or libcuda.
 pub struct DeviceLibrary {
     pub binary: Arc<Binary>,
-    /// Found when first needed, on a tap's thread: that means disassembling the library.
+    /// Found when first needed, on a set of GPU probes's thread: that means disassembling the library.
     points: OnceLock<Vec<Point>>,
 }
 
@@ -71,14 +71,14 @@ impl DeviceLibrary {
     }
 }
 
-/// What all taps share.
-pub struct Tapper {
+/// What all set of GPU probes share.
+pub struct GpuProber {
     pub(super) method: Method,
-    pub(super) states: Mutex<HashMap<MapData, Pid, Plain<TapState>>>,
+    pub(super) states: Mutex<HashMap<MapData, Pid, Plain<GpuProbeState>>>,
 }
 
-impl Tapper {
-    fn states(&self) -> MutexGuard<'_, HashMap<MapData, Pid, Plain<TapState>>> {
+impl GpuProber {
+    fn states(&self) -> MutexGuard<'_, HashMap<MapData, Pid, Plain<GpuProbeState>>> {
         self.states.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -88,40 +88,40 @@ impl Tapper {
         libraries: Vec<Arc<DeviceLibrary>>,
         calibration: Calibration,
         allowance: Seconds,
-    ) -> std::io::Result<Tap> {
+    ) -> std::io::Result<GpuProbes> {
         let shared = Arc::new(Shared {
             allowance: AtomicU64::new(allowance.to_bits()),
             latest: Mutex::default(),
             blind_to_driver: OnceLock::new(),
         });
         let session = Session {
-            tapper: self.clone(),
+            gpu_prober: self.clone(),
             process,
             libraries: libraries.clone(),
             calibration,
             shared: shared.clone(),
         };
-        let thread = std::thread::Builder::new().name("tap".into()).spawn(move || session.run())?;
-        Ok(Tap { libraries, shared, thread: Some(thread) })
+        let thread = std::thread::Builder::new().name("gpu_probes".into()).spawn(move || session.run())?;
+        Ok(GpuProbes { libraries, shared, thread: Some(thread) })
     }
 }
 
 struct Shared {
-    /// The bits of how much stall the tap may cause in all.
+    /// The bits of how much stall the set of GPU probes may cause in all.
     allowance: AtomicU64,
-    latest: Mutex<Option<TapReading>>,
+    latest: Mutex<Option<GpuProbeReading>>,
     blind_to_driver: OnceLock<WindowError>,
 }
 
-pub struct Tap {
+pub struct GpuProbes {
     pub libraries: Vec<Arc<DeviceLibrary>>,
     shared: Arc<Shared>,
     thread: Option<JoinHandle<Result<(), WindowError>>>,
 }
 
-impl Tap {
+impl GpuProbes {
     /// `None` while it is being attached.
-    pub fn reading(&self) -> Option<TapReading> {
+    pub fn reading(&self) -> Option<GpuProbeReading> {
         self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
@@ -144,14 +144,14 @@ impl Tap {
     }
 }
 
-impl Drop for Tap {
+impl Drop for GpuProbes {
     fn drop(&mut self) {
         self.close();
     }
 }
 
 struct Session {
-    tapper: Arc<Tapper>,
+    gpu_prober: Arc<GpuProber>,
     process: Arc<Process>,
     libraries: Vec<Arc<DeviceLibrary>>,
     calibration: Calibration,
@@ -163,15 +163,16 @@ impl Session {
         let (pid, session) = (self.process.pid(), fastrand::u64(1..));
         let links = self.attach()?;
         // Only now do the programs act, so no block is recorded whose free could be missed.
-        let started = self.tapper.states().insert(pid, Plain(TapState { session, ..bytemuck::Zeroable::zeroed() }), 0);
-        let mut reading = TapReading { pid, session, opened: clock::now(), ..TapReading::default() };
+        let started =
+            self.gpu_prober.states().insert(pid, Plain(GpuProbeState { session, ..bytemuck::Zeroable::zeroed() }), 0);
+        let mut reading = GpuProbeReading { pid, session, opened: clock::now(), ..GpuProbeReading::default() };
         while self.has_allowance_left(&mut reading) {
             std::thread::sleep(POLL);
         }
-        let _ = self.tapper.states().remove(&pid);
+        let _ = self.gpu_prober.states().remove(&pid);
         let closing = clock::now();
         std::thread::scope(|scope| close_in(scope, links));
-        if !self.tapper.method.closes_at_once() {
+        if !self.gpu_prober.method.closes_at_once() {
             reading.stall *= 1.0 + (clock::now() - closing) / (closing - reading.opened);
             self.publish(&reading);
         }
@@ -194,7 +195,7 @@ impl Session {
             for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, library.points())]
             {
                 if !points.is_empty() {
-                    let attached = self.tapper.method.attach(&library.binary, points, pid, handler);
+                    let attached = self.gpu_prober.method.attach(&library.binary, points, pid, handler);
                     // The pid could have passed to another process just before.
                     links.extend(if self.process.is_alive() { attached? } else { return Err(WindowError::Ended) });
                 }
@@ -204,8 +205,8 @@ impl Session {
     }
 
     /// Updates the reading on the way.
-    fn has_allowance_left(&self, reading: &mut TapReading) -> bool {
-        let Ok(Plain(state)) = self.tapper.states().get(&reading.pid, 0) else { return false };
+    fn has_allowance_left(&self, reading: &mut GpuProbeReading) -> bool {
+        let Ok(Plain(state)) = self.gpu_prober.states().get(&reading.pid, 0) else { return false };
         reading.time = clock::now();
         reading.stall = self.calibration.traps([state.emulated_hits, state.stepped_hits, state.return_hits])
             + (state.emulated_hits + state.stepped_hits) as f64 * FINGERPRINT_COST
@@ -221,7 +222,7 @@ impl Session {
         reading.stall < f64::from_bits(self.shared.allowance.load(Ordering::Relaxed))
     }
 
-    fn publish(&self, reading: &TapReading) {
+    fn publish(&self, reading: &GpuProbeReading) {
         *self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(reading.clone());
     }
 }

@@ -1,22 +1,22 @@
-//! Divides a job's growth into portions, each with one kind and one stack.
+//! Divides a job's growth into contributions, each with one kind and one stack.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::accounting::Accounting;
-use super::blocks::Survivor;
-use super::dossier::{Dossier, Malloc};
 use super::heap::{Fragmentation, HeapGrowth};
-use super::lives::{self, Life};
-use super::pages::Page;
-use super::segments::Record;
-use super::site::{Names, site_of};
-use super::tasks::{Pile, Task};
-use super::trend;
+use crate::analysis::evidence::accounting::Accounting;
+use crate::analysis::evidence::blocks::Survivor;
+use crate::analysis::evidence::ledgers::{Ledgers, Malloc};
+use crate::analysis::evidence::lives::{self, Life};
+use crate::analysis::evidence::pages::Page;
+use crate::analysis::evidence::segments::Record;
+use crate::analysis::evidence::tasks::{Pile, Task};
+use crate::analysis::site::{Names, site_of};
+use crate::analysis::trend;
 use crate::observation::{MapPurpose, Pid, Place, Seconds, StackId};
 use crate::report::{Evidence, Kind, SharedUse, Site};
 
 #[derive(Clone)]
-pub struct Portion {
+pub struct Contribution {
     pub kind: Kind,
     pub evidence: Evidence,
     pub pid: Pid,
@@ -31,7 +31,7 @@ pub struct Portion {
     pub shared: Option<std::rc::Rc<SharedUse>>,
 }
 
-impl Portion {
+impl Contribution {
     pub fn new(kind: Kind, evidence: Evidence, pid: Pid, stack: Option<StackId>, rate: f64) -> Self {
         let (blocks_per_second, block_bytes, started_per_second, fragmentation, shared) = Default::default();
         Self {
@@ -70,7 +70,7 @@ struct Blamed<'a> {
 }
 
 pub struct Attribution<'a> {
-    dossier: &'a Dossier,
+    ledgers: &'a Ledgers,
     names: &'a Names,
     /// The start of the time that counts: what came before was warm-up.
     since: Seconds,
@@ -78,9 +78,9 @@ pub struct Attribution<'a> {
 }
 
 impl<'a> Attribution<'a> {
-    pub fn new(dossier: &'a Dossier, names: &'a Names, since: Seconds) -> Self {
-        let end = dossier.pages.checks.last().copied().unwrap_or(since);
-        Self { dossier, names, since, survivors: dossier.blocks.survivors(names, end) }
+    pub fn new(ledgers: &'a Ledgers, names: &'a Names, since: Seconds) -> Self {
+        let end = ledgers.pages.checks.last().copied().unwrap_or(since);
+        Self { ledgers, names, since, survivors: ledgers.blocks.survivors(names, end) }
     }
 
     fn counted<'m>(&self, moments: &'m [Seconds]) -> &'m [Seconds] {
@@ -88,13 +88,13 @@ impl<'a> Attribution<'a> {
     }
 
     fn net_rate(&self, lives: impl Iterator<Item = Life>) -> f64 {
-        lives::net_rate(&lives.collect::<Vec<_>>(), self.counted(&self.dossier.pages.checks), self.dossier.started)
+        lives::net_rate(&lives.collect::<Vec<_>>(), self.counted(&self.ledgers.pages.checks), self.ledgers.started)
     }
 
-    pub fn portions(&self, accounting: &Accounting) -> Vec<Portion> {
-        let (checks, started) = (self.counted(&self.dossier.pages.checks), self.dossier.started);
-        let thread_piles = self.dossier.threads.piles(self.names, checks, started);
-        let process_piles = self.dossier.processes.piles(self.names, checks, started);
+    pub fn contributions(&self, accounting: &Accounting) -> Vec<Contribution> {
+        let (checks, started) = (self.counted(&self.ledgers.pages.checks), self.ledgers.started);
+        let thread_piles = self.ledgers.threads.piles(self.names, checks, started);
+        let process_piles = self.ledgers.processes.piles(self.names, checks, started);
         let piled_pids = with_descendants(
             process_piles.iter().flat_map(|pile| &pile.alive).map(|task| task.id).collect(),
             accounting,
@@ -109,7 +109,7 @@ impl<'a> Attribution<'a> {
         let mut by_pile: Vec<Vec<&Page>> = vec![Vec::new(); thread_piles.len()];
         let mut by_heap: HashMap<_, Vec<&Page>> = HashMap::new();
         let mut by_site: HashMap<(Kind, Option<&Site>), Vec<Blamed>> = HashMap::new();
-        for page in self.dossier.pages.all().filter(|page| !piled_pids.contains(&page.pid)) {
+        for page in self.ledgers.pages.all().filter(|page| !piled_pids.contains(&page.pid)) {
             let Some(place) = page.place.or_else(|| places.get(&(page.toucher?, page.copied)).copied()) else {
                 continue;
             };
@@ -125,7 +125,7 @@ impl<'a> Attribution<'a> {
                 by_pile[index].push(page);
             } else if !page.copied && self.is_mallocs(page, place) && !is_stack {
                 by_heap
-                    .entry(self.dossier.profiles.get(&page.pid).map(|profile| &profile.peer_group))
+                    .entry(self.ledgers.profiles.get(&page.pid).map(|profile| &profile.peer_group))
                     .or_default()
                     .push(page);
             } else {
@@ -134,54 +134,55 @@ impl<'a> Attribution<'a> {
             }
         }
 
-        let mut portions: Vec<_> =
-            by_site.iter().flat_map(|((kind, _), blamed)| self.site_portions(*kind, blamed)).collect();
-        portions.extend(by_heap.into_values().flat_map(|pages| self.heap_portions(pages)));
+        let mut contributions: Vec<_> =
+            by_site.iter().flat_map(|((kind, _), blamed)| self.site_contributions(*kind, blamed)).collect();
+        contributions.extend(by_heap.into_values().flat_map(|pages| self.heap_contributions(pages)));
         for (pile, pages) in thread_piles.iter().zip(by_pile) {
-            let rate = self.net_rate(pages.iter().map(|page| self.dossier.pages.life(page)));
-            portions.extend(pile_portions(Kind::Threads, Evidence::FirstTouch, pile, rate, |task| task.starter));
+            let rate = self.net_rate(pages.iter().map(|page| self.ledgers.pages.life(page)));
+            contributions
+                .extend(pile_contributions(Kind::Threads, Evidence::FirstTouch, pile, rate, |task| task.starter));
         }
-        portions.extend(self.process_portions(&process_piles, &piled_pids, accounting));
-        portions.extend(self.shared_portions());
-        self.add_pinned(&mut portions);
-        portions
+        contributions.extend(self.process_contributions(&process_piles, &piled_pids, accounting));
+        contributions.extend(self.shared_contributions());
+        self.add_pinned(&mut contributions);
+        contributions
     }
 
     /// The driver backs pinned memory with shared mappings, which must not count a second time.
-    fn add_pinned(&self, portions: &mut Vec<Portion>) {
-        let pinned = self.dossier.devices.portions(Kind::Pinned, self.names, self.since);
-        let is_drivers = |portion: &&mut Portion| {
-            let stack = portion.stack.and_then(|stack| self.names.get(&stack));
-            portion.kind == Kind::SharedMemory && stack.is_none_or(|stack| stack.passes_through("libcuda.so"))
+    fn add_pinned(&self, contributions: &mut Vec<Contribution>) {
+        let pinned = self.ledgers.devices.contributions(Kind::Pinned, self.names, self.since);
+        let is_drivers = |contribution: &&mut Contribution| {
+            let stack = contribution.stack.and_then(|stack| self.names.get(&stack));
+            contribution.kind == Kind::SharedMemory && stack.is_none_or(|stack| stack.passes_through("libcuda.so"))
         };
-        let backing: f64 = portions.iter_mut().filter(is_drivers).map(|portion| portion.rate).sum();
-        let left = (1.0 - pinned.iter().map(|portion| portion.rate).sum::<f64>() / backing).max(0.0);
-        portions.iter_mut().filter(is_drivers).for_each(|portion| portion.scale(left));
-        portions.extend(pinned);
+        let backing: f64 = contributions.iter_mut().filter(is_drivers).map(|contribution| contribution.rate).sum();
+        let left = (1.0 - pinned.iter().map(|contribution| contribution.rate).sum::<f64>() / backing).max(0.0);
+        contributions.iter_mut().filter(is_drivers).for_each(|contribution| contribution.scale(left));
+        contributions.extend(pinned);
     }
 
     /// A page that went before a check reached it lay where its stack's other pages do.
     fn places_by_stack(&self) -> HashMap<(StackId, bool), Place> {
-        self.dossier.pages.all().filter_map(|page| Some(((page.toucher?, page.copied), page.place?))).collect()
+        self.ledgers.pages.all().filter_map(|page| Some(((page.toucher?, page.copied), page.place?))).collect()
     }
 
     fn is_allocators_pool(&self, page: &Page) -> bool {
         match page.mapping.and_then(|mapping| self.names.get(&mapping.stack?)) {
             // musl has no unwind tables, so a search may have skipped its malloc.
-            Some(mapper) if mapper.searched && self.dossier.malloc_of(page.pid) != Malloc::Glibc => true,
+            Some(mapper) if mapper.searched && self.ledgers.malloc_of(page.pid) != Malloc::Glibc => true,
             Some(mapper) => mapper.passes_through_allocator(),
-            None => self.dossier.malloc_of(page.pid) != Malloc::Glibc,
+            None => self.ledgers.malloc_of(page.pid) != Malloc::Glibc,
         }
     }
 
     /// Whether the page is in the heap of the malloc that windows trace.
     fn is_mallocs(&self, page: &Page, place: Place) -> bool {
-        let is_other_malloc = self.dossier.malloc_of(page.pid) == Malloc::Other;
+        let is_other_malloc = self.ledgers.malloc_of(page.pid) == Malloc::Other;
         place == Place::Heap || (place == Place::Anonymous && is_other_malloc && self.is_allocators_pool(page))
     }
 
     fn blame(&self, page: &'a Page, place: Place) -> (Kind, Blamed<'a>) {
-        let profile = self.dossier.profiles.get(&page.pid);
+        let profile = self.ledgers.profiles.get(&page.pid);
         let mapper = page.mapping.and_then(|mapping| mapping.stack);
         let touched =
             |block_bytes| Blamed { page, evidence: Evidence::FirstTouch, stack: page.toucher.or(mapper), block_bytes };
@@ -201,8 +202,8 @@ impl<'a> Attribution<'a> {
         }
     }
 
-    fn site_portions(&self, kind: Kind, all: &[Blamed]) -> Vec<Portion> {
-        let life = |blamed: &Blamed| self.dossier.pages.life(blamed.page);
+    fn site_contributions(&self, kind: Kind, all: &[Blamed]) -> Vec<Contribution> {
+        let life = |blamed: &Blamed| self.ledgers.pages.life(blamed.page);
         let rate = self.net_rate(all.iter().map(life));
         let alive: Vec<_> = all.iter().filter(|blamed| blamed.page.died.is_none()).collect();
         // A buffer that is replaced by a larger one gains bytes but no blocks.
@@ -212,24 +213,29 @@ impl<'a> Attribution<'a> {
                 all.iter().map(|blamed| Life { weight: life(blamed).weight * as_typical(blamed), ..life(blamed) });
             self.net_rate(lives).max(0.0) / typical as f64 / rate
         });
-        let portion = |(blamed, rate): (&&Blamed, f64)| Portion {
+        let contribution = |(blamed, rate): (&&Blamed, f64)| Contribution {
             blocks_per_second: blocks_per_byte.map(|per_byte| per_byte * rate),
             block_bytes: blamed.block_bytes,
-            ..Portion::new(kind, blamed.evidence, blamed.page.pid, blamed.stack, rate)
+            ..Contribution::new(kind, blamed.evidence, blamed.page.pid, blamed.stack, rate)
         };
-        spread(rate, &alive, |blamed| life(blamed).weight).map(portion).collect()
+        spread(rate, &alive, |blamed| life(blamed).weight).map(contribution).collect()
     }
 
-    fn heap_portions(&self, mut pages: Vec<&Page>) -> Vec<Portion> {
-        let rate = self.net_rate(pages.iter().map(|page| self.dossier.pages.life(page)));
+    fn heap_contributions(&self, mut pages: Vec<&Page>) -> Vec<Contribution> {
+        let rate = self.net_rate(pages.iter().map(|page| self.ledgers.pages.life(page)));
         pages.retain(|page| page.died.is_none() && page.born >= self.since);
         let pids: Vec<_> = pages.iter().map(|page| page.pid).collect::<BTreeSet<_>>().into_iter().collect();
         let survivors = self.survivors.iter().filter(|survivor| pids.contains(&survivor.pid)).collect();
-        HeapGrowth { dossier: self.dossier, rate, pids, pages, survivors }.apportion(self.names)
+        HeapGrowth { ledgers: self.ledgers, rate, pids, pages, survivors }.apcontribution(self.names)
     }
 
     /// What piled-up processes add is the job's growth less that of all its other processes.
-    fn process_portions(&self, piles: &[Pile], piled_pids: &BTreeSet<Pid>, accounting: &Accounting) -> Vec<Portion> {
+    fn process_contributions(
+        &self,
+        piles: &[Pile],
+        piled_pids: &BTreeSet<Pid>,
+        accounting: &Accounting,
+    ) -> Vec<Contribution> {
         let rate_since = |mut points: Vec<trend::Point>| {
             points.retain(|point| point.0 >= self.since);
             trend::net_rate(&points).unwrap_or(0.0)
@@ -250,12 +256,14 @@ impl<'a> Attribution<'a> {
         };
         let shares = spread(rate, piles, |pile| pile.alive.iter().map(resident).sum());
         shares
-            .flat_map(|(pile, rate)| pile_portions(Kind::Processes, Evidence::Counters, pile, rate, |task| task.id))
+            .flat_map(|(pile, rate)| {
+                pile_contributions(Kind::Processes, Evidence::Counters, pile, rate, |task| task.id)
+            })
             .collect()
     }
 
-    fn shared_portions(&self) -> Vec<Portion> {
-        let segments = &self.dossier.segments;
+    fn shared_contributions(&self) -> Vec<Contribution> {
+        let segments = &self.ledgers.segments;
         let creator = |record: &Record| record.creator.and_then(|(_, stack)| stack);
         // A segment too small to be sampled was filled as its siblings were.
         let siblings: HashMap<_, _> =
@@ -265,10 +273,10 @@ impl<'a> Attribution<'a> {
         for record in segments.grown() {
             by_site.entry(site_of(self.names, toucher(record).or(creator(record)))).or_default().push(record);
         }
-        let mut portions = Vec::new();
+        let mut contributions = Vec::new();
         for mut records in by_site.into_values() {
             let lives: Vec<_> = records.iter().flat_map(|record| &record.lives).copied().collect();
-            let rate = lives::net_rate(&lives, self.counted(&segments.readings), self.dossier.started);
+            let rate = lives::net_rate(&lives, self.counted(&segments.readings), self.ledgers.started);
             records.retain(|record| record.lives.iter().all(|life| life.died.is_none()));
             let shared = Some(self.shared_use(&records).into());
             for (record, rate) in
@@ -283,17 +291,17 @@ impl<'a> Attribution<'a> {
                     (None, Some(_)) => Evidence::Mapping,
                     (None, None) => Evidence::Counters,
                 };
-                let portion =
-                    Portion::new(Kind::SharedMemory, evidence, pid, toucher(record).or(creator(record)), rate);
-                portions.push(Portion {
+                let contribution =
+                    Contribution::new(Kind::SharedMemory, evidence, pid, toucher(record).or(creator(record)), rate);
+                contributions.push(Contribution {
                     samples: record.samples,
                     block_bytes: Some(segment.bytes),
                     shared: shared.clone(),
-                    ..portion
+                    ..contribution
                 });
             }
         }
-        portions
+        contributions
     }
 
     fn shared_use(&self, records: &[&Record]) -> SharedUse {
@@ -316,17 +324,17 @@ impl<'a> Attribution<'a> {
     }
 }
 
-fn pile_portions(
+fn pile_contributions(
     kind: Kind,
     evidence: Evidence,
     pile: &Pile,
     rate: f64,
     pid: impl Fn(&Task) -> Pid,
-) -> impl Iterator<Item = Portion> {
+) -> impl Iterator<Item = Contribution> {
     let started_per_second = Some(pile.per_second);
-    spread(rate, &pile.alive, |_| 1.0).map(move |(task, rate)| Portion {
+    spread(rate, &pile.alive, |_| 1.0).map(move |(task, rate)| Contribution {
         started_per_second,
-        ..Portion::new(kind, evidence, pid(task), task.stack, rate)
+        ..Contribution::new(kind, evidence, pid(task), task.stack, rate)
     })
 }
 

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::series::Series;
+use crate::analysis::series::Series;
 use crate::observation::{Counters, MIB, Pid, Rollup, Seconds};
 use crate::report::MemoryByType;
 
@@ -151,7 +151,7 @@ impl Accounting {
     pub fn note_rollup(&mut self, pid: Pid, rollup: Rollup) {
         if let Some(member) = self.members.get(&pid) {
             self.corrections
-                .insert(pid, (rollup.proportional as f64 - member.share, rollup.private as f64 - member.private));
+                .insert(pid, (rollup.procontributional as f64 - member.share, rollup.private as f64 - member.private));
         }
     }
 
@@ -230,8 +230,8 @@ mod tests {
         assert_eq!(held(&mut job), 1000);
         job.update(2, 1.0, counters(1000, 100));
         assert_eq!(held(&mut job), 1100);
-        for (pid, proportional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
-            job.note_rollup(pid, Rollup { proportional, private });
+        for (pid, procontributional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
+            job.note_rollup(pid, Rollup { procontributional, private });
         }
         job.complete_round();
         assert_eq!(held(&mut job), 1100);
@@ -245,8 +245,8 @@ mod tests {
         job.join(1, "python", 0, false, counters(1000, 0));
         job.join(2, "worker", 1, true, counters(1000, 0));
         held(&mut job);
-        job.note_rollup(1, Rollup { proportional: 800, private: 600 });
-        job.note_rollup(2, Rollup { proportional: 800, private: 600 });
+        job.note_rollup(1, Rollup { procontributional: 800, private: 600 });
+        job.note_rollup(2, Rollup { procontributional: 800, private: 600 });
         job.complete_round();
         assert_eq!(held(&mut job), 1600);
         assert_eq!(job.series.points()[0].1.bytes.held(), 1600);

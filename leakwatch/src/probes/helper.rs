@@ -17,7 +17,7 @@ impl Link {
     /// The system call must return a new descriptor, and the pointers among `arguments` must be valid.
     pub unsafe fn open(number: c_long, arguments: [usize; 5]) -> io::Result<Self> {
         // SAFETY: up to the caller.
-        unsafe { sheltered(number, arguments) }.map(|descriptor| Self(descriptor as RawFd))
+        unsafe { in_helper(number, arguments) }.map(|descriptor| Self(descriptor as RawFd))
     }
 
     /// # Safety
@@ -39,7 +39,7 @@ impl AsRawFd for Link {
 impl Drop for Link {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours, and is not used again.
-        let _ = unsafe { sheltered(libc::SYS_close, [self.0 as usize, 0, 0, 0, 0]) };
+        let _ = unsafe { in_helper(libc::SYS_close, [self.0 as usize, 0, 0, 0, 0]) };
     }
 }
 
@@ -73,7 +73,7 @@ extern "C" fn helper(call: *mut c_void) -> c_int {
 
 /// The helper shares our memory and descriptors, so it costs no more than a thread. If we die, it is
 /// their last holder, and closes the remaining links as it exits.
-unsafe fn sheltered(number: c_long, arguments: [usize; 5]) -> io::Result<c_long> {
+unsafe fn in_helper(number: c_long, arguments: [usize; 5]) -> io::Result<c_long> {
     let mut call = Call { number, arguments, result: Err(libc::EINTR) };
     let mut stack = MaybeUninit::<[u128; 1024]>::uninit();
     let (mut all, mut earlier) = (MaybeUninit::uninit(), MaybeUninit::uninit());
@@ -99,13 +99,13 @@ mod tests {
     #[test]
     fn another_process_makes_the_call_on_our_descriptors() {
         // SAFETY: neither call takes a pointer.
-        let (pid, event) = unsafe { (sheltered(libc::SYS_getpid, [0; 5]), Link::open(libc::SYS_eventfd2, [0; 5])) };
+        let (pid, event) = unsafe { (in_helper(libc::SYS_getpid, [0; 5]), Link::open(libc::SYS_eventfd2, [0; 5])) };
         assert_ne!(pid.unwrap(), c_long::from(std::process::id()));
         let event = event.unwrap();
         let target = std::fs::read_link(format!("/proc/self/fd/{}", event.as_raw_fd())).unwrap();
         assert_eq!(target.to_str(), Some("anon_inode:[eventfd]"));
         // SAFETY: as above.
-        let failure = unsafe { sheltered(libc::SYS_dup, [usize::MAX; 5]) };
+        let failure = unsafe { in_helper(libc::SYS_dup, [usize::MAX; 5]) };
         assert_eq!(failure.unwrap_err().raw_os_error(), Some(libc::EBADF));
     }
 }
