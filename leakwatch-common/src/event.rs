@@ -41,6 +41,8 @@ pub mod kind {
     pub const DEVICE_MAP: u32 = 28;
     /// `address`, `size`.
     pub const DEVICE_UNMAP: u32 = 29;
+    /// `address`: a watched word; `size`: its new value.
+    pub const STORE: u32 = 30;
 }
 
 /// The page is a private copy of one that was shared.

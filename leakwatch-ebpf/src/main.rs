@@ -13,6 +13,7 @@ mod maps;
 mod output;
 mod pages;
 mod python;
+mod watchpoint;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -72,6 +72,7 @@ fn leaves_call_intact(instruction: &Instruction, arguments: usize) -> bool {
             .any(|used| writes(used.access()) && needed.contains(&used.register().full_register()))
 }
 
+pub const MAX_INSTRUCTION_BYTES: u64 = 15;
 pub const MAX_CALL_BYTES: usize = 7;
 
 pub enum Call {

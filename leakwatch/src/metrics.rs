@@ -5,6 +5,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use prometheus::{Encoder, TextEncoder};
 
 use crate::engine::{JobView, Snapshot};
+use crate::health::{ReadFailure, Stage};
 use crate::observation::{Gpu, GpuCapacity};
 use crate::report::label;
 use crate::store::Store;
@@ -84,11 +85,18 @@ fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
         ("events_lost_total", "Events, stacks and processes that did not fit a kernel buffer.", snapshot.events_lost),
         ("jobs_omitted", "Jobs that have no series because of the cap.", snapshot.jobs_left_out as u64),
         ("jobs_waiting", "Growing jobs that wait for their turn to be sampled.", snapshot.jobs_waiting as u64),
+        ("worker_failures_total", "Investigations whose worker crashed or stopped answering.", snapshot.worker_failures),
         ("store_up", "Whether reports can be saved.", store.is_up().into()),
         ("reports_lost_total", "Reports that were dropped because they could not be saved.", store.reports_lost()),
     ] {
         families.add(name, help, [(vec![], value as f64)]);
     }
+    let failures = ReadFailure::LABELS.iter().zip(snapshot.health.read_failures);
+    let failures = failures.map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
+    families.add("read_failures_total", "Reads of watched jobs that failed, which is routine for some reasons.", failures);
+    let stages = Stage::LABELS.iter().zip(snapshot.health.stage_seconds);
+    let stages = stages.map(|(stage, seconds)| (vec![("stage", stage.to_string())], seconds));
+    families.add("stage_seconds_total", "Time that the daemon and its workers spent in each stage.", stages);
     families.add(
         "build_info",
         "The daemon's version.",
@@ -124,6 +132,15 @@ fn add_jobs(families: &mut Families, jobs: &[JobView]) {
     });
     let help = "Whether a job's host memory is taken to leak.";
     families.add_for_jobs("job_leak_suspected", help, jobs, |job| Some(job.summary.leak_suspected.into()));
+    let help = "Whether a job's history says that it will reach its limit.";
+    families.add_for_jobs("job_limit_alert", help, jobs, |job| Some(job.summary.limit_alert.into()));
+    let answers = jobs.iter().map(|job| &job.summary).filter(|job| job.holder.is_some() || job.top_site.is_some());
+    let answers = answers.map(|job| {
+        let parts = [("holder", &job.holder), ("kept_at", &job.kept_at), ("site", &job.top_site), ("role", &job.role)];
+        let labels = parts.into_iter().map(|(name, value)| (name, value.clone().unwrap_or_default()));
+        ([("job_id", job.job_id.clone())].into_iter().chain(labels).collect(), 1.0)
+    });
+    families.add("job_answer_info", "The variable that keeps a job's growth, its storing line and the confirmed allocating line.", answers);
     let help = "When a growing job will reach its tightest limit.";
     families.add_for_jobs("job_seconds_to_limit", help, jobs, |job| Some(job.summary.seconds_to_limit? as f64));
     let help = "The share of a job's time that leakwatch takes, estimated from counted events.";
@@ -153,6 +170,12 @@ fn add_processes(families: &mut Families, jobs: &[JobView]) {
         .map(|(kind, bytes)| (process_labels(job, process.pid, &process.name, ("type", kind.to_owned())), bytes as f64))
     });
     families.add("process_memory_bytes", "Resident or swapped memory of a process, by type.", memory);
+    let roles = processes().filter_map(|(job, process)| {
+        let mut labels = process_labels(job, process.pid, &process.name, ("role", process.role.label()?));
+        labels.push(("rank", process.role.rank.map(|rank| rank.to_string()).unwrap_or_default()));
+        Some((labels, 1.0))
+    });
+    families.add("process_info", "The rank and role of a process that has one.", roles);
     let calls = processes().flat_map(|(job, process)| {
         let counts = SYSCALL_NAMES.into_iter().zip(process.calls);
         counts.map(|(call, count)| {

@@ -11,12 +11,25 @@ pub struct JobSummary {
     pub pid: Pid,
     pub name: String,
     pub processes: usize,
+    /// As `inspect` gives it. `None` while the job is too new.
+    #[serde(default)]
+    pub verdict: Option<Verdict>,
     pub memory_bytes: Option<u64>,
     /// 0 while the trend test sees none.
     pub growth_bytes_per_second: Option<i64>,
     pub leak_suspected: bool,
     pub seconds_to_limit: Option<u64>,
+    /// It will reach its limit, as far as its history can tell.
+    #[serde(default)]
+    pub limit_alert: bool,
     pub top_site: Option<String>,
+    #[serde(default)]
+    pub holder: Option<String>,
+    #[serde(default)]
+    pub kept_at: Option<String>,
+    /// Of the process that grows.
+    #[serde(default)]
+    pub role: Option<String>,
     /// `None` for a job that NVML does not list.
     pub gpu: Option<GpuSummary>,
     /// At even intervals over the time watched.
@@ -57,6 +70,10 @@ pub struct ReportSummary {
     pub leak_suspected: bool,
     pub ended: Option<Ending>,
     pub top_site: Option<String>,
+    #[serde(default)]
+    pub holder: Option<String>,
+    #[serde(default)]
+    pub kept_at: Option<String>,
 }
 
 impl ReportSummary {
@@ -74,6 +91,8 @@ impl ReportSummary {
             leak_suspected: report.is_suspected(),
             ended: report.ended,
             top_site: report.top_site(),
+            holder: report.answer.as_ref().and_then(|answer| answer.holder.clone()),
+            kept_at: report.answer.as_ref().and_then(|answer| Some(answer.kept_at.as_ref()?.site.to_string())),
         }
     }
 }

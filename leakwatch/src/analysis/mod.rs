@@ -1,8 +1,11 @@
 //! Decides. Records go in; commands and reports come out. There is no I/O here, and no clock.
 
 pub mod blame;
+mod contribution;
 pub mod evidence;
 pub mod gpu;
+pub mod investigation;
+mod limits;
 pub mod policy;
 pub mod series;
 pub mod site;

@@ -1,29 +1,13 @@
 //! Which frame of a stack is the one to show the user.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
-use crate::observation::StackId;
-use crate::report::{Frame, Language, Site};
+use crate::observation::{Frame, Language, StackId};
+use crate::report::Site;
 
-const PACKAGE_FOLDERS: [&str; 5] =
-    ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "/lib/pypy"];
-const SYSTEM_FOLDERS: [&str; 9] = [
-    "/lib/",
-    "/lib64/",
-    "/usr/lib/",
-    "/usr/lib64/",
-    "/usr/bin/",
-    "/usr/sbin/",
-    "/usr/local/lib/",
-    "/usr/local/cuda",
-    "/nix/store/",
-];
-/// Sources that a compiler inlines into the user's binary.
-const TOOLCHAIN_SOURCES: [&str; 6] =
-    ["/usr/include/", "/include/c++/", "/lib/gcc/", "/rustc/", "/.cargo/registry/", "/sysdeps/"];
-const ALLOCATOR_MODULES: [&str; 4] = ["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl"];
-const RUNTIME_MODULES: [&str; 8] =
+pub const ALLOCATOR_MODULES: [&str; 4] = ["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl"];
+pub const RUNTIME_MODULES: [&str; 8] =
     ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libpthread", "libcuda.so", "libcudart"];
 const ALLOCATOR_FUNCTIONS: [&str; 10] = [
     "malloc",
@@ -41,7 +25,7 @@ const ALLOCATOR_FUNCTIONS: [&str; 10] = [
 const RUNTIME_FUNCTIONS: [&str; 12] =
     ["mem", "str", "mmap", "mremap", "syscall", "sysmalloc", "alloc_", "clone", "fork", "pthread_", "read", "write"];
 
-pub type Names = HashMap<StackId, NamedStack>;
+pub type Names = FxHashMap<StackId, NamedStack>;
 
 pub struct NamedStack {
     /// Innermost first.
@@ -53,27 +37,6 @@ pub struct NamedStack {
 
 pub fn site_of(names: &Names, stack: Option<StackId>) -> Option<&Site> {
     names.get(&stack?)?.site.as_ref()
-}
-
-pub fn is_users_python_code(file: &str) -> bool {
-    !file.starts_with('<') && !PACKAGE_FOLDERS.iter().any(|folder| file.contains(folder))
-}
-
-/// `interpreter_prefixes` are where the job's Pythons are installed.
-pub fn is_users_native_code(module: &str, source: Option<&str>, interpreter_prefixes: &[String]) -> bool {
-    let comes_with_python = |prefix: &String| {
-        module.strip_prefix(prefix).is_some_and(|rest| rest.starts_with("/lib/") || rest.starts_with("/bin/"))
-    };
-    let name = module.rsplit('/').next().unwrap_or(module);
-    !(PACKAGE_FOLDERS.iter().any(|folder| module.contains(folder))
-        || SYSTEM_FOLDERS.iter().any(|folder| module.starts_with(folder))
-        || interpreter_prefixes.iter().any(comes_with_python)
-        || ALLOCATOR_MODULES
-            .iter()
-            .chain(&RUNTIME_MODULES)
-            .chain(&["python", "libpython"])
-            .any(|known| name.starts_with(known))
-        || source.is_some_and(|source| TOOLCHAIN_SOURCES.iter().any(|folder| source.contains(folder))))
 }
 
 fn module_is(frame: &Frame, prefixes: &[&str]) -> bool {
@@ -126,7 +89,7 @@ impl NamedStack {
             .or_else(|| first(&|frame| frame.user_code && !is_plumbing(frame)))
             .or_else(|| first(&|frame| !is_plumbing(frame)));
         let site =
-            frame.map(|frame| Site { file: frame.file.clone(), line: frame.line, function: frame.function.clone() });
+            frame.map(|frame| Site { file: frame.file.clone(), line: frame.line, function: frame.function.clone(), cell: None });
         // In a stripped program the address is all there is to tell its call sites apart.
         let site = site.or_else(|| {
             let frame = first(&|frame| frame.user_code)?;
@@ -134,9 +97,16 @@ impl NamedStack {
                 file: None,
                 line: None,
                 function: Some(format!("{}+{:#x}", frame.module.as_ref()?, frame.offset?)),
+                cell: None,
             })
         });
         Self { frames, truncated, searched: false, site }
+    }
+
+    /// The innermost Python function below the site, which a library ran on the site's behalf.
+    pub fn library_function(&self) -> Option<&Frame> {
+        let inner = self.frames.iter().take_while(|frame| !self.site.as_ref().is_some_and(|site| site.is_at(frame)));
+        inner.map(|frame| &**frame).find(|frame| frame.language == Language::Python && frame.function.is_some())
     }
 
     pub fn passes_through(&self, module: &str) -> bool {
@@ -149,27 +119,29 @@ impl NamedStack {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
+    /// A stack of one frame for each line, with the line as its id.
+    pub fn at_lines(lines: impl IntoIterator<Item = u32>) -> Names {
+        let stack = |line| NamedStack::new(vec![Arc::new(Frame { line: Some(line), ..python("/a.py", "f") })], false);
+        lines.into_iter().map(|line| (StackId(line), stack(line))).collect()
+    }
+
+    /// Only what lies in /srv and /home is the user's.
     fn native(module: &str, function: &str, source: Option<&str>) -> Frame {
         Frame {
             function: Some(function.into()),
             module: module.rsplit('/').next().map(str::to_owned),
             file: source.map(str::to_owned),
             line: source.map(|_| 1),
-            user_code: is_users_native_code(module, source, &["/opt/conda".into()]),
+            user_code: ["/srv", "/home"].iter().any(|folder| source.unwrap_or(module).starts_with(folder)),
             ..Frame::default()
         }
     }
 
-    fn python(file: &str, function: &str) -> Frame {
-        Frame {
-            language: Language::Python,
-            module: None,
-            user_code: is_users_python_code(file),
-            ..native("", function, Some(file))
-        }
+    pub fn python(file: &str, function: &str) -> Frame {
+        Frame { language: Language::Python, module: None, ..native("", function, Some(file)) }
     }
 
     fn site(frames: &[Frame]) -> String {

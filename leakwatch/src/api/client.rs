@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 
 use super::{Answer, Query};
 
-/// How long past the end of an observation a daemon may take.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long past the end of an observation a daemon may take: it waits 30 s for a worker to start, and as long for its report.
+const PATIENCE: Duration = Duration::from_secs(70);
 
 pub struct Client(UnixStream);
 

@@ -23,6 +23,8 @@ pub enum Query {
         since_unix_seconds: Option<Seconds>,
         budget: Option<f64>,
         min_growth: Option<u64>,
+        #[serde(default)]
+        own_code: Vec<std::path::PathBuf>,
     },
     Jobs,
     Saved {

@@ -9,25 +9,25 @@ use indicatif::{ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::output::Output;
+use super::replay::Evidence;
 use crate::api::client::Client;
 use crate::api::{Answer, DEFAULT_BUDGET, Query};
 use crate::config::DEFAULT_MIN_GROWTH;
-use crate::engine::{Engine, Inspection, Scope};
+use crate::engine::{Engine, Inspection, Scope, Terms};
+use crate::analysis::policy::patience::{self, LONGEST};
 use crate::gpu::GpuMonitor;
 use crate::observation::{Pid, ROOT, Seconds};
 use crate::report::Report;
-use crate::units;
-
-const DEFAULT_SECONDS: Seconds = 20.0;
+use crate::{render, units};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     pid: Pid,
-    /// How long to observe; Ctrl-C reports early [default: 20s, but a daemon answers at once]
+    /// How long to observe; Ctrl-C reports early [default: until the answer is sure, at most 30m; a daemon answers at once]
     #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_duration)]
     seconds: Option<Seconds>,
     /// Compare now with then, from a daemon's history: a time ago (10m), or a time in UTC (2026-01-31 03:00)
-    #[arg(long, value_name = "WHEN", conflicts_with = "seconds", value_parser = units::parse_past_time)]
+    #[arg(long, value_name = "WHEN", conflicts_with_all = ["seconds", "record"], value_parser = units::parse_past_time)]
     since: Option<Seconds>,
     /// The slowdown that the job may suffer [default: 5%]
     #[arg(long, value_name = "PERCENT", value_parser = units::parse_percent)]
@@ -37,6 +37,8 @@ pub struct Arguments {
     min_growth: Option<u64>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    evidence: Evidence,
     #[command(flatten)]
     socket: super::Socket,
     #[command(flatten)]
@@ -63,6 +65,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Option<Report>> {
     let &Arguments { pid, seconds, since, budget, min_growth, .. } = arguments;
+    // A daemon writes to no path that a client names.
+    if arguments.evidence.record.is_some() {
+        return Ok(None);
+    }
     let Some(client) = Client::connect(&arguments.socket.path)? else { return Ok(None) };
     let progress = seconds.map(|seconds| Progress::new(pid, seconds));
     let keep_waiting = || {
@@ -70,7 +76,7 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
         !interrupted.load(Ordering::Relaxed)
     };
     let answer =
-        client.ask(&Query::Inspect { pid, seconds, since_unix_seconds: since, budget, min_growth }, keep_waiting)?;
+        client.ask(&Query::Inspect { pid, seconds, since_unix_seconds: since, budget, min_growth, own_code: arguments.evidence.own_code.clone() }, keep_waiting)?;
     drop(progress);
     match answer {
         Answer::Report(report) => Ok(Some(*report)),
@@ -83,32 +89,40 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
 }
 
 fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Report> {
-    let (pid, budget) = (arguments.pid, arguments.budget.unwrap_or(DEFAULT_BUDGET));
-    let (seconds, min_growth) =
-        (arguments.seconds.unwrap_or(DEFAULT_SECONDS), arguments.min_growth.unwrap_or(DEFAULT_MIN_GROWTH));
-    let mut engine = Engine::start(
-        Scope::Only { pids: vec![pid], cgroups: Vec::new() },
-        None,
-        GpuMonitor::start(arguments.nvml.library.clone())?,
-    )?;
-    let (sender, delivered) = mpsc::channel();
-    let deliver = Box::new(move |report| drop(sender.send(report)));
+    let (pid, seconds) = (arguments.pid, arguments.seconds);
+    let scope = Scope::Only { pids: vec![pid], cgroups: Vec::new() };
+    let mut engine = Engine::start(scope, GpuMonitor::start(arguments.nvml.library.clone())?)?;
+    let terms = Terms {
+        viewer: ROOT,
+        budget: arguments.budget.unwrap_or(DEFAULT_BUDGET),
+        min_growth: arguments.min_growth.unwrap_or(DEFAULT_MIN_GROWTH),
+        seconds,
+        is_awaited: true,
+        is_from_start: false,
+        own_code: arguments.evidence.own_code.clone(),
+    };
+    let ((sender, delivered), (progress, interim)) = (mpsc::channel(), mpsc::channel());
     engine.inspect(Inspection {
         pid,
-        viewer: ROOT,
-        seconds: Some(seconds),
-        budget,
-        min_growth,
-        finish_early,
-        deliver,
+        terms,
+        recording: arguments.evidence.create_recording()?,
+        finish_early: finish_early.clone(),
+        progress: seconds.is_none().then_some(progress),
+        deliver: Box::new(move |report| drop(sender.send(report))),
     })?;
-    let progress = Progress::new(pid, seconds);
+    let mut progress = Progress::new(pid, seconds.unwrap_or(LONGEST));
     loop {
         engine.step(None);
-        progress.update();
         if let Ok(report) = delivered.try_recv() {
             return Ok(report);
         }
+        for report in interim.try_iter() {
+            progress.tell(&report);
+            finish_early.fetch_or(patience::is_sure(&report), Ordering::Relaxed);
+        }
+        // Also for a worker that has failed, and sends no more reports.
+        finish_early.fetch_or(seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST, Ordering::Relaxed);
+        progress.update();
     }
 }
 
@@ -116,20 +130,32 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
 struct Progress {
     bar: ProgressBar,
     started: Instant,
+    /// What was last said of the job, without its figures.
+    told: Option<String>,
 }
 
 impl Progress {
     fn new(pid: Pid, seconds: Seconds) -> Self {
         let style = ProgressStyle::with_template("{prefix} {bar:24} {msg}").expect("the template is valid");
         let bar = ProgressBar::new((seconds * 1000.0) as u64).with_style(style).with_prefix(format!("Observing {pid}"));
-        Self { bar, started: Instant::now() }
+        Self { bar, started: Instant::now(), told: None }
+    }
+
+    /// A line whenever something new is known, on a terminal or not.
+    fn tell(&mut self, report: &Report) {
+        let known = render::known_so_far(report);
+        if self.told.as_ref() != Some(&known) {
+            self.bar.suspend(|| log::info!("after {}: {known}", units::duration(report.observed_seconds)));
+            self.told = Some(known);
+        }
     }
 
     fn update(&self) {
         let elapsed = self.started.elapsed().as_millis() as u64;
         let left = self.bar.length().unwrap_or(0).saturating_sub(elapsed).div_ceil(1000);
         self.bar.set_position(elapsed);
-        self.bar.set_message(format!("{left} s left (Ctrl-C reports now)"));
+        let at_most = if self.told.is_some() { "at most " } else { "" };
+        self.bar.set_message(format!("{at_most}{left} s left (Ctrl-C reports now)"));
     }
 }
 

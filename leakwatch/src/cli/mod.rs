@@ -3,6 +3,7 @@
 mod daemon;
 mod inspect;
 mod output;
+mod replay;
 mod reports;
 mod run;
 mod top;
@@ -30,6 +31,11 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Start a command, and report when it ends or is killed
     Run(run::Arguments),
+    /// Make a report again from a recording, without root
+    Replay(replay::Arguments),
+    /// The process that the engine starts for each investigation
+    #[command(hide = true)]
+    Worker,
     /// Show the daemon's jobs, fastest growing first
     Top(top::Arguments),
     /// List saved reports, or show one
@@ -81,6 +87,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Inspect(arguments) => inspect::run(arguments)?,
         Command::Run(arguments) => return run::run(arguments),
+        Command::Replay(arguments) => replay::run(arguments)?,
+        Command::Worker => crate::worker::main()?,
         Command::Top(arguments) => top::run(arguments)?,
         Command::Reports(arguments) => reports::run(arguments)?,
         Command::Daemon(arguments) => daemon::run(arguments)?,

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use rustix::process::{Gid, Uid};
 
 use crate::render::{self, Style};
 use crate::report::Report;
@@ -103,4 +104,9 @@ fn write_to(stream: &mut dyn Write, bytes: &[u8]) -> Result<()> {
 
 pub fn print(text: &str) -> Result<()> {
     write_to(&mut io::stdout(), text.as_bytes())
+}
+
+pub fn sudo_caller() -> Option<(Uid, Gid)> {
+    let id = |name| std::env::var(name).ok()?.parse().ok().filter(|id| *id != u32::MAX);
+    Some((Uid::from_raw(id("SUDO_UID")?), Gid::from_raw(id("SUDO_GID")?)))
 }

@@ -13,8 +13,9 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, WaitId, WaitIdOptions, getrlim
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use uzers::os::unix::UserExt;
 
-use super::output::Output;
-use crate::engine::{Engine, Inspection, Scope};
+use super::output::{Output, sudo_caller};
+use super::replay::Evidence;
+use crate::engine::{Engine, Inspection, Scope, Terms};
 use crate::gpu::GpuMonitor;
 use crate::observation::{Pid, ROOT};
 use crate::units;
@@ -34,6 +35,8 @@ pub struct Arguments {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
+    evidence: Evidence,
+    #[command(flatten)]
     nvml: super::Nvml,
     /// Accepted as by every client command; `run` needs no daemon
     #[arg(long, value_name = "PATH", hide = true)]
@@ -46,25 +49,27 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     arguments.output.check()?;
     let (caller, descriptors) = (sudo_caller(), getrlimit(Resource::Nofile));
     let mut engine = Engine::start(
-        Scope::Only { pids: Vec::new(), cgroups: Vec::new() },
-        None,
-        GpuMonitor::start(arguments.nvml.library)?,
-    )?;
+        Scope::Only { pids: Vec::new(), cgroups: Vec::new() }, GpuMonitor::start(arguments.nvml.library)?)?;
+    let recording = arguments.evidence.create_recording()?;
     let (sender, delivered) = mpsc::channel();
     let finish_early = Arc::new(AtomicBool::new(false));
     let watch = |pid| {
         engine.watch(pid);
-        let (budget, min_growth, deliver) =
-            (arguments.budget, arguments.min_growth, Box::new(move |report| drop(sender.send(report))));
-        Ok(engine.inspect(Inspection {
-            pid,
+        let terms = Terms {
             viewer: ROOT,
+            budget: arguments.budget,
+            min_growth: arguments.min_growth,
             seconds: None,
-            budget,
-            min_growth,
-            finish_early: finish_early.clone(),
-            deliver,
-        })?)
+            is_awaited: true,
+            is_from_start: true,
+            own_code: arguments.evidence.own_code.clone(),
+        };
+        let (finish_early, deliver) = (finish_early.clone(), Box::new(move |report| drop(sender.send(report))));
+        engine.inspect(Inspection { pid, terms, recording, finish_early, progress: None, deliver })?;
+        while engine.is_preparing() {
+            engine.step(None);
+        }
+        Ok(())
     };
     let mut child = match start(&arguments.command, caller, descriptors, watch)? {
         Ok(child) => child,
@@ -102,10 +107,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
 
-fn sudo_caller() -> Option<(Uid, Gid)> {
-    let id = |name| std::env::var(name).ok()?.parse().ok().filter(|id| *id != u32::MAX);
-    Some((Uid::from_raw(id("SUDO_UID")?), Gid::from_raw(id("SUDO_GID")?)))
-}
+
 
 /// The child waits before its exec until `watch` has returned, so that nothing it does is missed.
 fn start(

@@ -1,6 +1,7 @@
 //! Runs the engine on its own thread, and lets async code ask it things.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
@@ -40,7 +41,7 @@ impl EngineHandle {
     /// The receiver completes when the engine has stopped, for whatever reason.
     pub fn start(settings: &Settings) -> Result<(Self, oneshot::Receiver<()>)> {
         let gpus = GpuMonitor::start(settings.nvml_library.clone())?;
-        let mut engine = Engine::start(settings.scope.clone(), Some(settings.policy.clone()), gpus.clone())?;
+        let mut engine = Engine::start_daemon(settings.scope.clone(), settings.policy.clone(), settings.own_code.clone(), gpus.clone())?;
         let store = Store::start(settings.state_dir.clone(), settings.retention)?;
         // The store's thread says why, if this fails.
         for (job_id, past, report) in store.with(|database| database.resume(&engine.job_starts())).unwrap_or_default() {
@@ -55,9 +56,10 @@ impl EngineHandle {
         let ((requests, queue), (running, stopped)) = (mpsc::sync_channel(MAX_QUEUED_QUERIES), oneshot::channel());
         let terms =
             Terms { min_growth: settings.policy.thresholds.min_growth, max_user_budget: settings.max_user_budget };
+        let own_code = settings.own_code.clone();
         let (for_thread, store_for_thread) = (shared.clone(), store.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
-            drive(engine, &queue, &for_thread, &store_for_thread, terms);
+            drive(engine, &queue, &for_thread, &store_for_thread, terms, &own_code);
             drop(running);
         })?;
         Ok((Self { requests, shared, store, gpus }, stopped))
@@ -95,14 +97,14 @@ impl Shared {
     }
 }
 
-fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, store: &Store, terms: Terms) {
+fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, store: &Store, terms: Terms, own_code: &[PathBuf]) {
     let mut published = clock::now();
     while !shared.stopping.load(Ordering::Relaxed) {
         engine.step(Some(shared.wake.as_fd()));
         let _ = rustix::io::read(&shared.wake, &mut [0; 8]);
         let deadline = clock::now() + QUERY_SLICE;
         for request in queue.try_iter() {
-            queries::answer(&mut engine, request, terms);
+            queries::answer(&mut engine, request, terms, own_code);
             if clock::now() > deadline {
                 shared.wake();
                 break;

@@ -1,10 +1,11 @@
 //! What each query asks of the engine, and what a user other than root may ask for.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crate::api::{Answer, Query};
-use crate::engine::{Engine, EngineError, Inspection};
+use crate::engine::{self, Engine, EngineError, Inspection, Question};
 use crate::observation::{ROOT, Seconds, Uid};
 use crate::units;
 
@@ -24,26 +25,31 @@ pub struct Request {
     pub reply: tokio::sync::mpsc::Sender<Answer>,
 }
 
-pub fn answer(engine: &mut Engine, request: Request, terms: Terms) {
+pub fn answer(engine: &mut Engine, request: Request, terms: Terms, own_code: &[PathBuf]) {
     let reply = request.reply.clone();
-    let answer = carry_out(engine, request, terms).unwrap_or_else(|error| match error {
+    let answer = carry_out(engine, request, terms, own_code).unwrap_or_else(|error| match error {
         EngineError::OutOfScope(_) => Some(Answer::OutOfScope),
         error => Some(Answer::Error(error.to_string())),
     });
-    answer.into_iter().for_each(|answer| drop(reply.try_send(answer)));
+    if let Some(answer) = answer {
+        // The client may have hung up.
+        let _ = reply.try_send(answer);
+    }
 }
 
 /// `None` if the answer comes later.
-fn carry_out(engine: &mut Engine, request: Request, terms: Terms) -> Result<Option<Answer>, EngineError> {
+fn carry_out(engine: &mut Engine, request: Request, terms: Terms, own_code: &[PathBuf]) -> Result<Option<Answer>, EngineError> {
     let Request { viewer, query, finish_early, reply } = request;
+    let deliver = Box::new(move |report| drop(reply.try_send(Answer::Report(Box::new(report)))));
     Ok(Some(match query {
         Query::Ping => Answer::Pong { version: env!("CARGO_PKG_VERSION").into(), pid: std::process::id() },
         Query::Jobs => Answer::Jobs(engine.summaries(viewer)),
         Query::Saved { .. } => Answer::Error("saved reports are not the engine's to give".into()),
-        Query::Inspect { pid, seconds: None, since_unix_seconds, min_growth, .. } => Answer::Report(Box::new(
-            engine.report_now(pid, viewer, since_unix_seconds, min_growth.unwrap_or(terms.min_growth))?,
-        )),
-        Query::Inspect { pid, seconds: Some(seconds), budget, min_growth, .. } => {
+        Query::Inspect { pid, seconds: None, since_unix_seconds, min_growth, .. } => {
+            engine.ask(Question { pid, viewer, since_unix: since_unix_seconds, min_growth, deliver })?;
+            return Ok(None);
+        }
+        Query::Inspect { pid, seconds: Some(seconds), budget, min_growth, own_code: declared, .. } => {
             let budget = budget.unwrap_or(crate::api::DEFAULT_BUDGET.min(if viewer == ROOT {
                 1.0
             } else {
@@ -52,9 +58,16 @@ fn carry_out(engine: &mut Engine, request: Request, terms: Terms) -> Result<Opti
             if let Some(refusal) = refusal(viewer, seconds, budget, terms) {
                 return Ok(Some(Answer::Error(refusal)));
             }
-            let deliver = Box::new(move |report| drop(reply.try_send(Answer::Report(Box::new(report)))));
-            let (seconds, min_growth) = (Some(seconds), min_growth.unwrap_or(terms.min_growth));
-            engine.inspect(Inspection { pid, viewer, seconds, budget, min_growth, finish_early, deliver })?;
+            let terms = engine::Terms {
+                viewer,
+                budget,
+                min_growth: min_growth.unwrap_or(terms.min_growth),
+                seconds: Some(seconds),
+                is_awaited: true,
+                is_from_start: false,
+                own_code: [own_code, &declared].concat(),
+            };
+            engine.inspect(Inspection { pid, terms, recording: None, finish_early, progress: None, deliver })?;
             return Ok(None);
         }
     }))

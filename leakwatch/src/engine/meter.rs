@@ -1,11 +1,14 @@
-//! Measures the memory of a set of processes: counters often, and the dear readings as seldom as
-//! the budget demands.
+//! Measures the memory of a set of processes: counters often, and the dear readings in the
+//! background, as seldom as the budget demands.
 
+use super::background::Background;
 use super::processes::ProcessTable;
-use crate::analysis::evidence::accounting::Accounting;
+use super::survey::{self, Rollups, Survey, Surveyed};
+use crate::analysis::evidence::usage::Usage;
 use crate::analysis::policy::governor::{EACH_CHORE, Pacer};
 use crate::clock;
-use crate::observation::{FileId, Pid, Seconds, Segment};
+use crate::health::Stage;
+use crate::observation::{FileId, Measurement, Pid, Seconds, Segment};
 use crate::probes::Probes;
 use crate::target::shared::SharedMemory;
 
@@ -13,11 +16,12 @@ use crate::target::shared::SharedMemory;
 const SETTLING: Seconds = 0.25;
 /// A job whose processes never stop changing is rolled up all the same after this long.
 const MAX_WAIT_FOR_CALM: Seconds = 30.0;
-const MAX_ROLLUP_SLICE: Seconds = 0.1;
 /// Reading counters costs the job nothing; this bounds our own CPU time.
 const READING_SHARE: f64 = 0.02;
 /// The first rounds come sooner, so that copying on write is noticed within seconds.
 const EAGER_ROUNDS: u32 = 3;
+/// Of the files that a job opens while a survey hangs.
+const MAX_NEW_FILES: usize = 100_000;
 
 /// How closely a process set is looked at.
 #[derive(Clone, Copy)]
@@ -29,180 +33,211 @@ pub struct Pace {
 }
 
 #[derive(Default)]
-pub struct Measured {
-    pub stall: Seconds,
-    pub segments: Option<Vec<Segment>>,
-}
-
 pub struct Meter {
-    pub accounting: Accounting,
-    shared: SharedMemory,
+    job_started_unix: Seconds,
+    /// `None` before the first survey, and while a survey has it.
+    shared: Option<SharedMemory>,
+    new_files: Vec<FileId>,
+    /// `None` until the first survey is in, or is given up on.
+    pub segments: Option<Vec<Segment>>,
+    survey: Background<Survey>,
+    rollup: Background<Rollups>,
     readings: Pacer,
     rollups: Pacer,
-    segment_scans: Pacer,
+    surveys: Pacer,
     /// Those still to be rolled up in this round.
     round: Vec<Pid>,
-    round_began: Seconds,
+    round_began: Option<Seconds>,
     last_complete_round: Seconds,
     last_change: Seconds,
     rounds: u32,
 }
 
+fn has_forks(usage: &Usage) -> bool {
+    usage.accounting.members.values().any(|member| member.is_fork)
+}
+
 impl Meter {
-    pub fn new(started_unix: Seconds) -> Self {
-        Self {
-            accounting: Accounting::default(),
-            shared: SharedMemory::new(started_unix),
-            readings: Pacer::default(),
-            rollups: Pacer::default(),
-            segment_scans: Pacer::default(),
-            round: Vec::new(),
-            round_began: 0.0,
-            last_complete_round: clock::now(),
-            last_change: 0.0,
-            rounds: 0,
-        }
+    pub fn new(job_started_unix: Seconds) -> Self {
+        Self { job_started_unix, last_complete_round: clock::now(), ..Self::default() }
     }
 
-    pub fn pids(&self) -> Vec<Pid> {
-        self.accounting.members.keys().copied().collect()
+    pub fn hasten(&mut self) {
+        self.readings = Pacer::default();
+        self.surveys = Pacer::default();
     }
 
-    /// The investigation needs a first list of segments to compare with.
-    pub fn begin_investigation(&mut self) {
-        (self.readings, self.segment_scans) = Default::default();
-        self.accounting.restart(true);
-    }
-
-    fn read(&mut self, pid: Pid, processes: &mut ProcessTable, probes: &Probes) {
-        if let Some(counters) = processes.get_mut(pid).and_then(|tracked| tracked.read(probes)) {
-            self.accounting.update(pid, clock::now(), counters);
-        }
-    }
-
-    pub fn join(&mut self, pid: Pid, processes: &mut ProcessTable, probes: &Probes) {
-        let parent = processes.get(pid).and_then(|tracked| tracked.parent).unwrap_or(0);
-        self.read(parent, processes, probes);
-        let Some(tracked) = processes.get_mut(pid) else { return };
-        let counters = tracked.read(probes).unwrap_or_default();
-        self.accounting.join(pid, &tracked.stat.name, parent, tracked.stat.is_fork, counters);
-        if !self.accounting.series.points().is_empty() {
-            self.last_change = clock::now();
-            self.readings.hasten(self.last_change + SETTLING);
-        }
-    }
-
-    pub fn leave(&mut self, pid: Pid, time: Seconds) {
-        self.accounting.leave(pid, time);
+    /// A process has joined or left.
+    pub fn note_change(&mut self) {
         self.last_change = clock::now();
         self.readings.hasten(self.last_change + SETTLING);
     }
 
-    pub fn note_shared_file(&mut self, file: Option<FileId>) {
-        file.into_iter().for_each(|file| self.shared.note_use(file));
+    pub fn note_shared_file(&mut self, file: FileId) {
+        match &mut self.shared {
+            Some(shared) => shared.note_use(file),
+            None if self.new_files.len() < MAX_NEW_FILES => self.new_files.push(file),
+            None => {}
+        }
     }
 
     pub fn is_due(&self, now: Seconds) -> bool {
         self.readings.is_due(now)
     }
 
-    pub fn wants_rollups(&self, now: Seconds) -> bool {
-        let is_calm = now - self.last_change >= SETTLING || now - self.last_complete_round > MAX_WAIT_FOR_CALM;
-        self.rollups.is_due(now) && is_calm && self.has_forks()
+    pub fn has_results(&self) -> bool {
+        self.survey.is_finished() || self.rollup.is_finished()
     }
 
-    fn has_forks(&self) -> bool {
-        self.accounting.members.values().any(|member| member.is_fork)
+    pub fn hangs(&self, now: Seconds) -> bool {
+        self.survey.hangs(now) || self.rollup.hangs(now)
+    }
+
+    /// Attaching and detaching probes take every address space's lock, which a rollup holds for long.
+    pub fn is_rolling_up(&self, now: Seconds) -> bool {
+        self.rollup.is_running() && !self.rollup.hangs(now)
+    }
+
+    pub fn wants_rollups(&self, usage: &Usage, now: Seconds) -> bool {
+        let is_calm = now - self.last_change >= SETTLING || now - self.last_complete_round > MAX_WAIT_FOR_CALM;
+        !self.rollup.is_running() && self.rollups.is_due(now) && is_calm && has_forks(usage)
     }
 
     pub fn next_reading(&self) -> Seconds {
         self.readings.next()
     }
 
-    pub fn measure(&mut self, processes: &mut ProcessTable, probes: &Probes, pace: Pace, may_stall: bool) -> Measured {
-        let mut measured = Measured::default();
-        // One tick late, so that a fork or exit during the last rollup has been heard of.
-        self.settle_round();
-        let started = clock::now();
-        if self.segment_scans.is_due(started) {
-            let segments = self.scan_segments(processes);
-            self.accounting.set_shared(segments.iter().map(|segment| segment.bytes).sum());
-            // Each of its many reads holds the job up for a moment at most.
-            self.segment_scans.done(started, clock::now(), pace.budget, pace.interval * 0.9);
-            measured.segments = Some(segments);
-        }
-        let started = clock::now();
-        for pid in self.pids() {
-            match processes.get(pid) {
-                // Another process set may have read it meanwhile.
-                Some(tracked) if !pace.is_thorough && !tracked.is_reading_due(started) => {
-                    self.accounting.update(pid, started, tracked.counters)
+    /// What the background reads have found.
+    pub fn collect(&mut self, processes: &mut ProcessTable, pace: Pace) -> Vec<Measurement> {
+        let mut found = Vec::new();
+        if let Some(Survey { mut shared, segments, descriptions, seconds }) = self.survey.take() {
+            for file in self.new_files.drain(..) {
+                shared.note_use(file);
+            }
+            self.shared = Some(shared);
+            for (pid, description) in descriptions {
+                if let Some(tracked) = processes.get_mut(pid) {
+                    tracked.describe(&description);
                 }
-                _ => self.read(pid, processes, probes),
             }
+            // Each of its many reads holds the job up for a moment at most.
+            self.surveys.done(clock::now() - seconds, clock::now(), pace.budget, pace.interval / 2.0);
+            if self.segments.replace(segments.clone()).is_none() {
+                self.readings = Pacer::default();
+            }
+            found.push(Measurement::Segments(segments));
         }
-        self.accounting.record(clock::now());
-        let members = self.accounting.members.keys().filter_map(|pid| processes.get(*pid));
-        let wanted = members.map(|tracked| tracked.reading_interval()).fold(Seconds::INFINITY, f64::min);
-        // What no process's counters show is looked for at the process set's own pace.
-        let is_all_in_counters = !pace.is_thorough && !self.has_forks() && !self.shared.has_named_files();
-        self.readings.done(
-            started,
-            clock::now(),
-            READING_SHARE,
-            if is_all_in_counters { wanted } else { wanted.min(pace.interval) },
-        );
-        if may_stall && self.wants_rollups(started) {
-            let started = clock::now();
-            self.roll_up(processes, probes);
-            measured.stall = clock::now() - started;
+        if let Some(Rollups { started, seconds, results }) = self.rollup.take() {
+            for (pid, result) in results {
+                self.round.retain(|waiting| *waiting != pid);
+                match result {
+                    Some((counters, rollup)) => found.push(Measurement::Rollup { pid, counters, rollup }),
+                    None => self.last_change = clock::now(),
+                }
+            }
             let eagerness = if self.rounds < EAGER_ROUNDS && !pace.is_thorough { 3.0 } else { 1.0 };
-            self.rollups.done(started, clock::now(), pace.budget * EACH_CHORE * eagerness, 5.0 * pace.interval);
+            self.rollups.done(started, started + seconds, pace.budget * EACH_CHORE * eagerness, 5.0 * pace.interval);
+            found.push(Measurement::Blocked(seconds));
         }
-        measured
+        found
     }
 
-    fn scan_segments(&mut self, processes: &ProcessTable) -> Vec<Segment> {
-        let members = || self.accounting.members.keys().filter_map(|pid| processes.get(*pid));
-        let mut users =
-            members().filter(|tracked| tracked.uses_shared_memory).map(|tracked| &*tracked.process).peekable();
-        if users.peek().is_none() && !self.shared.has_named_files() {
-            return Vec::new();
-        }
-        let witness = members().find(|tracked| tracked.process.is_alive());
-        witness.map(|witness| self.shared.segments(&witness.process, users)).unwrap_or_default()
-    }
-
-    fn roll_up(&mut self, processes: &mut ProcessTable, probes: &Probes) {
+    pub fn measure(
+        &mut self,
+        usage: &Usage,
+        processes: &mut ProcessTable,
+        probes: &Probes,
+        pace: Pace,
+        may_roll_up: bool,
+    ) -> Vec<Measurement> {
+        // One reading late, so that a fork or exit during the last rollup has been heard of.
+        let mut found = Vec::from_iter(self.settle_round());
         let started = clock::now();
-        if self.round.is_empty() {
-            (self.round, self.round_began) = (self.accounting.sharers(), started);
+        if self.surveys.is_due(started) && !self.survey.is_running() {
+            found.extend(self.start_survey(usage, processes));
         }
-        while clock::now() - started < MAX_ROLLUP_SLICE
-            && let Some(pid) = self.round.pop()
-        {
-            let rollup = processes.get(pid).map(|tracked| tracked.process.rollup());
-            self.read(pid, processes, probes);
-            match rollup {
-                Some(Ok(rollup)) => self.accounting.note_rollup(pid, rollup),
-                _ => self.last_change = clock::now(),
-            }
+        let mut wanted = Seconds::INFINITY;
+        for (&pid, member) in &usage.accounting.members {
+            let Some(tracked) = processes.get_mut(pid) else { continue };
+            // Another set may have read it meanwhile.
+            let is_fresh = !pace.is_thorough && !tracked.is_reading_due(started);
+            let counters = if is_fresh { Some(tracked.counters) } else { Stage::Counters.time(|| tracked.read(probes)) };
+            found.extend(counters.map(|counters| Measurement::Counters { pid, counters }));
+            found.extend((member.role != tracked.role).then_some(Measurement::Role { pid, role: tracked.role }));
+            wanted = wanted.min(tracked.reading_interval());
         }
+        // Shared memory that was there all along must not show up later as a step.
+        if self.segments.is_some() || self.survey.hangs(started) {
+            found.push(Measurement::Total);
+        }
+        // What no process's counters show is looked for at the set's own pace.
+        let has_named_files = self.shared.as_ref().is_none_or(SharedMemory::has_named_files) && self.has_segments();
+        let is_all_in_counters = !pace.is_thorough && !has_forks(usage) && !has_named_files;
+        let interval = if is_all_in_counters { wanted } else { wanted.min(pace.interval) };
+        self.readings.done(started, clock::now(), READING_SHARE, interval);
+        if may_roll_up && self.wants_rollups(usage, started) {
+            self.start_rollups(usage, processes);
+        }
+        found
+    }
+
+    fn has_segments(&self) -> bool {
+        self.segments.as_ref().is_none_or(|segments| !segments.is_empty())
+    }
+
+    /// Most jobs have nothing to survey, and need no thread.
+    fn start_survey(&mut self, usage: &Usage, processes: &ProcessTable) -> Option<Measurement> {
+        let members: Vec<_> = usage.pids().filter_map(|pid| processes.get(pid)).collect();
+        let mut shared = self.shared.take().unwrap_or_else(|| SharedMemory::new(self.job_started_unix));
+        for file in self.new_files.drain(..) {
+            shared.note_use(file);
+        }
+        if !shared.has_named_files() && members.iter().all(|one| !one.uses_shared_memory && !one.needs_description()) {
+            self.shared = Some(shared);
+            self.segments = Some(Vec::new());
+            return Some(Measurement::Segments(Vec::new()));
+        }
+        let members = members.into_iter().map(|tracked| Surveyed {
+            process: tracked.process.clone(),
+            uses_shared_memory: tracked.uses_shared_memory,
+            needs_description: tracked.needs_description(),
+        });
+        let members = members.collect();
+        self.survey.start(move || survey::survey(shared, members));
+        None
+    }
+
+    fn start_rollups(&mut self, usage: &Usage, processes: &ProcessTable) {
+        if self.round_began.is_none() {
+            self.round = usage.accounting.sharers();
+            self.round_began = Some(clock::now());
+        }
+        self.round.retain(|pid| processes.get(*pid).is_some());
+        let waiting = self.round.iter().filter_map(|pid| Some(processes.get(*pid)?.process.clone())).collect();
+        self.rollup.start(move || survey::roll_up(waiting));
     }
 
     /// Shares add up only if the same processes shared the pages throughout the round.
-    fn settle_round(&mut self) {
-        if self.round_began == 0.0 {
-            return;
+    fn settle_round(&mut self) -> Option<Measurement> {
+        let began = self.round_began.filter(|_| !self.rollup.is_running())?;
+        if self.last_change > began && began - self.last_complete_round <= MAX_WAIT_FOR_CALM {
+            self.round_began = None;
+            return Some(Measurement::RoundAbandoned);
         }
-        let is_overdue = self.round_began - self.last_complete_round > MAX_WAIT_FOR_CALM;
-        if self.last_change > self.round_began && !is_overdue {
-            self.accounting.abandon_round();
-            (self.round, self.round_began) = (Vec::new(), 0.0);
-        } else if self.round.is_empty() {
-            self.accounting.complete_round();
-            self.rounds += 1;
-            (self.last_complete_round, self.round_began) = (clock::now(), 0.0);
+        if !self.round.is_empty() {
+            return None;
+        }
+        self.rounds += 1;
+        self.last_complete_round = clock::now();
+        self.round_began = None;
+        Some(Measurement::RoundComplete)
+    }
+
+    /// For a worker that joins in mid-round, and so has missed some of its rollups.
+    pub fn abandon_round(&mut self) {
+        self.last_change = clock::now() - SETTLING;
+        if let Some(began) = &mut self.round_began {
+            *began = began.min(self.last_change - SETTLING);
         }
     }
 }

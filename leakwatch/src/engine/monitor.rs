@@ -1,35 +1,35 @@
-//! Acts on the trend test with no one asking: investigates jobs that grow, and hands over what
-//! must outlive them.
+//! Acts on the trend test with no one asking: says which jobs are investigated and when they are
+//! reported on, and hands over what must outlive them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::process_set::{Instruments, ProcessSet, SetId};
-use super::{Engine, History, Rules};
+use super::process_set::ProcessSet;
+use super::processes::{ProcessTable, SetId};
+use super::rules::Rules;
+use super::supervisor::{Phase, Terms};
+use crate::analysis::blame::job_report::{self, JobReport};
+use crate::analysis::policy::job::{History, Moment};
+use crate::analysis::policy::turns;
 use crate::analysis::policy::watch::Thresholds;
 use crate::clock;
-use crate::observation::{Pid, Seconds, Uid};
+use crate::observation::{Ending, Seconds};
 use crate::report::Report;
+use crate::store::Update;
 
-const MAX_INVESTIGATIONS: usize = 6;
-/// An investigation goes on for this long after the growth has stopped.
-const LINGER: Seconds = 60.0;
-/// One is begun anew after this long, or this many of the job's cycles: that bounds its memory,
-/// forgets warm-up, and gives another job a turn.
-const INVESTIGATION_SECONDS: Seconds = 900.0;
-const INVESTIGATION_CYCLES: f64 = 12.0;
+/// An investigation is begun anew after this long, or this many of the job's cycles: that bounds
+/// its memory, and forgets warm-up.
+const LONGEST: (Seconds, f64) = (900.0, 12.0);
 /// One that has overspent goes on for this long, or this many cycles, so that it finds something.
-const OVERSPENDING_SECONDS: Seconds = 40.0;
-const OVERSPENDING_CYCLES: f64 = 3.0;
-/// Naming stacks holds up the loop, so reports come often at first and then ever less often.
-const REPORT_SHARE: f64 = 0.02;
-const REPORT_INTERVAL: std::ops::Range<Seconds> = 10.0..120.0;
+const OVERSPENDING: (Seconds, f64) = (40.0, 3.0);
+/// Reports come often at first, and then ever less often.
+const REPORT_INTERVAL: std::ops::Range<Seconds> = 8.0..120.0;
 /// After its turn, so that a job that waits gets the place.
 const STAND_ASIDE: Seconds = 3.0;
-const GLANCE_INTERVAL: Seconds = 600.0;
-const GLANCE_BYTES: u64 = 256 << 20;
-const LIMIT_INTERVAL: Seconds = 1.0;
-const SAVE_PAST_INTERVAL: Seconds = 300.0;
+/// What made a worker fail will likely do so again.
+const PAUSE_AFTER_FAILURE: Seconds = 120.0;
+const SAVE_HISTORY_INTERVAL: Seconds = 300.0;
 /// Long enough for an alert to fire, though the job is gone.
 const OOM_KILLS_SHOWN_FOR: Seconds = 900.0;
 const MAX_OOM_KILLS_SHOWN: usize = 64;
@@ -41,12 +41,6 @@ pub struct Policy {
     pub rules: Rules,
 }
 
-/// What the engine wants kept.
-pub enum Update {
-    Report { owner: Uid, report: Arc<Report> },
-    History { job_id: String, past: Option<Box<History>> },
-}
-
 #[derive(Clone)]
 pub struct OomKill {
     pub job_id: String,
@@ -54,236 +48,164 @@ pub struct OomKill {
     pub unix_seconds: Seconds,
 }
 
-pub(super) struct Monitor {
+pub struct Monitor {
     pub policy: Policy,
-    pub jobs: HashMap<String, SetId>,
+    pub own_code: Vec<PathBuf>,
     pub oom_kill_count: u64,
+    pub updates: Vec<Update>,
     oom_kills: VecDeque<OomKill>,
-    updates: Vec<Update>,
+}
+
+pub fn moment() -> Moment {
+    Moment { now: clock::now(), unix_offset: clock::unix_offset() }
 }
 
 impl Monitor {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, jobs: HashMap::new(), oom_kill_count: 0, oom_kills: VecDeque::new(), updates: Vec::new() }
+    pub fn new(policy: Policy, own_code: Vec<PathBuf>) -> Self {
+        Self { policy, own_code, oom_kill_count: 0, updates: Vec::new(), oom_kills: VecDeque::new() }
+    }
+
+    pub fn terms_for(&self, set: &ProcessSet) -> Option<Terms> {
+        Some(Terms {
+            viewer: set.job.as_ref()?.owner,
+            budget: self.policy.budget,
+            min_growth: self.policy.thresholds.min_growth,
+            seconds: None,
+            is_awaited: false,
+            is_from_start: false,
+            own_code: self.own_code.clone(),
+        })
     }
 
     pub fn recent_oom_kills(&self) -> Vec<OomKill> {
-        self.oom_kills
-            .iter()
-            .filter(|kill| clock::unix_now() - kill.unix_seconds < OOM_KILLS_SHOWN_FOR)
-            .cloned()
-            .collect()
+        let is_recent = |kill: &&OomKill| clock::unix_now() - kill.unix_seconds < OOM_KILLS_SHOWN_FOR;
+        self.oom_kills.iter().filter(is_recent).cloned().collect()
     }
 
-    /// For a suspect with no new findings. It never takes the place of a saved report that has some.
-    fn keep_suspect(&mut self, set: &ProcessSet, instruments: Instruments) {
-        let Some(job) = set.job.as_ref().filter(|_| set.is_suspected()) else { return };
-        let report = set.job_report(instruments);
-        if job.findings.is_none() || report.all_findings().next().is_some() {
-            self.updates.push(Update::Report { owner: job.owner, report: Arc::new(report) });
-        }
-    }
-
-    fn keep_past(&mut self, set: &mut ProcessSet) {
-        if let Some(job) = set.job.as_mut().filter(|job| job.has_moved()) {
-            job.past_saved_at = clock::now();
-            let past = History { gpu: set.gpu.as_ref().map(|usage| usage.past.clone()), ..job.past.clone() };
-            self.updates.push(Update::History { job_id: set.job_id.clone(), past: Some(Box::new(past)) });
-        }
-    }
-}
-
-impl Engine {
-    /// Each job's id, and the Unix time at which it started.
-    pub fn job_starts(&self) -> Vec<(String, Seconds)> {
-        self.sets
-            .values()
-            .filter_map(|set| Some((set.job_id.clone(), set.job.as_ref()?.started + clock::unix_offset())))
-            .collect()
-    }
-
-    /// Takes up a job where an earlier daemon left it.
-    pub fn restore(&mut self, job_id: &str, past: Option<History>, report: Option<(Uid, Report)>) {
-        let id = self.monitor.as_ref().and_then(|monitor| monitor.jobs.get(job_id));
-        let Some(ProcessSet { job: Some(job), gpu, .. }) = id.and_then(|id| self.sets.get_mut(id)) else { return };
-        let is_of_this_run =
-            |past: &History| past.readings.points().last().is_some_and(|(time, _)| *time >= job.started);
-        past.filter(is_of_this_run).into_iter().for_each(|past| job.past = past);
-        job.growth = job.past.watch.growth();
-        job.past.gpu.take().into_iter().for_each(|past| gpu.get_or_insert_default().past = past);
-        if let Some((owner, report)) = report.filter(|(_, report)| report.all_findings().next().is_some()) {
-            let made = report.timeline.last().map_or(0.0, |point| point.unix_seconds - clock::unix_offset());
-            (job.owner, job.findings) = (owner, Some((made, Arc::new(report))));
-        }
-    }
-
-    pub fn take_updates(&mut self) -> Vec<Update> {
-        self.monitor.as_mut().map(|monitor| std::mem::take(&mut monitor.updates)).unwrap_or_default()
-    }
-
-    pub(super) fn last_updates(&mut self) -> Vec<Update> {
-        for id in self.sets.keys().copied().collect::<Vec<_>>() {
-            self.save_report(id);
-            self.monitor.iter_mut().zip(self.sets.get_mut(&id)).for_each(|(monitor, set)| monitor.keep_past(set));
-        }
-        self.take_updates()
+    pub fn note_oom_kill(&mut self, job_id: String, set: Option<&ProcessSet>) {
+        let findings = set.and_then(|set| set.job.as_ref()?.findings_not_outdated(clock::now()));
+        self.oom_kill_count += 1;
+        self.oom_kills.retain(|earlier| earlier.job_id != job_id);
+        self.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
+        self.oom_kills.push_front(OomKill { job_id, site: findings.and_then(Report::top_site), unix_seconds: clock::unix_now() });
     }
 
     /// After each reading of a job.
-    pub(super) fn keep_monitor(&mut self, id: SetId) {
-        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
-        let (now, thresholds) = (clock::now(), monitor.policy.thresholds);
-        let owner = set.largest(&self.processes).map(|tracked| tracked.owner);
-        let Some(job) = &mut set.job else { return };
-        let accounting = &mut set.meter.accounting;
-        // The first round of rollups can take hours in a large job, so the trend test does not wait for it.
-        accounting.first_correction.take().into_iter().for_each(|unseen| job.correct_level(unseen));
-        if let Some((time, reading)) = accounting.series.points().last() {
-            job.note_reading(*time, *reading, accounting.level_is_known, &thresholds);
-        }
-        // Copies on write show only in rollups, which are too rare to tell a trend from.
-        if std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64 {
-            job.restless_at = now;
-        }
-        // So a large job with forks is also sampled now and then, which counts its copies as they are made.
-        if now - job.restless_at > GLANCE_INTERVAL
-            && accounting.latest().is_some_and(|bytes| bytes.held() >= GLANCE_BYTES)
-            && accounting.members.values().any(|member| member.is_fork)
-        {
-            job.restless_at = now;
-        }
+    pub fn follow(&mut self, set: &mut ProcessSet, processes: &ProcessTable) {
+        let (now, Some(job)) = (clock::now(), &mut set.job) else { return };
+        job.follow(&mut set.usage, &self.policy.thresholds);
         // Findings were sampled for one user's eyes, so the owner is settled once there are some.
         if set.investigation.is_none() && job.findings.is_none() {
-            job.owner = owner.unwrap_or(job.owner);
+            job.owner = processes.largest(set.usage.pids()).map_or(job.owner, |tracked| tracked.owner);
         }
-        let is_restless = now - job.restless_at < LINGER;
-        let (scale, is_report_due, is_past_due) =
-            (job.scale(), job.reports.is_due(now), now - job.past_saved_at > SAVE_PAST_INTERVAL);
-        if job.grown_for().is_some() && job.limit_checks.is_due(now) {
-            job.limit_checks.done(now, now, 1.0, LIMIT_INTERVAL);
-            set.ceilings = set.current_ceilings(&self.processes);
-            set.job.iter_mut().for_each(|job| job.judge(&set.ceilings, &thresholds));
+        if let Some(investigation) = set.investigation.as_mut().filter(|found| found.phase == Phase::Running) {
+            let (seconds, cycles) = if investigation.standing.is_deep_in_debt { OVERSPENDING } else { LONGEST };
+            let age = now - investigation.began;
+            if !job.is_restless(now) || age > seconds.max(cycles * job.scale()) {
+                investigation.stop();
+            } else if set.reports.is_due(now) && age >= REPORT_INTERVAL.start {
+                set.reports.done(now, now, 1.0, (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end));
+                investigation.ask_for_report();
+            }
         }
-        if is_past_due {
-            monitor.keep_past(set);
-        }
-        let max_age = if set.investigation.as_ref().is_some_and(|found| found.governor.is_deep_in_debt()) {
-            OVERSPENDING_SECONDS.max(OVERSPENDING_CYCLES * scale)
-        } else {
-            INVESTIGATION_SECONDS.max(INVESTIGATION_CYCLES * scale)
-        };
-        match set.investigation.as_ref().map(|investigation| now - investigation.ledgers.started) {
-            None if is_restless => self.begin_unasked(id),
-            Some(age) if !is_restless || age > max_age => self.end_unasked(id),
-            Some(_) if is_report_due => self.save_report(id),
-            _ => {}
+        if now - set.history_saved > SAVE_HISTORY_INTERVAL {
+            self.save_history(set);
         }
     }
 
-    fn begin_unasked(&mut self, id: SetId) {
-        let has_room = self.investigations() - self.inspections.len() < MAX_INVESTIGATIONS;
-        let job = self.sets.get_mut(&id).and_then(|set| set.job.as_mut());
-        let Some(job) = job.filter(|job| has_room && clock::now() >= job.next_turn) else {
-            return self.save_waiting_suspect(id);
-        };
-        if let Err(error) = self.probes.begin_sampling() {
-            job.restless_at = Seconds::NEG_INFINITY;
-            return log::debug!("cannot start sampling: {error:#}");
-        }
-        job.reports.done(clock::now(), clock::now(), 1.0, REPORT_INTERVAL.start);
-        let (owner, budget) = (job.owner, job.budget);
-        self.investigate(id, owner, budget, None);
-    }
-
-    fn save_waiting_suspect(&mut self, id: SetId) {
-        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
-        let (now, is_suspected) = (clock::now(), set.is_suspected());
-        let Some(job) = set.job.as_mut().filter(|job| is_suspected && job.reports.is_due(now)) else {
-            return;
-        };
-        job.reports.done(now, now, 1.0, REPORT_INTERVAL.end);
-        let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
-        monitor.keep_suspect(set, instruments);
-    }
-
-    fn end_unasked(&mut self, id: SetId) {
-        if self.window_owner.is_some_and(|(owner, _)| owner == id) {
-            return self.tracer.close_early();
-        }
-        self.save_report(id);
-        let Some(set) = self.sets.get_mut(&id) else { return };
-        set.meter.accounting.restart(false);
-        let (mut investigation, pids) = (set.investigation.take(), set.meter.pids());
-        let pause = investigation.as_ref().map_or(0.0, |found| found.governor.seconds_to_repay()).max(STAND_ASIDE);
-        set.job.iter_mut().for_each(|job| job.next_turn = clock::now() + pause);
-        for pid in pids {
-            self.forget_blocks(pid, investigation.as_deref_mut());
-            self.sync_sampling(pid);
+    /// After a job's limits and gaps have been read.
+    pub fn judge(&mut self, set: &mut ProcessSet) {
+        let (at, Some(job)) = (moment(), &mut set.job) else { return };
+        job.judge(&set.usage, &self.policy.thresholds, at);
+        // One that waits for its turn must leave a report too.
+        if set.investigation.is_none() && job.is_suspected(&set.usage) && set.reports.is_due(at.now) {
+            set.reports.done(at.now, at.now, 1.0, REPORT_INTERVAL.end);
+            self.save_suspect(set);
         }
     }
 
-    pub(super) fn save_report(&mut self, id: SetId) {
-        let (Some(monitor), Some(set)) = (&mut self.monitor, self.sets.get_mut(&id)) else { return };
-        let Some(age) = set.investigation.as_ref().map(|found| clock::now() - found.ledgers.started) else {
-            return;
-        };
-        let started = clock::now();
-        let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
-        let is_new = set.refresh_findings(instruments);
+    /// Stops the investigations that must give way, and returns the jobs that get a place.
+    pub fn take_turns(&self, sets: &mut BTreeMap<SetId, ProcessSet>) -> Vec<SetId> {
+        let (now, mut ids, mut claims, mut leaving) = (clock::now(), Vec::new(), Vec::new(), 0);
+        for (id, set) in sets.iter() {
+            let Some(job) = &set.job else { continue };
+            if set.investigation.as_ref().is_some_and(|found| found.phase > Phase::Running) {
+                leaving += 1;
+            } else if let Some(claim) = job.claim(set.investigation.as_ref().map(|found| now - found.began), now) {
+                ids.push(*id);
+                claims.push(claim);
+            }
+        }
+        let changes = turns::assign(&claims, leaving);
+        for index in changes.end {
+            if let Some(investigation) = sets.get_mut(&ids[index]).and_then(|set| set.investigation.as_mut()) {
+                investigation.stop();
+            }
+        }
+        changes.begin.into_iter().map(|index| ids[index]).collect()
+    }
+
+    pub fn end_turn(&self, set: &mut ProcessSet) {
+        let Some((investigation, job)) = set.investigation.take().zip(set.job.as_mut()) else { return };
+        let least = if set.failure.is_some() { PAUSE_AFTER_FAILURE } else { STAND_ASIDE };
+        job.last_turn = Some((clock::now(), clock::now() + investigation.standing.seconds_to_repay.max(least)));
+        set.usage.accounting.restart(false);
+    }
+
+    /// From the job's worker.
+    pub fn note_report(&mut self, set: &mut ProcessSet, report: Report) {
         let Some(job) = &mut set.job else { return };
-        let interval = (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end);
-        job.reports.done(started, clock::now(), REPORT_SHARE, interval);
-        if let Some((_, report)) = job.findings.as_ref().filter(|_| is_new) {
-            monitor.updates.push(Update::Report { owner: job.owner, report: report.clone() });
-            monitor.keep_past(set);
-        } else {
-            monitor.keep_suspect(set, instruments);
+        let is_adopted = job_report::adopt(job, &set.usage, report, moment());
+        match &job.findings {
+            // Its last report is saved when it is closed.
+            _ if set.usage.ending.is_some() => {}
+            Some((_, report)) if is_adopted => {
+                self.updates.push(Update::Report { owner: job.owner, report: report.clone() });
+                self.save_history(set);
+            }
+            _ => self.save_suspect(set),
         }
-        super::release_freed_memory();
     }
 
-    pub(super) fn on_oom_kill(&mut self, pid: Pid) {
-        let Some(tracked) = self.processes.get_mut(pid) else { return };
-        // The kernel marks each of a victim's threads.
-        let is_news = !std::mem::replace(&mut tracked.oom_killed, true);
-        let Some(monitor) = self.monitor.as_mut().filter(|_| is_news) else { return };
-        let Some(tracked) = self.processes.get(pid) else { return };
-        // A pod's or a batch script's first process outlives the training, whose end is the one that matters.
-        let job = tracked.job.and_then(|id| self.sets.get_mut(&id));
-        if let Some(set) =
-            job.filter(|set| set.largest(&self.processes).is_some_and(|largest| largest.process.pid() == pid))
-        {
-            (set.root, set.name) = (pid, tracked.stat.name.clone());
+    pub fn report<'a>(&self, set: &'a ProcessSet, min_growth: Option<u64>) -> Option<JobReport<'a>> {
+        let min_growth = min_growth.unwrap_or(self.policy.thresholds.min_growth);
+        Some(JobReport { job: set.job.as_ref()?, usage: &set.usage, min_growth, at: moment() })
+    }
+
+    /// For a suspect with no new findings. It never takes the place of a saved report that has some.
+    fn save_suspect(&mut self, set: &ProcessSet) {
+        let Some(suspect) = self.report(set, None).filter(|of| of.job.is_suspected(&set.usage)) else { return };
+        let report = suspect.latest();
+        if suspect.job.findings.is_none() || report.all_findings().next().is_some() {
+            self.updates.push(Update::Report { owner: suspect.job.owner, report: Arc::new(report) });
         }
-        let findings = tracked.job.and_then(|id| self.sets.get(&id)?.job.as_ref()?.findings_not_outdated());
-        let site = findings.and_then(Report::top_site);
-        monitor.oom_kill_count += 1;
-        monitor.oom_kills.retain(|earlier| earlier.job_id != tracked.job_id);
-        monitor.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
-        monitor.oom_kills.push_front(OomKill { job_id: tracked.job_id.clone(), site, unix_seconds: clock::unix_now() });
+    }
+
+    pub fn save_history(&mut self, set: &mut ProcessSet) {
+        set.history_saved = clock::now();
+        if let Some(job) = set.job.as_ref().filter(|job| job.has_moved()) {
+            let history = History { gpu: set.usage.gpu.as_ref().map(|gpu| gpu.past.clone()), ..job.history.clone() };
+            self.updates.push(Update::History { job_id: set.usage.job_id.clone(), past: Some(Box::new(history)) });
+        }
     }
 
     /// For a job that has ended.
-    pub(super) fn close_job(&mut self, set: &mut ProcessSet) {
-        let Some(monitor) = &mut self.monitor else { return };
-        monitor.jobs.remove(&set.job_id);
-        let instruments =
-            Instruments::new(&self.processes, &self.probes, &self.gpus, monitor.policy.thresholds.min_growth);
-        let unknown =
-            crate::report::Ending { unix_seconds: clock::unix_now(), exit_code: None, signal: None, oom_killed: false };
-        set.ending.get_or_insert(unknown);
-        set.refresh_findings(instruments);
-        let Some(job) = &set.job else { return };
-        if job.findings.is_some() || set.is_suspected() || set.oom_victim.is_some() {
-            let report = Arc::new(set.job_report(instruments));
-            let kills = monitor.oom_kills.iter_mut().filter(|kill| kill.job_id == set.job_id);
-            kills.for_each(|kill| kill.site = report.top_site());
-            monitor.updates.push(Update::Report { owner: job.owner, report });
+    pub fn close(&mut self, mut set: ProcessSet) {
+        if let Some((moment, job)) = set.usage.rewind_teardown().zip(set.job.as_mut()) {
+            job.history.readings.truncate(moment);
+        }
+        set.usage.ending.get_or_insert(Ending { unix_seconds: clock::unix_now(), ..Ending::default() });
+        let Some(ended) = self.report(&set, None) else { return };
+        let (job, job_id) = (ended.job, &set.usage.job_id);
+        if job.findings.is_some() || job.is_suspected(&set.usage) || set.usage.oom_victim.is_some() {
+            let report = Arc::new(ended.latest());
+            for kill in self.oom_kills.iter_mut().filter(|kill| kill.job_id == *job_id) {
+                kill.site = report.top_site();
+            }
+            self.updates.push(Update::Report { owner: job.owner, report });
         }
         if job.has_moved() {
-            monitor.updates.push(Update::History { job_id: set.job_id.clone(), past: None });
+            self.updates.push(Update::History { job_id: job_id.clone(), past: None });
         }
     }
 }

@@ -1,231 +1,197 @@
 //! A set of processes that is measured and reported on as one: a job, or an inspected tree.
 
-use super::gaps;
-use super::investigation::Investigation;
-use super::job::Job;
 use super::meter::{Meter, Pace};
 use super::processes::{ProcessTable, Tracked};
-use crate::analysis::blame::conclusion::{self, Circumstances};
-use crate::analysis::evidence::accounting::Reading;
-use crate::analysis::gpu::GpuUsage;
+use super::supervisor::{Phase, Supervisor};
+use crate::analysis::blame::conclusion::Circumstances;
+use crate::analysis::blame::job_report;
+use crate::analysis::evidence::usage::Usage;
+use crate::analysis::investigation::planner;
+use crate::analysis::policy::governor::Pacer;
+use crate::analysis::policy::job::Job;
 use crate::clock;
-use crate::gpu::GpuMonitor;
-use crate::observation::{Ceiling, Pid, Seconds};
+use crate::observation::{Ending, Fact, Gap, Measurement, Pid, Seconds, Setup};
 use crate::probes::Probes;
-use crate::report::{Ending, Kind, Reason, Report};
+use crate::report::Report;
 use crate::target::limits;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SetId(pub u64);
-
-/// A job that ends this soon after one of its processes was OOM-killed ended because of that.
-const AFTERMATH: Seconds = 60.0;
 /// A job that outlives its root for this long goes on with another.
 const SUCCESSION: Seconds = 10.0;
 
-/// What the engine lends to a process set that is reported on.
-#[derive(Clone, Copy)]
-pub struct Instruments<'a> {
-    pub processes: &'a ProcessTable,
-    pub probes: &'a Probes,
-    pub gpus: &'a GpuMonitor,
-    pub min_growth: u64,
-}
-
-impl<'a> Instruments<'a> {
-    pub fn new(processes: &'a ProcessTable, probes: &'a Probes, gpus: &'a GpuMonitor, min_growth: u64) -> Self {
-        Self { processes, probes, gpus, min_growth }
-    }
-}
-
 pub struct ProcessSet {
-    pub root: Pid,
-    pub name: String,
-    pub job_id: String,
+    pub usage: Usage,
     pub meter: Meter,
-    /// `None` until NVML lists one of its processes.
-    pub gpu: Option<Box<GpuUsage>>,
     /// `None` for an inspected tree.
     pub job: Option<Job>,
-    pub investigation: Option<Box<Investigation>>,
-    /// The root's.
-    pub ending: Option<Ending>,
-    /// The last process that the OOM killer chose, and when.
-    pub oom_victim: Option<(Pid, Seconds)>,
-    /// What the process set held when its root ended.
-    held_at_ending: u64,
-    /// As last seen, for when the processes are gone.
-    pub ceilings: Vec<Ceiling>,
+    /// Of watching it while it is not investigated.
+    budget: f64,
+    pub investigation: Option<Supervisor>,
+    /// Why the last investigation gave no report.
+    pub failure: Option<Gap>,
+    /// Probes saw it use a GPU, whatever NVML says.
+    pub uses_gpu: bool,
+    pub limit_checks: Pacer,
+    pub reports: Pacer,
+    pub history_saved: Seconds,
 }
 
 impl ProcessSet {
-    pub fn new(root: &Tracked, job: Option<Job>) -> Self {
+    pub fn new(root: &Tracked, job: Option<Job>, budget: f64) -> Self {
         Self {
-            root: root.process.pid(),
-            name: root.stat.name.clone(),
-            job_id: root.job_id.clone(),
+            usage: Usage::new(root.process.pid(), &root.stat.name, &root.job_id),
             meter: Meter::new(root.stat.started_unix_seconds()),
-            ceilings: if job.is_none() { limits::ceilings(&root.process) } else { Vec::new() },
             job,
-            gpu: None,
+            budget,
             investigation: None,
-            ending: None,
-            oom_victim: None,
-            held_at_ending: 0,
+            failure: None,
+            uses_gpu: false,
+            limit_checks: Pacer::default(),
+            reports: Pacer::default(),
+            history_saved: clock::now(),
         }
     }
 
-    pub fn remove_member(&mut self, pid: Pid, ending: Option<Ending>, time: Seconds) {
-        let accounting = &self.meter.accounting;
-        if ending.is_some_and(|ending| ending.oom_killed) {
-            self.oom_victim = Some((pid, time));
+    /// The engine and the worker each keep the set's usage, from the same measurements.
+    pub fn note(&mut self, time: Seconds, measurement: Measurement) {
+        self.usage.apply(time, &measurement);
+        if let (Measurement::Blocked(seconds), Some(job)) = (&measurement, &mut self.job) {
+            job.note_stall(*seconds);
         }
-        if (pid == self.root
-            || (accounting.members.len() == 1 && !accounting.members.contains_key(&self.root) && self.ending.is_none()))
-            && ending.is_some()
+        self.record(time, Fact::Measured(measurement));
+    }
+
+    pub fn record(&mut self, time: Seconds, fact: Fact) {
+        if let Some(investigation) = &mut self.investigation {
+            investigation.record(time, fact);
+        }
+    }
+
+    /// Also after an exec.
+    pub fn join(&mut self, pid: Pid, time: Seconds, processes: &mut ProcessTable, probes: &Probes) {
+        let parent = processes.get(pid).and_then(|tracked| tracked.parent).unwrap_or(0);
+        // A fork's own memory is what it has beyond its parent's of the same moment.
+        if self.usage.accounting.members.contains_key(&parent)
+            && let Some(counters) = processes.get_mut(parent).and_then(|tracked| tracked.read(probes))
         {
-            let oom_killed = self.oom_victim.is_some_and(|(_, killed)| time - killed < AFTERMATH);
-            let ending =
-                ending.map(|ending| Ending { oom_killed: oom_killed && ending.exit_code != Some(0), ..ending });
-            (self.ending, self.held_at_ending) = (ending, accounting.latest().map_or(0, |bytes| bytes.held()));
+            self.note(clock::now(), Measurement::Counters { pid: parent, counters });
         }
-        let parent = accounting.members.get(&pid).filter(|member| member.is_fork).and_then(|member| member.parent);
-        self.meter.leave(pid, time);
-        let Some(investigation) = &mut self.investigation else { return };
-        investigation.ledgers.processes.end(pid, time);
-        let members = &self.meter.accounting.members;
-        let shares_pages = |pid: &Pid| {
-            members.get(pid).is_some_and(|m| m.is_fork) || members.values().any(|m| m.is_fork && m.parent == Some(*pid))
-        };
-        if let Some(parent) = parent.filter(|parent| !shares_pages(parent)) {
-            investigation.ledgers.pages.end_copies(parent, time);
+        let Some(tracked) = processes.get_mut(pid) else { return };
+        let counters = tracked.read(probes).unwrap_or_default();
+        if let Some(investigation) = self.investigation.as_mut().filter(|found| found.phase == Phase::Preparing) {
+            investigation.execs_while_preparing.push(pid);
+        }
+        self.note(time, Measurement::Join(crate::observation::Joiner { counters, ..tracked.as_joiner() }));
+        if self.usage.held().is_some() {
+            self.meter.note_change();
         }
     }
 
-    /// A root that leaves most of the memory behind was only the job's launcher.
+    pub fn leave(&mut self, pid: Pid, ending: Option<Ending>, time: Seconds) {
+        self.note(time, Measurement::Leave { pid, ending });
+        self.meter.note_change();
+    }
+
     pub fn has_ended(&self) -> bool {
-        let accounting = &self.meter.accounting;
-        let only_stragglers = || accounting.latest().is_some_and(|bytes| bytes.held() < self.held_at_ending / 2);
-        accounting.members.is_empty()
-            || (self.ending.is_some_and(|ending| ending.oom_killed || self.investigation.is_some())
-                && only_stragglers())
+        self.usage.has_ended(self.investigation.is_some())
     }
 
-    /// For its host memory or its GPU memory.
-    pub fn is_suspected(&self) -> bool {
-        self.job.as_ref().is_some_and(|job| job.suspicion().is_some())
-            || self.gpu.as_ref().is_some_and(|usage| usage.past.suspicion.is_some())
-    }
-
-    pub fn is_due(&self, now: Seconds) -> bool {
-        self.investigation.is_some() || self.meter.is_due(now) || self.meter.accounting.members.is_empty()
-    }
-
-    pub fn awaits_quiet(&self, now: Seconds) -> bool {
-        self.meter.wants_rollups(now)
-            || self.investigation.as_ref().is_some_and(|investigation| investigation.wants_heap_walk(now))
+    fn pace(&self) -> Pace {
+        match &self.investigation {
+            Some(found) => Pace {
+                budget: found.terms.budget,
+                interval: planner::reading_interval(clock::now() - found.began),
+                is_thorough: true,
+            },
+            None => Pace { budget: self.budget, interval: 1.0, is_thorough: false },
+        }
     }
 
     /// Returns whether a reading was taken.
-    pub fn attend(
-        &mut self,
-        processes: &mut ProcessTable,
-        probes: &mut Probes,
-        may_stall: bool,
-        is_last: bool,
-    ) -> bool {
-        if self.has_ended() {
+    pub fn measure(&mut self, processes: &mut ProcessTable, probes: &Probes, may_roll_up: bool) -> bool {
+        if self.job.is_some()
+            && self.usage.ending.is_some_and(|ending| clock::unix_now() - ending.unix_seconds > SUCCESSION)
+            && let Some(heir) = processes.largest(self.usage.pids())
+        {
+            self.note(clock::now(), Measurement::Root { pid: heir.process.pid(), name: heir.stat.name.clone() });
+        }
+        let pace = self.pace();
+        for measurement in self.meter.collect(processes, pace) {
+            self.note(clock::now(), measurement);
+        }
+        if !self.meter.is_due(clock::now()) {
             return false;
         }
-        if self.job.is_some()
-            && self.ending.is_some_and(|ending| clock::unix_now() - ending.unix_seconds > SUCCESSION)
-            && let Some(heir) = self.largest(processes)
-        {
-            (self.root, self.name, self.ending) = (heir.process.pid(), heir.stat.name.clone(), None);
+        let measurements = self.meter.measure(&self.usage, processes, probes, pace, may_roll_up);
+        let (now, has_total) = (clock::now(), measurements.iter().any(|found| matches!(found, Measurement::Total)));
+        for measurement in measurements {
+            self.note(now, measurement);
         }
-        let watching =
-            Pace { budget: self.job.as_ref().map_or(0.0, |job| job.budget), interval: 1.0, is_thorough: false };
-        let pace = self.investigation.as_ref().map_or(watching, |investigation| investigation.pace());
-        let measured = (is_last || self.meter.is_due(clock::now()))
-            .then(|| self.meter.measure(processes, probes, pace, may_stall && !is_last));
-        let has_measured = measured.is_some();
-        if let Some((job, measured)) = self.job.as_mut().zip(measured.as_ref()) {
-            job.note_stall(measured.stall);
-        }
-        if let Some(investigation) = &mut self.investigation {
-            measured.into_iter().for_each(|measured| investigation.note_measured(measured));
-            investigation.attend(self.root, &self.meter.accounting, processes, probes, may_stall, is_last);
-        }
-        has_measured
-    }
-
-    pub fn rewind_teardown(&mut self) {
-        let Some(moment) = self.ending.and_then(|_| self.meter.accounting.rewind_teardown()) else { return };
-        if let Some(investigation) = &mut self.investigation {
-            investigation.ledgers.rewind(moment);
-            investigation.scans.ledgers.values_mut().for_each(|ledger| ledger.rewind(moment));
-        }
-        self.job.iter_mut().for_each(|job| job.past.readings.truncate(moment));
-        self.gpu.iter_mut().for_each(|usage| usage.past.readings.truncate(moment));
-    }
-
-    pub fn largest<'a>(&self, processes: &'a ProcessTable) -> Option<&'a Tracked> {
-        let members = self.meter.accounting.members.keys().filter_map(|pid| processes.get(*pid));
-        members.max_by_key(|tracked| tracked.counters.anonymous)
+        has_total
     }
 
     /// Limits are read for the largest process: it is the one that will hit them.
-    pub fn current_ceilings(&self, processes: &ProcessTable) -> Vec<Ceiling> {
-        self.largest(processes).map_or_else(|| self.ceilings.clone(), |tracked| limits::ceilings(&tracked.process))
+    pub fn read_limits(&mut self, processes: &ProcessTable) {
+        let largest = processes.largest(self.usage.pids());
+        let ceilings = largest.map(|tracked| (limits::ceilings(&tracked.process), tracked));
+        // A process that has just ended has lost its own limits, but not the host's.
+        if let Some((ceilings, _)) = ceilings.filter(|(_, tracked)| tracked.process.counters().is_ok()) {
+            self.note(clock::now(), Measurement::Limits(ceilings));
+        }
     }
 
-    /// On the time of the investigation, with its findings.
-    pub fn report(&self, instruments: Instruments) -> Report {
-        self.report_on(self.meter.accounting.series.points(), true, instruments)
-    }
-
-    pub fn report_on(&self, readings: &[(Seconds, Reading)], with_findings: bool, instruments: Instruments) -> Report {
-        let Instruments { processes, min_growth, .. } = instruments;
-        let accounting = &self.meter.accounting;
-        let circumstances = Circumstances {
-            pid: self.root,
-            name: accounting.members.get(&self.root).map_or(&self.name, |root| &root.name),
-            job_id: &self.job_id,
-            accounting,
-            readings,
-            ceilings: &self.current_ceilings(processes),
-            min_growth,
+    /// Begins the observation, and tells the worker what is known of the set already.
+    pub fn begin_observing(&mut self, processes: &mut ProcessTable, probes: &Probes) {
+        self.meter.hasten();
+        self.meter.abandon_round();
+        self.usage.accounting.restart(true);
+        let (usage, time) = (&self.usage, clock::now());
+        let Some(investigation) = &mut self.investigation else { return };
+        let (terms, age) = (&investigation.terms, processes.get(usage.root).map_or(Seconds::MAX, Tracked::age));
+        investigation.begin(Setup {
+            time,
             unix_offset: clock::unix_offset(),
-            ended: self.ending,
-        };
-        let trend = circumstances.trend();
-        let mut report = circumstances.report(trend.as_ref());
-        let (investigation, start) =
-            (self.investigation.as_ref().filter(|_| with_findings), readings.first().map_or(0.0, |first| first.0));
-        let mut on_gpu = investigation.map(|found| found.ledgers.devices.series()).unwrap_or_default();
-        let used = self.gpu.iter().flat_map(|usage| usage.past.readings.since(start));
-        on_gpu.used = used.map(|(time, bytes)| (time, bytes as f64)).collect();
-        let gpu_trend = on_gpu.trend(min_growth);
-        report.gpu = on_gpu.report(gpu_trend.as_ref(), clock::unix_offset());
-        if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.gpu.as_ref()) {
-            let rate = gpu_trend
-                .as_ref()
-                .filter(|trend| trend.reason == Reason::Rising && self.ending.is_none())
-                .map(|trend| trend.rate);
-            (gpu.limit, gpu.suspicion) = (usage.first_limit(rate, start).map(|(limit, _)| limit), usage.past.suspicion);
+            root: usage.root,
+            name: usage.name.clone(),
+            job_id: usage.job_id.clone(),
+            age: (!terms.is_from_start).then_some(age),
+            seconds: terms.seconds,
+            is_awaited: terms.is_awaited,
+            budget: terms.budget,
+            min_growth: terms.min_growth,
+            page_seed: probes.page_seed,
+        });
+        let mut known = Vec::new();
+        for joiner in processes.joiners(usage.pids()) {
+            let (pid, member) = (joiner.pid, &usage.accounting.members[&joiner.pid]);
+            let joiner = crate::observation::Joiner { counters: member.last, ..joiner };
+            // The second tells the worker to forget what it had opened.
+            let times = 1 + usize::from(investigation.execs_while_preparing.contains(&pid));
+            known.extend(std::iter::repeat_n(Measurement::Join(joiner), times));
+            known.push(Measurement::Role { pid, role: member.role });
         }
-        if let Some(investigation) = investigation {
-            investigation.complete(&mut report, trend.as_ref(), (gpu_trend.as_ref(), &on_gpu), accounting);
-            if report.is_growing() {
-                report.gaps.extend(gaps::of_scans(self, processes));
+        if usage.accounting.level_is_known && usage.held().is_some() {
+            for (pid, rollup) in usage.accounting.as_rollups() {
+                known.push(Measurement::Rollup { pid, counters: usage.accounting.members[&pid].last, rollup });
             }
-            let is_unseen = report.findings.iter().all(|finding| finding.kind != Kind::Pinned);
-            report
-                .gaps
-                .extend(conclusion::uncounted_pinned_memory(&investigation.ledgers, min_growth).filter(|_| is_unseen));
+            known.push(Measurement::RoundComplete);
         }
-        report.gaps.extend(gaps::of_set(self, instruments.probes));
-        report.gaps.extend(gaps::of_gpus(self, instruments, report.gpu.is_some()));
+        known.extend(self.meter.segments.clone().map(Measurement::Segments));
+        known.push(Measurement::Limits(usage.ceilings.clone()));
+        known.extend(usage.ending.map(|ending| Measurement::Leave { pid: usage.root, ending: Some(ending) }));
+        for measurement in known {
+            investigation.record(time, Fact::Measured(measurement));
+        }
+    }
+
+    /// For an inspection whose worker failed: what the counters say, with any findings that it had given.
+    pub fn report_without_worker(&mut self, min_growth: u64, earlier: Option<&Report>) -> Report {
+        self.usage.rewind_teardown();
+        let (usage, unix_offset) = (&self.usage, clock::unix_offset());
+        let circumstances = Circumstances { usage, readings: usage.accounting.series.points(), min_growth, unix_offset };
+        let mut report = job_report::of_counters(&circumstances, circumstances.trend().as_ref());
+        if let Some(earlier) = earlier.filter(|_| report.is_growing()) {
+            report.take_findings_from(earlier);
+        }
         report
     }
 }

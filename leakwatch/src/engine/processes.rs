@@ -1,20 +1,25 @@
 //! The table of watched processes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::process_set::SetId;
-use super::sampled::Sampled;
+use leakwatch_common::Sampling;
+
+use super::survey::Description;
 use crate::analysis::policy::jobs::{self, Enclosure};
 use crate::analysis::policy::watch;
 use crate::clock;
-use crate::observation::{Counters, Pid, Seconds, Uid, may_see};
+use crate::observation::{Counters, Joiner, Pid, Role, Seconds, Uid, may_see};
 use crate::probes::Probes;
-use crate::stacks::Binaries;
 use crate::target::{Process, Stat};
 
 /// A process whose counters stand still is read less and less often, down to this.
 const MAX_READING_INTERVAL: Seconds = 8.0;
+/// By this age a worker has named itself.
+const SETTLED_AGE: Seconds = 2.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SetId(pub u64);
 
 pub struct Tracked {
     pub process: Arc<Process>,
@@ -37,7 +42,14 @@ pub struct Tracked {
     pub oom_killed: bool,
     /// The user who may see its stacks.
     pub owner: Uid,
-    pub sampled: Option<Box<Sampled>>,
+    pub role: Role,
+    pub maps_gpu_driver: bool,
+    /// When its role and mappings should next be read.
+    pub describe_at: Seconds,
+    /// How each investigation wants it sampled.
+    pub demands: BTreeMap<SetId, Sampling>,
+    /// The kernel's table was full.
+    pub is_unsampled: bool,
     read_at: Seconds,
     interval: Seconds,
 }
@@ -62,7 +74,11 @@ impl Tracked {
             uses_shared_memory: false,
             oom_killed: false,
             owner: 0,
-            sampled: None,
+            role: Role::default(),
+            maps_gpu_driver: false,
+            describe_at: 0.0,
+            demands: BTreeMap::new(),
+            is_unsampled: false,
             read_at: 0.0,
             interval: 1.0,
         };
@@ -74,7 +90,45 @@ impl Tracked {
     pub fn identify(&mut self) {
         self.program = self.process.program().unwrap_or_else(|_| self.stat.name.clone());
         self.owner = self.process.owner();
+        self.describe_at = 0.0;
         self.enclosure = jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
+    }
+
+    pub fn age(&self) -> Seconds {
+        clock::unix_now() - self.stat.started_unix_seconds()
+    }
+
+    pub fn needs_description(&self) -> bool {
+        clock::now() >= self.describe_at
+    }
+
+    pub fn describe(&mut self, description: &Description) {
+        self.role = description.role;
+        self.maps_gpu_driver = description.maps_gpu_driver;
+        self.uses_shared_memory |= description.maps_shared_memory;
+        self.describe_at = if self.age() < SETTLED_AGE { clock::now() + SETTLED_AGE } else { Seconds::INFINITY };
+    }
+
+    pub fn as_joiner(&self) -> Joiner {
+        Joiner {
+            pid: self.process.pid(),
+            start_ticks: self.stat.start_ticks,
+            name: self.stat.name.clone(),
+            parent: self.parent.unwrap_or(0),
+            is_fork: self.stat.is_fork,
+            owner: self.owner,
+            counters: self.counters,
+        }
+    }
+
+    /// Tells the kernel to sample it as the most demanding investigation asks, or not at all.
+    pub fn publish_sampling(&mut self, probes: &mut Probes) {
+        let wanted = self.demands.values().copied().reduce(|one, other| Sampling {
+            page_threshold: one.page_threshold.max(other.page_threshold),
+            stack_chance: one.stack_chance.max(other.stack_chance),
+            python: if one.python.thread_list == 0 { other.python } else { one.python },
+        });
+        self.is_unsampled = !probes.set_sampling(self.process.pid(), wanted) && wanted.is_some();
     }
 
     pub fn is_open_to(&self, viewer: Uid) -> bool {
@@ -172,19 +226,14 @@ impl ProcessTable {
         found
     }
 
-    pub fn leave_set(&mut self, pid: Pid, set: SetId) {
-        if let Some(tracked) = self.get_mut(pid) {
-            tracked.sets.retain(|id| *id != set);
-            tracked.job = tracked.job.filter(|id| *id != set);
-        }
+    /// Parents come before their children.
+    pub fn joiners(&self, pids: impl Iterator<Item = Pid>) -> Vec<Joiner> {
+        let mut joiners: Vec<_> = pids.filter_map(|pid| self.get(pid)).map(Tracked::as_joiner).collect();
+        joiners.sort_by_key(|joiner| (joiner.start_ticks, joiner.pid));
+        joiners
     }
 
-    /// Gets ready to name the process's stacks, and keeps that current.
-    pub fn prepare_sampling(&mut self, pid: Pid, viewer: Uid, binaries: &mut Binaries) {
-        let Some(tracked) = self.get_mut(pid) else { return };
-        tracked.owner = tracked.process.owner();
-        if tracked.is_open_to(viewer) {
-            tracked.sampled.get_or_insert_default().refresh(&tracked.process, binaries);
-        }
+    pub fn largest(&self, pids: impl Iterator<Item = Pid>) -> Option<&Tracked> {
+        pids.filter_map(|pid| self.get(pid)).max_by_key(|tracked| tracked.counters.anonymous)
     }
 }

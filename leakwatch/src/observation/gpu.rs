@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use leakwatch_common::space;
+use serde::{Deserialize, Serialize};
 
 use super::{Pid, Seconds};
 
 /// A call of PyTorch's GPU allocator or of the CUDA driver.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DeviceActivity {
     Allocate { space: Space, address: u64, size: u64, weight: u64 },
     Free { space: Space, address: u64 },
@@ -17,7 +18,7 @@ pub enum DeviceActivity {
 }
 
 /// See [`leakwatch_common::space`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(u32)]
 pub enum Space {
     Tensor = space::TENSOR,
@@ -28,7 +29,7 @@ pub enum Space {
 }
 
 /// What the device probes on one process have counted since they were attached.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GpuProbeReading {
     pub pid: Pid,
     pub session: u64,
@@ -40,7 +41,7 @@ pub struct GpuProbeReading {
 }
 
 /// A device, or a MIG instance of one, as NVML sees it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {
     /// Its index, or `index:slot` for a MIG instance.
     pub name: String,
@@ -50,9 +51,18 @@ pub struct Gpu {
     pub processes: Option<BTreeMap<Pid, Option<u64>>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct GpuCapacity {
     pub used: u64,
     pub free: u64,
     pub total: u64,
+}
+
+/// What one process has on one device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuShare {
+    pub pid: Pid,
+    pub gpu: String,
+    pub bytes: Option<u64>,
+    pub capacity: Option<GpuCapacity>,
 }

@@ -1,15 +1,24 @@
 //! Plain facts about watched processes: what the observing stages hand to `analysis`.
 
+mod frame;
+mod gap;
 mod gpu;
+mod plan;
 mod python;
+mod record;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use leakwatch_common::arch::PAGE_SIZE;
+use serde::{Deserialize, Serialize};
 
+pub use self::frame::*;
+pub use self::gap::*;
 pub use self::gpu::*;
+pub use self::plan::*;
 pub use self::python::*;
+pub use self::record::*;
 
 pub type Pid = u32;
 /// A thread's id as the host numbers it.
@@ -26,16 +35,16 @@ pub fn may_see(viewer: Uid, owner: Uid) -> bool {
 
 pub const MIB: u64 = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StackId(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FileId {
     pub device: u64,
     pub inode: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event<What> {
     pub time: Seconds,
     pub pid: Pid,
@@ -44,7 +53,7 @@ pub struct Event<What> {
 }
 
 /// Reported for every process in scope.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Lifecycle {
     Fork {
         child: Pid,
@@ -61,7 +70,7 @@ pub enum Lifecycle {
 }
 
 /// Reported for sampled processes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Activity {
     Map { range: Range<u64>, purpose: MapPurpose },
     Unmap { range: Range<u64> },
@@ -74,9 +83,11 @@ pub enum Activity {
     Allocate { address: u64, size: u64, weight: u64 },
     Free { address: u64 },
     Device(DeviceActivity),
+    /// A watchpoint was hit. `length` is the word's new value if it is a container's length, else 0.
+    Store { word: u64, length: u64 },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MapPurpose {
     Memory,
     /// Inaccessible for now: an allocator will hand it out piece by piece.
@@ -90,7 +101,7 @@ pub enum MapPurpose {
 }
 
 /// The kernel's own counters for one process, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub anonymous: u64,
     pub shared: u64,
@@ -102,14 +113,14 @@ pub struct Counters {
 }
 
 /// What a walk of one process's page tables finds of its anonymous and swapped memory.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Rollup {
     /// With each shared page divided among those who map it.
     pub procontributional: u64,
     pub private: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PageState {
     Absent,
     /// Anonymous and this process's alone, or swapped out.
@@ -120,7 +131,7 @@ pub enum PageState {
 }
 
 /// What a page is part of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     /// One of glibc's heaps, where blocks of many owners lie side by side.
     Heap,
@@ -137,7 +148,7 @@ pub enum Place {
 }
 
 /// Block sizes, exact up to 1 KiB and in 16 steps for each doubling above.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SizeClass(pub u64);
 
 impl SizeClass {
@@ -147,20 +158,20 @@ impl SizeClass {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Occupant {
     Free,
     Block(SizeClass),
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub resident_bytes: u64,
     pub chunks: u64,
 }
 
 /// One walk over a process's glibc heaps.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HeapWalk {
     pub occupants: BTreeMap<Occupant, Tally>,
     /// What lies at each of the addresses that were asked about.
@@ -168,7 +179,7 @@ pub struct HeapWalk {
 }
 
 /// What the chunk headers around a traced block say now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BlockState {
     InUse {
         chunk_bytes: u64,
@@ -180,7 +191,7 @@ pub enum BlockState {
 }
 
 /// A piece of shared memory that a job holds or has left behind.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Segment {
     pub file: FileId,
     pub bytes: u64,
@@ -190,7 +201,7 @@ pub struct Segment {
     pub path: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LimitKind {
     Cgroup,
@@ -200,7 +211,7 @@ pub enum LimitKind {
     SharedMemory,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Ceiling {
     pub kind: LimitKind,
     pub bytes: u64,
@@ -208,7 +219,7 @@ pub struct Ceiling {
 }
 
 /// What happened in one malloc window.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WindowOutcome {
     pub pid: Pid,
     pub opened: Seconds,
@@ -221,10 +232,49 @@ pub struct WindowOutcome {
 }
 
 /// How long a process's main thread has run and waited for a CPU, and how long all its threads have run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Scheduling {
     pub time: Seconds,
     pub main_ran: Seconds,
     pub main_waited: Seconds,
     pub all_ran: Seconds,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub unix_seconds: Seconds,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub oom_killed: bool,
+}
+
+/// A process's part in a distributed job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Role {
+    pub rank: Option<u32>,
+    /// It was started by `multiprocessing` or forked, and so has its parent's rank.
+    pub is_worker: bool,
+    pub loads_data: bool,
+}
+
+impl Role {
+    /// `None` if there is nothing to say.
+    pub fn label(&self) -> Option<String> {
+        match (self.loads_data, self.is_worker, self.rank) {
+            (true, _, Some(rank)) => Some(format!("DataLoader worker of rank {rank}")),
+            (true, _, None) => Some("DataLoader worker".into()),
+            (_, true, Some(rank)) => Some(format!("worker of rank {rank}")),
+            (_, false, Some(rank)) => Some(format!("rank {rank}")),
+            (.., None) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Malloc {
+    Glibc,
+    /// Its calls can be traced, but its heap cannot be walked.
+    Other,
+    #[default]
+    Untraceable,
 }

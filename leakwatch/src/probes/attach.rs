@@ -1,14 +1,18 @@
 //! Where allocator probes go, and the two ways to attach them.
 
 use std::ffi::CString;
-use std::os::fd::AsRawFd;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use anyhow::Result;
 use aya::Ebpf;
 use leakwatch_common::cookie;
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use super::helper::Link;
+use super::point::Point;
 use super::uprobe_multi::MultiProgram;
 use super::uprobe_perf::PerfProgram;
 use crate::arch;
@@ -37,53 +41,66 @@ const FUNCTIONS: [(&str, u64); 7] = [
     ("free", cookie::FREE),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Point {
-    pub file_offset: u64,
-    pub cookie: u64,
+/// The probe points of one file, as a worker found them.
+pub struct Located {
+    pub library: Arc<Binary>,
+    points: Vec<Point>,
+    /// Each function's code from its entry to past its probe, by the file's own addresses.
+    pub prologues: Vec<(&'static str, Range<u64>)>,
 }
 
-impl Point {
-    pub fn allocates(&self) -> bool {
-        self.cookie & !cookie::STEPPED != cookie::FREE
+impl Located {
+    pub fn allocator(library: Arc<Binary>) -> Option<Self> {
+        let entry = |(name, cookie): &(&'static str, u64)| Some((*name, library.exported(name)?, *cookie));
+        let entries = FUNCTIONS.iter().map(entry).collect::<Option<Vec<_>>>()?;
+        Self::place(library, &entries, 3)
     }
 
-    pub fn frees(&self) -> bool {
-        matches!(self.cookie & !cookie::STEPPED, cookie::FREE | cookie::REALLOC)
+    /// From each function's name, address and cookie, and how many arguments the handler reads.
+    pub(super) fn place(library: Arc<Binary>, entries: &[(&'static str, u64, u64)], arguments: usize) -> Option<Self> {
+        let (text_address, text) = library.text()?;
+        let addresses: Vec<_> = entries.iter().map(|(_, address, _)| *address).collect();
+        let placements = arch::probe_placements(text, text_address, &addresses, arguments);
+        let (mut points, mut prologues) = (Vec::new(), Vec::new());
+        for (placement, (name, entry, function)) in placements.into_iter().zip(entries) {
+            let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
+            points.push(Point { file_offset: library.file_offset(placement.address)?, cookie });
+            prologues.push((*name, *entry..placement.address.checked_add(arch::MAX_INSTRUCTION_BYTES)?));
+        }
+        // aligned_alloc is often another name for memalign.
+        points.sort();
+        points.dedup();
+        Some(Self { library, points, prologues })
+    }
+
+    /// Good for as long as the library stays open in this process.
+    pub fn order(&self) -> ProbeOrder {
+        ProbeOrder { descriptor: self.library.file().as_raw_fd(), points: self.points.clone() }
     }
 }
 
-/// The probe points of one file.
-pub struct AllocatorProbes {
-    pub(super) library: Arc<Binary>,
+/// What a worker asks the engine to attach.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeOrder {
+    descriptor: RawFd,
+    points: Vec<Point>,
+}
+
+pub struct ProbeSet {
+    /// It is never read: only the kernel looks at the file.
+    pub(super) file: OwnedFd,
     pub(super) points: Vec<Point>,
 }
 
-impl AllocatorProbes {
-    pub fn locate(library: Arc<Binary>) -> Option<Self> {
-        let entries = FUNCTIONS
-            .iter()
-            .map(|(name, cookie)| Some((library.exported(name)?, *cookie)))
-            .collect::<Option<Vec<_>>>()?;
-        Some(Self { points: place(&library, &entries, 3)?, library })
+impl ProbeOrder {
+    pub fn accept(self, worker: Pid) -> std::io::Result<ProbeSet> {
+        let path = format!("/proc/{worker}/fd/{}", self.descriptor);
+        Ok(ProbeSet { file: rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?, points: self.points })
     }
 }
 
-/// From each function's address and cookie, and how many arguments the handler reads.
-pub(super) fn place(library: &Binary, entries: &[(u64, u64)], arguments: usize) -> Option<Vec<Point>> {
-    let (text_address, text) = library.text()?;
-    let addresses: Vec<_> = entries.iter().map(|(address, _)| *address).collect();
-    let point = |(placement, (_, function)): (arch::Placement, &(u64, u64))| {
-        let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
-        Some(Point { file_offset: library.file_offset(placement.address)?, cookie })
-    };
-    let placements = arch::probe_placements(text, text_address, &addresses, arguments);
-    let mut points = placements.into_iter().zip(entries).map(point).collect::<Option<Vec<_>>>()?;
-    // aligned_alloc is often another name for memalign.
-    points.sort();
-    points.dedup();
-    Some(points)
-}
+/// Of one malloc window: each function's entry and return, less the return of `free`.
+pub(super) const WINDOW_PROBES: usize = 2 * FUNCTIONS.len() - 1;
 
 pub enum Method {
     Multi([MultiProgram; HANDLERS.len()]),
@@ -114,9 +131,9 @@ impl Method {
         matches!(self, Self::Multi(_))
     }
 
-    pub(super) fn attach(&self, library: &Binary, points: &[Point], pid: Pid, handler: Handler) -> Result<Vec<Link>> {
+    pub(super) fn attach(&self, library: RawFd, points: &[Point], pid: Pid, handler: Handler) -> Result<Vec<Link>> {
         // By descriptor: the file may be deleted, or lie in another mount namespace.
-        let path = CString::new(format!("/proc/self/fd/{}", library.file().as_raw_fd()))?;
+        let path = CString::new(format!("/proc/self/fd/{library}"))?;
         let returns = matches!(handler, Handler::MallocReturn | Handler::DeviceReturn);
         match self {
             Self::Multi(programs) => {

@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use leakwatch_common::arch::syscall;
 use leakwatch_common::{Counters, cookie};
 
-use super::WindowError;
-use super::attach::{Handler, Point, close_in};
+use super::attach::{Handler, close_in};
+use super::point::Point;
+use super::refusal::Refusal;
 use super::helper::Link;
 use crate::arch::specimen;
 use crate::clock;
@@ -39,13 +40,13 @@ impl Calibration {
 
     pub(super) fn stall(&self, counters: &Counters) -> Seconds {
         self.traps([counters.emulated_hits, counters.stepped_hits, counters.return_hits])
-            + counters.block_stacks as f64 * crate::analysis::policy::governor::STACK_COST
+            + counters.block_stacks as f64 * crate::observation::STACK_COST
     }
 
-    pub(super) fn allows_return_probes(&self, process: &Process) -> Result<(), WindowError> {
-        match process.confinement().map_err(|_| WindowError::Ended)? {
-            confinement if confinement.seccomp && !self.safe_under_seccomp => Err(WindowError::Seccomp),
-            confinement if confinement.shadow_stack => Err(WindowError::ShadowStack),
+    pub(super) fn allows_return_probes(&self, process: &Process) -> Result<(), Refusal> {
+        match process.confinement().map_err(|_| Refusal::Ended)? {
+            confinement if confinement.seccomp && !self.safe_under_seccomp => Err(Refusal::Seccomp),
+            confinement if confinement.shadow_stack => Err(Refusal::ShadowStack),
             _ => Ok(()),
         }
     }
@@ -121,9 +122,10 @@ fn run_specimens(mut socket: UnixStream) -> std::io::Result<()> {
     socket.read_exact(&mut [0])?;
     let costs = SPECIMENS.map(|function| {
         let mut rounds = [0.0; 7].map(|_| {
-            let start = clock::now();
+            // Time spent waiting for a CPU is no cost of the trap.
+            let start = clock::thread_time();
             (0..CALLS).for_each(|_| function(0));
-            (clock::now() - start) / f64::from(CALLS)
+            (clock::thread_time() - start) / f64::from(CALLS)
         });
         rounds.sort_unstable_by(f64::total_cmp);
         rounds[rounds.len() / 2]

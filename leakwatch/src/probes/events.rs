@@ -1,5 +1,7 @@
 //! Turns ring-buffer records into observations.
 
+use std::mem::offset_of;
+
 use leakwatch_common::{Event as Record, PAGE_COPIED, StackCapture, kind};
 
 use crate::observation::{Activity, DeviceActivity, Event, FileId, Lifecycle, MapPurpose, PAGE_SIZE, Space};
@@ -32,6 +34,26 @@ pub fn lifecycle(bytes: &[u8]) -> Option<Event<Lifecycle>> {
     Some(event(&record, what))
 }
 
+/// Without its stack.
+pub fn bare(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.len().min(size_of::<Record>())]
+}
+
+/// Without the room for stack pages that were not copied.
+pub fn trimmed(bytes: &[u8]) -> &[u8] {
+    let header = size_of::<Record>() + offset_of!(StackCapture, memory);
+    let pages = bytes.get(size_of::<Record>() + offset_of!(StackCapture, pages)..).and_then(<[u8]>::first_chunk);
+    let length = pages.map_or(0, |pages| u32::from_ne_bytes(*pages) as usize * PAGE_SIZE as usize);
+    &bytes[..bytes.len().min(header + length)]
+}
+
+/// Whose event it is and when, with whether it is a call of a GPU's allocator.
+pub fn envelope(bytes: &[u8]) -> Option<Event<bool>> {
+    let (record, _) = head(bytes)?;
+    Some(event(&record, record.kind == kind::DEVICE_ALLOCATE))
+}
+
+/// The stack is copied to `stack`, and the flag says whether there was one.
 pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activity>, bool)> {
     let (record, captured) = head(bytes)?;
     let Record { address, size, weight, .. } = record;
@@ -54,15 +76,13 @@ pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activit
         }
         kind::DEVICE_FREE => Activity::Device(DeviceActivity::Free { space: space(&record)?, address }),
         kind::DEVICE_MAP => Activity::Device(DeviceActivity::Map { address, handle: record.old_address }),
+        kind::STORE => Activity::Store { word: address, length: size },
         kind::DEVICE_UNMAP => Activity::Device(DeviceActivity::Unmap { range }),
         _ => return None,
     };
-    let has_stack = captured.len() == size_of::<StackCapture>();
+    let has_stack = captured.len() >= offset_of!(StackCapture, memory);
     if has_stack {
-        let header = std::mem::offset_of!(StackCapture, memory);
-        bytemuck::bytes_of_mut(stack)[..header].copy_from_slice(&captured[..header]);
-        let filled = (stack.pages as usize * PAGE_SIZE as usize).min(stack.memory.len());
-        stack.memory[..filled].copy_from_slice(&captured[header..header + filled]);
+        bytemuck::bytes_of_mut(stack).get_mut(..captured.len())?.copy_from_slice(captured);
     }
     Some((event(&record, what), has_stack))
 }

@@ -1,6 +1,7 @@
-//! Keeps the device probes on one process until they have used up their allowance. Each set of GPU probes has a
-//! thread, so that it closes on time whatever the engine is busy with.
+//! Keeps the GPU probes on one process until they have used up their allowance. They have a thread
+//! for each process, so that they close on time whatever the engine is busy with.
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
@@ -10,12 +11,13 @@ use aya::maps::{HashMap, MapData};
 use leakwatch_common::device_call::{ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP};
 use leakwatch_common::{EPOCH_SHIFT, GpuProbeState, space};
 
-use super::attach::{self, Handler, Method, Point, close_in};
+use super::Plain;
+use super::attach::{Handler, Located, Method, ProbeSet, close_in};
+use super::calibration::Calibration;
 use super::helper::Link;
-use super::{Calibration, Plain, WindowError};
-use crate::analysis::policy::governor::STACK_COST;
+use super::refusal::Refusal;
 use crate::clock;
-use crate::observation::{GpuProbeReading, Pid, Seconds};
+use crate::observation::{GpuProbeReading, Pid, STACK_COST, Seconds};
 use crate::stacks::Binary;
 use crate::target::Process;
 
@@ -47,31 +49,20 @@ const FUNCTIONS: [(&str, u64, u32); 19] = [
 ];
 
 /// libc10 or libcuda.
-pub struct DeviceLibrary {
-    pub binary: Arc<Binary>,
-    /// Found when first needed, on a set of GPU probes's thread: that means disassembling the library.
-    points: OnceLock<Vec<Point>>,
+pub fn is_gpu_library(binary: &Binary) -> bool {
+    ["libc10.so", "libcuda.so"].iter().any(|name| binary.name().starts_with(name))
 }
 
-impl DeviceLibrary {
-    pub fn of(binary: &Arc<Binary>) -> Option<Self> {
-        ["libc10.so", "libcuda.so"]
-            .iter()
-            .any(|name| binary.name().starts_with(name))
-            .then(|| Self { binary: binary.clone(), points: OnceLock::new() })
-    }
-
-    fn points(&self) -> &[Point] {
-        let entry = |(name, call, space): &(&str, u64, u32)| {
-            Some((self.binary.exported(name)?, call | u64::from(*space) << SPACE_SHIFT))
-        };
-        self.points.get_or_init(|| {
-            attach::place(&self.binary, &FUNCTIONS.iter().filter_map(entry).collect::<Vec<_>>(), 5).unwrap_or_default()
-        })
-    }
+/// This disassembles the library, which takes seconds for libcuda.
+pub fn locate_gpu_probes(library: Arc<Binary>) -> Option<Located> {
+    let entry = |(name, call, space): &(&'static str, u64, u32)| {
+        Some((*name, library.exported(name)?, call | u64::from(*space) << SPACE_SHIFT))
+    };
+    let entries: Vec<_> = FUNCTIONS.iter().filter_map(entry).collect();
+    Located::place(library, &entries, 5)
 }
 
-/// What all set of GPU probes share.
+/// What the GPU probes of all processes share.
 pub struct GpuProber {
     pub(super) method: Method,
     pub(super) states: Mutex<HashMap<MapData, Pid, Plain<GpuProbeState>>>,
@@ -85,9 +76,7 @@ impl GpuProber {
     pub fn open(
         self: &Arc<Self>,
         process: Arc<Process>,
-        libraries: Vec<Arc<DeviceLibrary>>,
-        calibration: Calibration,
-        allowance: Seconds,
+        libraries: Vec<ProbeSet>, calibration: Calibration, allowance: Seconds,
     ) -> std::io::Result<GpuProbes> {
         let shared = Arc::new(Shared {
             allowance: AtomicU64::new(allowance.to_bits()),
@@ -97,12 +86,12 @@ impl GpuProber {
         let session = Session {
             gpu_prober: self.clone(),
             process,
-            libraries: libraries.clone(),
+            libraries,
             calibration,
             shared: shared.clone(),
         };
         let thread = std::thread::Builder::new().name("gpu_probes".into()).spawn(move || session.run())?;
-        Ok(GpuProbes { libraries, shared, thread: Some(thread) })
+        Ok(GpuProbes { shared, thread: Some(thread) })
     }
 }
 
@@ -110,13 +99,13 @@ struct Shared {
     /// The bits of how much stall the set of GPU probes may cause in all.
     allowance: AtomicU64,
     latest: Mutex<Option<GpuProbeReading>>,
-    blind_to_driver: OnceLock<WindowError>,
+    blind_to_driver: OnceLock<Refusal>,
 }
 
 pub struct GpuProbes {
-    pub libraries: Vec<Arc<DeviceLibrary>>,
+    
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<Result<(), WindowError>>>,
+    thread: Option<JoinHandle<Result<(), Refusal>>>,
 }
 
 impl GpuProbes {
@@ -134,13 +123,13 @@ impl GpuProbes {
     }
 
     /// Why the driver's functions were left alone, if they were.
-    pub fn blind_to_driver(&self) -> Option<&WindowError> {
+    pub fn blind_to_driver(&self) -> Option<&Refusal> {
         self.shared.blind_to_driver.get()
     }
 
     /// Once its probes are gone.
-    pub fn outcome(&mut self) -> Option<Result<(), WindowError>> {
-        Some(self.thread.take_if(|thread| thread.is_finished())?.join().unwrap_or(Err(WindowError::Ended)))
+    pub fn outcome(&mut self) -> Option<Result<(), Refusal>> {
+        Some(self.thread.take_if(|thread| thread.is_finished())?.join().unwrap_or(Err(Refusal::Ended)))
     }
 }
 
@@ -153,13 +142,13 @@ impl Drop for GpuProbes {
 struct Session {
     gpu_prober: Arc<GpuProber>,
     process: Arc<Process>,
-    libraries: Vec<Arc<DeviceLibrary>>,
+    libraries: Vec<ProbeSet>,
     calibration: Calibration,
     shared: Arc<Shared>,
 }
 
 impl Session {
-    fn run(self) -> Result<(), WindowError> {
+    fn run(self) -> Result<(), Refusal> {
         let (pid, session) = (self.process.pid(), fastrand::u64(1..));
         let links = self.attach()?;
         // Only now do the programs act, so no block is recorded whose free could be missed.
@@ -179,12 +168,10 @@ impl Session {
         Ok(started.map_err(anyhow::Error::from)?)
     }
 
-    fn attach(&self) -> Result<Vec<Link>, WindowError> {
+    fn attach(&self) -> Result<Vec<Link>, Refusal> {
         let (pid, mut links) = (self.process.pid(), Vec::new());
         for library in &self.libraries {
-            let returning: Vec<_> = library
-                .points()
-                .iter()
+            let returning: Vec<_> = library.points.iter()
                 .copied()
                 .filter(|point| [ALLOCATE, REGISTER].contains(&(point.cookie & MASK)))
                 .collect();
@@ -192,12 +179,12 @@ impl Session {
                 let _ = self.shared.blind_to_driver.set(reason);
                 continue;
             }
-            for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, library.points())]
+            for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, &library.points[..])]
             {
                 if !points.is_empty() {
-                    let attached = self.gpu_prober.method.attach(&library.binary, points, pid, handler);
+                    let attached = self.gpu_prober.method.attach(library.file.as_raw_fd(), points, pid, handler);
                     // The pid could have passed to another process just before.
-                    links.extend(if self.process.is_alive() { attached? } else { return Err(WindowError::Ended) });
+                    links.extend(if self.process.is_alive() { attached? } else { return Err(Refusal::Ended) });
                 }
             }
         }

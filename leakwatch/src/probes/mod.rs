@@ -2,11 +2,14 @@
 
 mod attach;
 mod calibration;
-mod events;
+pub mod events;
 mod gpu;
 mod helper;
 mod kernel_layout;
+mod point;
+mod refusal;
 mod uprobe_multi;
+mod watchpoint;
 mod uprobe_perf;
 mod window;
 
@@ -18,20 +21,24 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, anyhow};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{FExit, RawTracePoint};
+use aya::programs::{FExit, PerfEvent, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, StackCapture, Watched};
+use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, Watched};
 
-pub use self::attach::{AllocatorProbes, Method};
-pub use self::calibration::Calibration;
-pub use self::gpu::{DeviceLibrary, GpuProber, GpuProbes};
-pub use self::window::{Tracer, WindowError, WindowRequest};
-use crate::observation::{Activity, Event, Lifecycle, Pid, Space};
+use self::attach::Method;
+pub use self::attach::{Located, ProbeOrder};
+use self::gpu::GpuProber;
+pub use self::gpu::{GpuProbes, is_gpu_library, locate_gpu_probes};
+pub use self::refusal::Refusal;
+pub use self::watchpoint::{Watchpoint, WatchpointProgram};
+pub use self::window::{Tracer, WindowRequest};
+use crate::observation::{Event, Lifecycle, Pid, Space};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/probes/leakwatch.bpf.o"));
 
-/// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`.
+/// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
+/// `watchpoints`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
 fn is_disabled(feature: &str) -> bool {
@@ -268,6 +275,19 @@ impl Probes {
         self.counters.total()
     }
 
+    /// The id of the program that runs when a watchpoint is hit, which is loaded when first needed.
+    pub fn watchpoint_program(&mut self) -> Result<u32, String> {
+        let mut load = || -> anyhow::Result<_> {
+            anyhow::ensure!(!is_disabled("watchpoints"), "turned off in {DISABLE_VARIABLE}");
+            let program: &mut PerfEvent = self.programs.program_mut("on_store").context("no such program")?.try_into()?;
+            if program.fd().is_err() {
+                program.load()?;
+            }
+            Ok(program.info()?.id())
+        };
+        load().map_err(|error| summary(&error))
+    }
+
     pub fn begin_sampling(&mut self) -> anyhow::Result<()> {
         if self.session.is_none() {
             let descriptor = self.samples.fd().as_fd().try_clone_to_owned()?;
@@ -280,9 +300,14 @@ impl Probes {
     }
 
     pub fn end_sampling(&mut self) {
-        if self.session.take().is_some() {
-            let keys: Vec<_> = self.blocks.keys().flatten().collect();
-            keys.iter().for_each(|key| drop(self.blocks.remove(key)));
+        self.session = None;
+    }
+
+    /// Forgets the blocks of all other processes.
+    pub fn retain_blocks(&mut self, is_followed: impl Fn(Pid) -> bool) {
+        let stale: Vec<_> = self.blocks.keys().flatten().filter(|key| !is_followed(key.0.pid as Pid)).collect();
+        for key in stale {
+            let _ = self.blocks.remove(&key);
         }
     }
 
@@ -299,9 +324,12 @@ impl Probes {
         event
     }
 
-    /// The stack is copied to `stack`, and the flag says whether there was one.
-    pub fn next_activity(&mut self, stack: &mut StackCapture) -> Option<(Event<Activity>, bool)> {
-        events::activity(&self.session.as_mut()?.ring.next()?, stack)
+    /// Copies the next record of activity to `bytes`, and returns whether there was one.
+    pub fn next_activity(&mut self, bytes: &mut Vec<u8>) -> bool {
+        let Some(record) = self.session.as_mut().and_then(|session| session.ring.next()) else { return false };
+        bytes.clear();
+        bytes.extend_from_slice(events::trimmed(&record));
+        true
     }
 }
 

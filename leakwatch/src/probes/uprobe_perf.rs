@@ -10,7 +10,7 @@ use aya::Ebpf;
 use aya::programs::{ProgramFd, UProbe};
 use aya_obj::generated::{bpf_attach_type, perf_event_attr};
 
-use super::attach::Point;
+use super::point::Point;
 use super::helper::Link;
 use crate::observation::Pid;
 

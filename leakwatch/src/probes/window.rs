@@ -1,6 +1,8 @@
 //! Opens malloc windows, one at a time, on a thread of its own: whatever the engine is busy with,
 //! a window closes when its allowance is spent.
 
+use std::os::fd::AsRawFd;
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -9,34 +11,25 @@ use std::time::Duration;
 use aya::maps::{Array, MapData};
 use leakwatch_common::{SIZE_OCTAVES, Window};
 
-use super::attach::{AllocatorProbes, Handler, Point, close_in};
-use super::{Calibration, CounterMap, GpuProber, Plain};
-use crate::analysis::policy::governor::{Phase, WindowPlan};
+use super::attach::{Handler, ProbeSet, WINDOW_PROBES, close_in};
+use super::calibration::Calibration;
+use super::gpu::GpuProber;
+use super::point::Point;
+use super::refusal::Refusal;
+use super::{CounterMap, Plain};
 use crate::clock;
-use crate::observation::{Seconds, WindowOutcome};
+use crate::observation::{Phase, Seconds, WindowOutcome, WindowPlan};
 use crate::target::Process;
 
 const POLL: Duration = Duration::from_millis(1);
 
 pub struct WindowRequest {
     pub process: Arc<Process>,
-    pub probes: Arc<AllocatorProbes>,
+    pub probes: ProbeSet,
     pub plan: WindowPlan,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum WindowError {
-    #[error(
-        "the process has a seccomp filter, and on this kernel a return probe could make that kill it (fixed in Linux 6.14 and in stable updates)"
-    )]
-    Seccomp,
-    #[error("the process uses shadow stacks, on which a return probe can be fatal")]
-    ShadowStack,
-    #[error("the process has ended")]
-    Ended,
-    #[error("the probes could not be attached: {0:#}")]
-    Attach(#[from] anyhow::Error),
-}
+
 
 enum Job {
     Calibrate,
@@ -45,7 +38,7 @@ enum Job {
 
 enum Done {
     Calibrated(Result<Calibration, String>),
-    Closed(Box<Result<WindowOutcome, WindowError>>),
+    Closed(Box<Result<WindowOutcome, Refusal>>),
 }
 
 pub struct Tracer {
@@ -92,9 +85,9 @@ impl Tracer {
     }
 
     /// How long a window's traps stay after it is told to close.
-    pub fn tail(&self, probes: &AllocatorProbes) -> Seconds {
+    pub fn tail(&self) -> Seconds {
         match &self.calibration {
-            Some(Ok(calibration)) if !self.closes_at_once => calibration.close * (2 * probes.points.len() - 1) as f64,
+            Some(Ok(calibration)) if !self.closes_at_once => calibration.close * WINDOW_PROBES as f64,
             _ => 0.0,
         }
     }
@@ -112,8 +105,16 @@ impl Tracer {
     }
 
     /// The window that has just closed, if one has.
-    pub fn poll(&mut self) -> Option<Result<WindowOutcome, WindowError>> {
-        let done = self.done.try_recv().ok()?;
+    pub fn poll(&mut self) -> Option<Result<WindowOutcome, Refusal>> {
+        let done = match self.done.try_recv() {
+            Ok(done) => done,
+            Err(mpsc::TryRecvError::Disconnected) if self.busy => {
+                const DIED: &str = "the thread that opens windows has died";
+                self.calibration = Some(Err(DIED.into()));
+                Done::Closed(Box::new(Err(anyhow::anyhow!(DIED).into())))
+            }
+            Err(_) => return None,
+        };
         self.busy = false;
         match done {
             Done::Calibrated(calibration) => self.calibration = Some(calibration),
@@ -144,7 +145,11 @@ impl Worker {
         let mut calibration = None;
         for job in queue {
             let done = match (job, &calibration) {
-                (Job::Open(request), Some(calibration)) => Done::Closed(Box::new(self.trace(&request, calibration))),
+                (Job::Open(request), Some(calibration)) => {
+                    // Unwinding closes the window's links.
+                    let traced = std::panic::catch_unwind(AssertUnwindSafe(|| self.trace(&request, calibration)));
+                    Done::Closed(Box::new(traced.unwrap_or_else(|_| Err(anyhow::anyhow!("the window's thread panicked").into()))))
+                }
                 _ => {
                     let measured = self.calibrate().map_err(|error| super::summary(&error));
                     log::debug!("calibrated: {measured:?}");
@@ -162,13 +167,24 @@ impl Worker {
     }
 
     fn calibrate(&mut self) -> anyhow::Result<Calibration> {
-        Calibration::measure(|binary, points, pid, handler| {
-            self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
-            self.gpu_prober.method.attach(binary, points, pid, handler)
+        let mut measure = || {
+            Calibration::measure(|binary, points, pid, handler| {
+                self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
+                self.gpu_prober.method.attach(binary.file().as_raw_fd(), points, pid, handler)
+            })
+        };
+        // Closing waits for the whole kernel, and one slow close would price out every window.
+        let (first, second) = (measure()?, measure()?);
+        Ok(Calibration {
+            emulated_hit: first.emulated_hit.min(second.emulated_hit),
+            stepped_hit: first.stepped_hit.min(second.stepped_hit),
+            return_hit: first.return_hit.min(second.return_hit),
+            close: first.close.min(second.close),
+            safe_under_seccomp: first.safe_under_seccomp && second.safe_under_seccomp,
         })
     }
 
-    fn trace(&mut self, request: &WindowRequest, calibration: &Calibration) -> Result<WindowOutcome, WindowError> {
+    fn trace(&mut self, request: &WindowRequest, calibration: &Calibration) -> Result<WindowOutcome, Refusal> {
         let WindowRequest { process, probes, plan } = request;
         calibration.allows_return_probes(process)?;
         self.last_id += 1;
@@ -180,9 +196,9 @@ impl Worker {
         let stall_before = calibration.stall(&before);
         let attach = |wanted: fn(&Point) -> bool, handler| {
             let points: Vec<_> = probes.points.iter().copied().filter(wanted).collect();
-            let links = self.gpu_prober.method.attach(&probes.library, &points, pid, handler);
+            let links = self.gpu_prober.method.attach(probes.file.as_raw_fd(), &points, pid, handler);
             // The pid could have passed to another process just before.
-            if process.is_alive() { Ok(links?) } else { Err(WindowError::Ended) }
+            if process.is_alive() { Ok(links?) } else { Err(Refusal::Ended) }
         };
         // Frees first, so that no recorded block can die unseen.
         let following = attach(Point::frees, Handler::MallocCall)?;
@@ -228,5 +244,19 @@ impl Worker {
         while clock::now() < deadline && stall() < allowance && !self.hurry.load(Ordering::Relaxed) {
             std::thread::sleep(POLL);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dead_window_thread_does_not_stay_busy() {
+        let (_, done) = mpsc::channel();
+        let (gpu_prober, jobs, thread, hurry, calibration) = Default::default();
+        let mut tracer = Tracer { gpu_prober, jobs, done, thread, hurry, busy: true, closes_at_once: true, calibration };
+        assert!(tracer.poll().is_some_and(|window| window.is_err()) && !tracer.is_busy());
+        assert!(tracer.calibration().is_some_and(Result::is_err));
     }
 }

@@ -8,7 +8,8 @@ use super::lines::{self, LineRun};
 use super::version::Offsets;
 use crate::target::{Memory, Readable};
 
-const MAX_NAME_CHARACTERS: u64 = 4096;
+/// Longer than any real path or name.
+const MAX_NAME_CHARACTERS: u64 = 1024;
 const MAX_LINE_TABLE_BYTES: u64 = 4 << 20;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -45,6 +46,11 @@ impl Code {
         let length = memory.word(table, offsets.bytes_length).filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
         let lines = lines::decode(offsets.minor, &memory.bytes(table, offsets.bytes_data, length)?, first_line);
         Some(Self { function: Arc::new(Function { name, file }), first_line, lines })
+    }
+
+    /// Of our own memory.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.function.name.len() + self.function.file.len() + size_of_val(&self.lines[..])
     }
 
     pub fn line_at(&self, instruction: i64) -> Option<u32> {

@@ -15,9 +15,11 @@ use self::code::Code;
 pub use self::code::Function;
 use self::version::Offsets;
 pub use self::version::{Runtime, Unsupported};
+use crate::health::ReadFailure;
 use crate::target::Memory;
 
-const MAX_CACHED_CODE_OBJECTS: usize = 20_000;
+/// About 20,000 ordinary functions. A job chooses their sizes, so bytes are counted.
+const MAX_CACHED_CODE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct PythonLocation {
@@ -49,6 +51,7 @@ pub struct Interpreter {
     working_directory: Option<Arc<str>>,
     /// By address and identity.
     code: HashMap<(u64, u32), Arc<Code>>,
+    code_bytes: usize,
 }
 
 impl Interpreter {
@@ -90,6 +93,7 @@ impl Interpreter {
             layout,
             working_directory: working_directory.map(Arc::from),
             code: HashMap::new(),
+            code_bytes: 0,
         })
     }
 
@@ -117,9 +121,11 @@ impl Interpreter {
         let key = (frame.code, frame.identity);
         let code = self.code.get(&key).cloned().or_else(|| {
             let read = |memory: &&Memory| Code::read(memory, self.offsets, frame, self.working_directory.as_deref());
-            let code = Arc::new(memories.iter().find_map(read)?);
-            if self.code.len() >= MAX_CACHED_CODE_OBJECTS {
+            let code = Arc::new(ReadFailure::PythonCode.unless(memories.iter().find_map(read))?);
+            self.code_bytes += code.bytes();
+            if self.code_bytes > MAX_CACHED_CODE_BYTES {
                 self.code.clear();
+                self.code_bytes = code.bytes();
             }
             self.code.insert(key, code.clone());
             Some(code)

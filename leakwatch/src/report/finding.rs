@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::observation::Pid;
+use crate::observation::{Frame, Pid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -56,6 +56,12 @@ pub struct Finding {
     pub samples: u64,
     pub evidence: Evidence,
     pub site: Option<Site>,
+    /// False if only first touch speaks for the site, which may then have made a temporary.
+    #[serde(default)]
+    pub confirmed: Option<bool>,
+    /// The library's Python function that allocates on the site's behalf.
+    #[serde(default)]
+    pub library_function: Option<String>,
     /// The text of the site's line.
     pub source: Option<String>,
     /// What the memory is, in a few words.
@@ -96,6 +102,9 @@ pub struct Site {
     pub file: Option<String>,
     pub line: Option<u32>,
     pub function: Option<String>,
+    /// The number of the notebook's cell that `file` stands for.
+    #[serde(default)]
+    pub cell: Option<u32>,
 }
 
 impl Site {
@@ -108,6 +117,7 @@ impl std::fmt::Display for Site {
     /// `file:line`, or the function where there is no debug info.
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match (&self.file, self.line) {
+            (_, Some(line)) if let Some(cell) = self.cell => write!(out, "In[{cell}]:{line}"),
             (Some(file), Some(line)) => write!(out, "{file}:{line}"),
             (file, _) => out.write_str(file.as_ref().or(self.function.as_ref()).map_or("unknown", String::as_str)),
         }
@@ -125,23 +135,3 @@ pub struct Stack {
     pub frames: Vec<Frame>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Language {
-    #[default]
-    Native,
-    Python,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Frame {
-    pub language: Language,
-    pub function: Option<String>,
-    pub module: Option<String>,
-    pub file: Option<String>,
-    pub line: Option<u32>,
-    /// The address within `module`.
-    pub offset: Option<u64>,
-    /// Whether this is the user's own code, not a library's.
-    pub user_code: bool,
-}

@@ -1,14 +1,17 @@
 //! The one `Report`. Every output is a view of it, and its JSON form is a public interface.
 
+mod answer;
 mod finding;
 mod gpu;
 mod holders;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::answer::*;
 pub use self::finding::*;
 pub use self::gpu::*;
 pub use self::holders::*;
+pub use crate::observation::{Ending, Frame, Gap, GapCode, Language};
 use crate::observation::{LimitKind, Pid, Seconds};
 
 pub const SCHEMA_VERSION: u32 = 1;
@@ -19,6 +22,9 @@ pub struct Report {
     pub pid: Pid,
     pub name: String,
     pub job_id: String,
+    /// `None` unless the job grows, and a holder or a confirmed line is known.
+    #[serde(default)]
+    pub answer: Option<Answer>,
     pub observed_seconds: Seconds,
     pub verdict: Verdict,
     pub reason: Reason,
@@ -63,7 +69,9 @@ impl Report {
     pub fn take_findings_from(&mut self, earlier: &Self) {
         (self.findings, self.holders, self.overhead) =
             (earlier.findings.clone(), earlier.holders.clone(), earlier.overhead);
-        (self.holders_note, self.python_heaps) = (earlier.holders_note.clone(), earlier.python_heaps.clone());
+        self.holders_note.clone_from(&earlier.holders_note);
+        self.python_heaps.clone_from(&earlier.python_heaps);
+        self.answer.clone_from(&earlier.answer);
         if earlier.gpu.as_ref().is_some_and(|gpu| !gpu.findings.is_empty()) {
             self.gpu.clone_from(&earlier.gpu);
         }
@@ -75,8 +83,17 @@ impl Report {
         self.findings.iter().chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
     }
 
+    /// The line that allocates, but never an unconfirmed one.
     pub fn top_site(&self) -> Option<String> {
-        self.all_findings().find_map(|finding| finding.site.as_ref()).map(Site::to_string)
+        let largest = self.all_findings().find(|finding| finding.site.is_some());
+        let confirmed = largest.filter(|finding| finding.confirmed != Some(false)).and_then(|found| found.site.as_ref());
+        let answered = self.answer.as_ref().and_then(|answer| answer.allocated_at.as_ref());
+        confirmed.or(answered.map(|line| &line.site)).map(Site::to_string)
+    }
+
+    /// The part that a process plays in the job, if it has one.
+    pub fn role_of(&self, pid: Pid) -> Option<&str> {
+        self.processes.iter().find(|process| process.pid == pid)?.role.as_deref()
     }
 }
 
@@ -125,6 +142,8 @@ pub enum Reason {
     RecentStep,
     Slowing,
     WithinEarlierPeak,
+    /// It rose lately, but the daemon's test over its whole history sees no growth.
+    NotLasting,
 }
 
 impl Reason {
@@ -135,7 +154,7 @@ impl Reason {
             Flat | Shrinking | LevelledOff | SteppedUp | ReleasedEachCycle | PageCache | OnlyReserved => {
                 Verdict::Steady
             }
-            TooShort | BelowMinimum | RecentStep | Slowing | WithinEarlierPeak => Verdict::Undecided,
+            TooShort | BelowMinimum | RecentStep | Slowing | WithinEarlierPeak | NotLasting => Verdict::Undecided,
         }
     }
 }
@@ -154,13 +173,7 @@ pub struct Limit {
     pub seconds_left: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub unix_seconds: Seconds,
-    pub exit_code: Option<i32>,
-    pub signal: Option<i32>,
-    pub oom_killed: bool,
-}
+
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TimelinePoint {
@@ -187,8 +200,13 @@ impl MemoryByType {
 pub struct ProcessGrowth {
     pub pid: Pid,
     pub name: String,
-    /// `None` for the root. Processes of one parent and name are like workers.
+    /// `None` for the root.
     pub parent: Option<Pid>,
+    #[serde(default)]
+    pub rank: Option<u32>,
+    /// Such as "rank 1" or "DataLoader worker of rank 1".
+    #[serde(default)]
+    pub role: Option<String>,
     pub growth_bytes_per_second: Option<i64>,
 }
 
@@ -200,17 +218,7 @@ pub struct Overhead {
     pub windows: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gap {
-    pub code: String,
-    pub message: String,
-}
 
-impl Gap {
-    pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { code: code.to_owned(), message: message.into() }
-    }
-}
 
 /// The name that an enum of the report has in JSON.
 pub fn label(value: &impl Serialize) -> String {

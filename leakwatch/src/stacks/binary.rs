@@ -10,8 +10,9 @@ use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
+use crate::health::ReadFailure;
 use crate::observation::FileId;
-use crate::target::{Process, Region};
+use crate::target::{FileError, Process, Region};
 
 pub(super) type Elf<'a> = ElfFile64<'a, object::Endianness>;
 
@@ -153,18 +154,54 @@ impl Binary {
     }
 }
 
+/// A file, with its size and time of change: a rebuilt extension may get its old inode.
+type Version = (FileId, Option<(u64, i64, u32)>);
+
 /// Shares each file among all processes that map it, for as long as one is sampled.
 #[derive(Default)]
-pub struct Binaries(HashMap<FileId, Weak<Binary>>);
+pub struct Binaries(HashMap<Version, Result<Weak<Binary>, FileError>>);
 
 impl Binaries {
-    pub(super) fn get(&mut self, process: &Process, region: &Region) -> Option<Arc<Binary>> {
-        let id = region.file?;
-        if let Some(binary) = self.0.get(&id).and_then(Weak::upgrade) {
-            return Some(binary);
+    /// `None` for what is no ELF file, such as generated code.
+    pub(super) fn get(&mut self, process: &Process, region: &Region) -> Option<Result<Arc<Binary>, FileError>> {
+        let version = (region.file?, process.mapped_version(region));
+        match self.0.get(&version).map(|known| known.as_ref().map(Weak::upgrade)) {
+            Some(Ok(Some(binary))) => return Some(Ok(binary)),
+            Some(Err(error)) => return Some(Err(*error)),
+            Some(Ok(None)) | None => {}
         }
-        let binary = Arc::new(Binary::open(process.mapped_file(region).ok()?, region.path())?);
-        self.0.insert(id, Arc::downgrade(&binary));
-        Some(binary)
+        self.0.retain(|_, known| !known.as_ref().is_ok_and(|binary| binary.strong_count() == 0));
+        let path = region.path().to_owned();
+        let opened = process.with_mapped_file(region, move |file| Binary::open(file, &path)).map(Arc::new);
+        match opened {
+            Ok(_) => {}
+            Err(FileError::Denied) => ReadFailure::BinaryDenied.count(),
+            Err(FileError::Hangs) => ReadFailure::BinaryHung.count(),
+            Err(FileError::Unreadable) => return ReadFailure::BinaryDamaged.unless(None),
+        }
+        self.0.insert(version, opened.as_ref().map(Arc::downgrade).map_err(|error| *error));
+        Some(opened)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_rebuilt_in_place_is_read_anew_and_the_old_one_is_dropped() {
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        std::fs::copy("/bin/true", &copy).unwrap();
+        // SAFETY: the mapping is never read.
+        let map = unsafe { Mmap::map(copy.as_file()) }.unwrap();
+        let (us, mut binaries) = (Process::open(std::process::id()).unwrap().0, Binaries::default());
+        let region = us.regions().unwrap().containing(map.as_ptr() as u64).unwrap().clone();
+        let old = binaries.get(&us, &region).unwrap().unwrap();
+        assert!(Arc::ptr_eq(&old, &binaries.get(&us, &region).unwrap().unwrap()));
+        std::fs::write(&copy, std::fs::read("/bin/cat").unwrap()).unwrap();
+        assert!(!Arc::ptr_eq(&old, &binaries.get(&us, &region).unwrap().unwrap()));
+        drop(old);
+        binaries.get(&us, &region);
+        assert_eq!(binaries.0.len(), 1);
     }
 }

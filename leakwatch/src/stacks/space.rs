@@ -7,7 +7,7 @@ use framehop::{Module as UnwindModule, Unwinder as _};
 
 use super::binary::{Binaries, Binary, Bytes};
 use crate::arch::Unwinder;
-use crate::target::Process;
+use crate::target::{FileError, Process};
 
 #[derive(Clone)]
 pub struct Module {
@@ -22,6 +22,8 @@ pub struct AddressSpace {
     /// In order of address.
     modules: Vec<Module>,
     pub(super) unwinder: Unwinder<Bytes>,
+    /// The paths of mapped code that could not be opened.
+    pub unreadable: Vec<(String, FileError)>,
 }
 
 #[derive(Clone)]
@@ -30,15 +32,19 @@ pub enum Allocator {
     Other(Arc<Binary>),
     /// Linked into the program, where it is not traced.
     Static,
+    /// It may lie in a file that could not be opened.
+    Unknown,
 }
 
 impl AddressSpace {
     pub fn refresh(&mut self, process: &Process, binaries: &mut Binaries) {
         let Ok(regions) = process.regions() else { return };
         let code = regions.iter().filter(|region| region.executable);
+        self.unreadable.clear();
         let current: Vec<_> = code
             .filter_map(|region| {
-                let binary = binaries.get(process, region)?;
+                let opened = binaries.get(process, region)?;
+                let binary = opened.inspect_err(|error| self.unreadable.push((region.path().to_owned(), *error))).ok()?;
                 Some(Module { range: region.range.clone(), bias: binary.bias(region)?, binary })
             })
             .collect();
@@ -84,7 +90,8 @@ impl AddressSpace {
         match (named(&["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl", "libc.so"]).find(is_in_effect), glibc) {
             (Some(other), _) => Allocator::Other(other.binary.clone()),
             (None, Some(glibc)) => Allocator::Glibc(glibc.binary.clone()),
-            (None, None) => Allocator::Static,
+            (None, None) if self.unreadable.is_empty() && !self.modules.is_empty() => Allocator::Static,
+            (None, None) => Allocator::Unknown,
         }
     }
 }

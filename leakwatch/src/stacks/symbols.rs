@@ -7,14 +7,19 @@ use gimli::{EndianReader, LittleEndian};
 use object::{Object, ObjectSymbol, SymbolIndex, SymbolKind};
 
 use super::binary::{Binary, Bytes};
-use crate::analysis::site::is_users_native_code;
-use crate::report::{Frame, Language};
+use crate::observation::{Frame, Language};
 use crate::target::Filesystem;
 
-/// Holds tables for one report, and is dropped with it.
+/// Longer names are template instances, whose start says enough.
+const MAX_NAME_CHARACTERS: usize = 1024;
+/// Deeper inlining is no program's.
+const MAX_INLINED_FRAMES: usize = 64;
+
+/// Builds each file's tables once.
+#[derive(Default)]
 pub struct Symbolizer {
-    filesystem: Option<Filesystem>,
-    interpreter_prefixes: Vec<String>,
+    /// Where separate debug files are looked for.
+    pub filesystem: Option<Filesystem>,
     /// By the address of the `Binary`, which the value keeps alive.
     tables: HashMap<usize, (Arc<Binary>, Tables)>,
 }
@@ -33,29 +38,24 @@ struct Function {
 }
 
 impl Symbolizer {
-    /// Separate debug files are looked for in `filesystem`.
-    pub fn new(filesystem: Option<Filesystem>, interpreter_prefixes: Vec<String>) -> Self {
-        Self { filesystem, interpreter_prefixes, tables: HashMap::new() }
-    }
-
-    /// Innermost first; more than one frame where calls were inlined.
-    pub(super) fn frames(&mut self, binary: &Arc<Binary>, address: u64) -> Vec<Frame> {
+    /// Innermost first; more than one frame where calls were inlined. None is marked as the user's.
+    pub fn frames(&mut self, binary: &Arc<Binary>, address: u64) -> Vec<Frame> {
         let (_, tables) = self.tables.entry(Arc::as_ptr(binary) as usize).or_insert_with(|| {
             let separate = self.filesystem.as_ref().and_then(|filesystem| debug_file(binary, filesystem));
             (binary.clone(), Tables::new(separate.map_or(binary.clone(), Arc::new)))
         });
         let frame = |function: Option<String>, file: Option<&str>, line| Frame {
             language: Language::Native,
-            function: function.map(|name| demangle(&name)),
+            function: function.map(|name| demangle(&name).chars().take(MAX_NAME_CHARACTERS).collect()),
             module: Some(binary.name().to_owned()),
-            user_code: is_users_native_code(&binary.path, file, &self.interpreter_prefixes),
+            user_code: false,
             offset: Some(address),
-            file: file.map(str::to_owned),
+            file: file.map(|file| file.chars().take(MAX_NAME_CHARACTERS).collect()),
             line,
         };
         let mut frames = Vec::new();
         if let Some(Ok(mut inlined)) = tables.lines.as_ref().map(|lines| lines.find_frames(address).skip_all_loads()) {
-            while let Ok(Some(found)) = inlined.next() {
+            while frames.len() < MAX_INLINED_FRAMES && let Ok(Some(found)) = inlined.next() {
                 let name = found.function.and_then(|function| Some(function.raw_name().ok()?.into_owned()));
                 let (file, line) = found.location.map_or((None, None), |location| (location.file, location.line));
                 frames.push(frame(name.or_else(|| tables.function_at(address)), file, line));

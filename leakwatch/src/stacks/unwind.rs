@@ -42,6 +42,9 @@ pub fn unwind<'a>(space: &'a AddressSpace, capture: &StackCapture, cache: &mut U
         found.frames.splice(..0, unwound.frames.first().copied());
         unwound = found;
     }
+    if unwound.frames.is_empty() {
+        crate::health::ReadFailure::Unwind.count();
+    }
     unwound.frames.splice(..0, unwinding.frame(capture.returned_from));
     unwound
 }

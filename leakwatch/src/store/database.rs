@@ -16,9 +16,9 @@ use serde::de::DeserializeOwned;
 
 use super::StoreError;
 use crate::clock;
-use crate::engine::History;
+use crate::analysis::policy::job::History;
 use crate::observation::{Seconds, Uid};
-use crate::report::{Ending, Gap, Report};
+use crate::report::{Ending, Gap, GapCode, Report};
 use crate::summary::ReportSummary;
 
 type Result<T> = std::result::Result<T, StoreError>;
@@ -208,8 +208,7 @@ impl Database {
             }
             report.ended = Some(Ending { unix_seconds: saved, exit_code: None, signal: None, oom_killed: false });
             report.limit.iter_mut().for_each(|limit| limit.seconds_left = None);
-            report.gaps.push(Gap::new(
-                "end-not-seen",
+            report.gaps.push(Gap::new(GapCode::EndNotSeen,
                 "The job ended, or left the daemon's scope, while no daemon ran: when and how is unknown.",
             ));
             // On a full disk it stays open until the next start, which must not cost the others their history.

@@ -8,7 +8,7 @@ mod writer;
 use std::path::PathBuf;
 
 pub use self::database::{Database, Retention};
-pub use self::writer::Store;
+pub use self::writer::{Store, Update};
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/leakwatch";
 

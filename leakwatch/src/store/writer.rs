@@ -9,10 +9,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::{Database, Retention, StoreError};
-use crate::engine::Update;
+use crate::analysis::policy::job::History;
+use crate::observation::Uid;
+use crate::report::Report;
 
 const RETRY: Duration = Duration::from_secs(5);
 const MAX_WAITING: usize = 256;
+
+/// What the engine wants kept. A job with no history has ended.
+pub enum Update {
+    Report { owner: Uid, report: Arc<Report> },
+    History { job_id: String, past: Option<Box<History>> },
+}
 
 enum Order {
     Keep(Update),

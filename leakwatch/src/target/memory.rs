@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::health::ReadFailure;
 use crate::observation::{BlockState, PAGE_SIZE, PageState};
 
 const PRESENT: u64 = 1 << 63;
@@ -37,9 +38,10 @@ impl Memory {
         if self.has_swapped_pages.load(Ordering::Relaxed)
             && self.entries(&range).ok()?.iter().any(|entry| entry & SWAPPED != 0)
         {
+            ReadFailure::PageSwapped.count();
             return None;
         }
-        self.contents.read_exact_at(buffer, address).ok()
+        ReadFailure::Memory.unless(self.contents.read_exact_at(buffer, address).ok())
     }
 
     pub fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
@@ -55,7 +57,7 @@ impl Memory {
     fn entries(&self, range: &Range<u64>) -> io::Result<Vec<u64>> {
         let first = range.start / PAGE_SIZE;
         let mut entries = vec![0_u64; (range.end.div_ceil(PAGE_SIZE) - first) as usize];
-        self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8)?;
+        self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).inspect_err(|_| ReadFailure::PageTable.count())?;
         Ok(entries)
     }
 

@@ -12,10 +12,11 @@ pub mod proc_text;
 mod process;
 pub mod pymalloc;
 mod regions;
+mod role;
 pub mod shared;
 
 pub use self::cached::{CachedMemory, Readable};
-pub use self::files::Filesystem;
+pub use self::files::{FileError, Filesystem};
 pub use self::memory::Memory;
 pub use self::proc_text::Stat;
 pub use self::process::Process;

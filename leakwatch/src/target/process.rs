@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicUsize;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx};
 
-use super::files::{self, Credentials};
+use super::files::{self, Credentials, FileError};
+use crate::health::ReadFailure;
 use super::proc_text::{self, Mount, Table};
 use super::{Filesystem, Memory, Region, Regions, Stat, TargetError, cgroup};
 use crate::clock;
-use crate::observation::{Counters, Pid, ROOT, Rollup, Scheduling, Uid};
+use crate::observation::{Counters, Pid, ROOT, Role, Rollup, Scheduling, Uid};
 
 type Result<T> = std::result::Result<T, TargetError>;
 
@@ -54,7 +55,14 @@ impl Process {
 
     fn failed(&self, file: &'static str) -> impl Fn(io::Error) -> TargetError {
         let pid = self.pid;
-        move |cause| TargetError::Unreadable { pid, file, cause }
+        move |cause| {
+            match cause.raw_os_error() {
+                Some(libc::ESRCH | libc::ENOENT) | None => ReadFailure::ProcessGone.count(),
+                Some(libc::EACCES | libc::EPERM) => ReadFailure::ProcDenied.count(),
+                Some(_) => ReadFailure::ProcUnreadable.count(),
+            }
+            TargetError::Unreadable { pid, file, cause }
+        }
     }
 
     fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
@@ -131,6 +139,27 @@ impl Process {
         })
     }
 
+    /// By the ids of our PID namespace.
+    pub fn threads(&self) -> Vec<Pid> {
+        self.entries("task").filter_map(|task| task.strip_prefix("task/")?.parse().ok()).collect()
+    }
+
+    /// How often one of its threads has been given a CPU.
+    pub fn switches_of(&self, thread: Pid) -> Option<u64> {
+        let times = self.read_entry(&format!("task/{thread}/schedstat")).ok()?;
+        str::from_utf8(&times).ok()?.split_ascii_whitespace().nth(2)?.parse().ok()
+    }
+
+    /// This reads the process's memory, and so can hang with it.
+    pub fn role(&self) -> Result<Role> {
+        let (stat, arguments) = (self.stat()?, self.parse("cmdline", Some)?);
+        self.parse("environ", |environment| Some(super::role::parse(&environment, &arguments, &stat.name, stat.is_fork)))
+    }
+
+    pub(super) fn mount_namespace(&self) -> Result<String> {
+        self.link("ns/mnt")
+    }
+
     pub fn confinement(&self) -> Result<Confinement> {
         let threads = self.entries("task").filter_map(|task| self.read_entry(&format!("{task}/status")).ok());
         let mut found = Confinement::default();
@@ -192,15 +221,45 @@ impl Process {
         Ok(Memory::new(open("mem")?, open("pagemap")?))
     }
 
-    /// The very file that is mapped, even if it was deleted or lies in another mount namespace.
-    pub fn mapped_file(&self, region: &Region) -> Result<File> {
-        let handle = self.open_entry(&region.link_name(), OFlags::PATH).map_err(self.failed("map_files"))?;
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        let opened = files::within_time(&THREADS, move || files::reopen_regular(&handle));
-        opened.flatten().ok_or(ErrorKind::TimedOut.into()).map_err(self.failed("map_files"))
+    /// The size of the mapped file and the time of its last change, as far as the kernel has them at hand.
+    pub fn mapped_version(&self, region: &Region) -> Option<(u64, i64, u32)> {
+        let by_name = || self.linked_metadata(&format!("root{}", region.path())).filter(|_| !rustix::process::geteuid().is_root());
+        let metadata = self.linked_metadata(&region.link_name()).or_else(by_name)?;
+        Some((metadata.stx_size, metadata.stx_mtime.tv_sec, metadata.stx_mtime.tv_nsec))
+    }
+
+    /// Gives `read` the very file that is mapped, even if it was deleted or lies in another mount
+    /// namespace. What root may not open (on FUSE, or NFS with root_squash) is opened as the job's user.
+    pub fn with_mapped_file<T: Send + 'static>(
+        &self,
+        region: &Region,
+        read: impl FnOnce(File) -> Option<T> + Send + 'static,
+    ) -> std::result::Result<T, FileError> {
+        static STUCK: AtomicUsize = AtomicUsize::new(0);
+        let handle = match self.open_entry(&region.link_name(), OFlags::PATH) {
+            // Only root may follow these links. Others can reach the file by its name, if that still leads to it.
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                let handle = files::resolve(&self.open_entry("root", OFlags::PATH)?, region.path(), OFlags::PATH)?;
+                let is_same = region.file.is_some_and(|file| rustix::fs::fstat(&handle).is_ok_and(|is| is.st_ino == file.inode));
+                is_same.then_some(handle).ok_or(FileError::Unreadable)?
+            }
+            handle => handle?,
+        };
+        let credentials = self.credentials().map_err(|_| FileError::Unreadable)?;
+        files::within_time(&STUCK, move || {
+            let file = match files::reopen_regular(&handle) {
+                Err(FileError::Denied) => credentials.assume_on_this_thread().and_then(|()| files::reopen_regular(&handle)),
+                opened => opened,
+            };
+            read(file?).ok_or(FileError::Unreadable)
+        })
+    }
+
+    fn credentials(&self) -> Result<Credentials> {
+        self.parse("status", |bytes| Credentials::of(&Table(bytes)))
     }
 
     pub fn filesystem(&self) -> Result<Filesystem> {
-        Ok(Filesystem::new(self.root()?, self.parse("status", |bytes| Credentials::of(&Table(bytes)))?))
+        Ok(Filesystem::new(self.root()?, self.credentials()?))
     }
 }

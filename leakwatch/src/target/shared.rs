@@ -16,6 +16,8 @@ use crate::observation::{FileId, Seconds, Segment};
 const MAX_NAMED_FILES: usize = 100_000;
 const MAX_ENTRIES_SEARCHED: usize = 200_000;
 const MAX_DEPTH: usize = 6;
+/// More containers than any pod has.
+const MAX_NAMESPACES: usize = 64;
 
 /// Of the kernel's own tmpfs, which holds memfds, System V segments and anonymous shared mappings.
 static NAMELESS_DEVICE: LazyLock<Option<u64>> =
@@ -44,12 +46,25 @@ impl SharedMemory {
         !self.named.is_empty()
     }
 
-    /// Named files are looked for among the mounts of `witness`.
-    pub fn segments<'a>(&mut self, witness: &Process, users: impl Iterator<Item = &'a Process>) -> Vec<Segment> {
-        let mut mounts = witness.mounts();
-        mounts.retain(|mount| mount.filesystem == "tmpfs");
-        let is_in_memory =
-            |file: &FileId| Some(file.device) == *NAMELESS_DEVICE || mounts.iter().any(|m| m.device == file.device);
+    /// Named files are looked for in each mount namespace of the `members`: a pod's first process, or a
+    /// launcher, does not see the /dev/shm of the others.
+    pub fn segments<'a>(
+        &mut self,
+        members: impl Iterator<Item = &'a Process>,
+        users: impl Iterator<Item = &'a Process>,
+    ) -> Vec<Segment> {
+        let mut namespaces = HashSet::new();
+        let viewers = members.filter(|member| member.mount_namespace().is_ok_and(|name| namespaces.insert(name)));
+        let views: Vec<_> = viewers
+            .take(MAX_NAMESPACES)
+            .filter_map(|viewer| {
+                let mut mounts = viewer.mounts();
+                mounts.retain(|mount| mount.filesystem == "tmpfs");
+                Some((viewer.root().ok()?, mounts))
+            })
+            .collect();
+        let devices: HashSet<_> = views.iter().flat_map(|(_, mounts)| mounts).map(|mount| mount.device).collect();
+        let is_in_memory = |file: &FileId| Some(file.device) == *NAMELESS_DEVICE || devices.contains(&file.device);
         let mut found: HashMap<FileId, Segment> = HashMap::new();
         for user in users {
             let regions = user.regions();
@@ -68,12 +83,17 @@ impl SharedMemory {
                 }
             }
         }
-        if let Ok(root) = witness.root() {
+        if !views.is_empty() {
             let devices: HashSet<_> = self.named.iter().map(|file| file.device).collect();
-            let (mut named, mut entries_left) = (Vec::new(), MAX_ENTRIES_SEARCHED);
-            for mount in mounts.iter().filter(|mount| devices.contains(&mount.device)) {
-                let Some(folder) = open_mount(&root, mount) else { continue };
-                self.search(folder, mount.device, &mount.point, MAX_DEPTH, &mut entries_left, &mut named);
+            let (mut named, mut entries_left, mut searched) = (Vec::new(), MAX_ENTRIES_SEARCHED, HashSet::new());
+            for (root, mount) in views.iter().flat_map(|(root, mounts)| mounts.iter().map(move |mount| (root, mount))) {
+                if devices.contains(&mount.device)
+                    && !searched.contains(&(mount.device, &mount.root))
+                    && let Some(folder) = open_mount(root, mount)
+                {
+                    searched.insert((mount.device, &mount.root));
+                    self.search(folder, mount.device, &mount.point, MAX_DEPTH, &mut entries_left, &mut named);
+                }
             }
             self.named = named.iter().map(|(_, metadata)| id(metadata)).collect();
             for (path, metadata) in named {

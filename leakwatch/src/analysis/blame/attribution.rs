@@ -1,65 +1,21 @@
 //! Divides a job's growth into contributions, each with one kind and one stack.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet};
+use rustc_hash::FxHashMap;
 
-use super::heap::{Fragmentation, HeapGrowth};
+use super::heap::HeapGrowth;
+use crate::analysis::contribution::{Contribution, spread};
 use crate::analysis::evidence::accounting::Accounting;
 use crate::analysis::evidence::blocks::Survivor;
-use crate::analysis::evidence::ledgers::{Ledgers, Malloc};
+use crate::analysis::evidence::ledgers::Ledgers;
 use crate::analysis::evidence::lives::{self, Life};
 use crate::analysis::evidence::pages::Page;
 use crate::analysis::evidence::segments::Record;
 use crate::analysis::evidence::tasks::{Pile, Task};
 use crate::analysis::site::{Names, site_of};
 use crate::analysis::trend;
-use crate::observation::{MapPurpose, Pid, Place, Seconds, StackId};
+use crate::observation::{Malloc, MapPurpose, Pid, Place, Seconds, StackId};
 use crate::report::{Evidence, Kind, SharedUse, Site};
-
-#[derive(Clone)]
-pub struct Contribution {
-    pub kind: Kind,
-    pub evidence: Evidence,
-    pub pid: Pid,
-    pub stack: Option<StackId>,
-    /// Bytes a second.
-    pub rate: f64,
-    pub samples: u64,
-    pub blocks_per_second: Option<f64>,
-    pub block_bytes: Option<u64>,
-    pub started_per_second: Option<f64>,
-    pub fragmentation: Option<Fragmentation>,
-    pub shared: Option<std::rc::Rc<SharedUse>>,
-}
-
-impl Contribution {
-    pub fn new(kind: Kind, evidence: Evidence, pid: Pid, stack: Option<StackId>, rate: f64) -> Self {
-        let (blocks_per_second, block_bytes, started_per_second, fragmentation, shared) = Default::default();
-        Self {
-            kind,
-            evidence,
-            pid,
-            stack,
-            rate,
-            samples: 1,
-            blocks_per_second,
-            block_bytes,
-            started_per_second,
-            fragmentation,
-            shared,
-        }
-    }
-
-    pub fn scale(&mut self, factor: f64) {
-        self.rate *= factor;
-        self.blocks_per_second = self.blocks_per_second.map(|blocks| blocks * factor);
-    }
-}
-
-/// Shares a positive `rate` among `items` by weight.
-pub fn spread<T>(rate: f64, items: &[T], weight: impl Fn(&T) -> f64) -> impl Iterator<Item = (&T, f64)> {
-    let total: f64 = items.iter().map(&weight).sum();
-    items.iter().filter(move |_| rate > 0.0 && total > 0.0).map(move |item| (item, rate * weight(item) / total))
-}
 
 /// A sampled page, with whom it is blamed on.
 struct Blamed<'a> {
@@ -74,13 +30,14 @@ pub struct Attribution<'a> {
     names: &'a Names,
     /// The start of the time that counts: what came before was warm-up.
     since: Seconds,
+    start_up_ended: Seconds,
     pub survivors: Vec<Survivor>,
 }
 
 impl<'a> Attribution<'a> {
-    pub fn new(ledgers: &'a Ledgers, names: &'a Names, since: Seconds) -> Self {
+    pub fn new(ledgers: &'a Ledgers, names: &'a Names, since: Seconds, start_up_ended: Seconds) -> Self {
         let end = ledgers.pages.checks.last().copied().unwrap_or(since);
-        Self { ledgers, names, since, survivors: ledgers.blocks.survivors(names, end) }
+        Self { ledgers, names, since, start_up_ended, survivors: ledgers.blocks.survivors(names, start_up_ended, end) }
     }
 
     fn counted<'m>(&self, moments: &'m [Seconds]) -> &'m [Seconds] {
@@ -88,7 +45,8 @@ impl<'a> Attribution<'a> {
     }
 
     fn net_rate(&self, lives: impl Iterator<Item = Life>) -> f64 {
-        lives::net_rate(&lives.collect::<Vec<_>>(), self.counted(&self.ledgers.pages.checks), self.ledgers.started)
+        let observed_from = self.ledgers.started.max(self.start_up_ended);
+        lives::net_rate(&lives.collect::<Vec<_>>(), self.counted(&self.ledgers.pages.checks), observed_from)
     }
 
     pub fn contributions(&self, accounting: &Accounting) -> Vec<Contribution> {
@@ -99,7 +57,7 @@ impl<'a> Attribution<'a> {
             process_piles.iter().flat_map(|pile| &pile.alive).map(|task| task.id).collect(),
             accounting,
         );
-        let pile_of_thread: HashMap<_, _> = thread_piles
+        let pile_of_thread: FxHashMap<_, _> = thread_piles
             .iter()
             .enumerate()
             .flat_map(|(index, pile)| pile.alive.iter().map(move |task| (task.id, index)))
@@ -107,9 +65,9 @@ impl<'a> Attribution<'a> {
         let places = self.places_by_stack();
 
         let mut by_pile: Vec<Vec<&Page>> = vec![Vec::new(); thread_piles.len()];
-        let mut by_heap: HashMap<_, Vec<&Page>> = HashMap::new();
-        let mut by_site: HashMap<(Kind, Option<&Site>), Vec<Blamed>> = HashMap::new();
-        for page in self.ledgers.pages.all().filter(|page| !piled_pids.contains(&page.pid)) {
+        let mut by_heap: FxHashMap<_, Vec<&Page>> = FxHashMap::default();
+        let mut by_site: FxHashMap<(Kind, Option<&Site>), Vec<Blamed>> = FxHashMap::default();
+        for page in self.ledgers.pages.all().filter(|page| !piled_pids.contains(&page.pid) && !self.is_start_up(page)) {
             let Some(place) = page.place.or_else(|| places.get(&(page.toucher?, page.copied)).copied()) else {
                 continue;
             };
@@ -161,8 +119,12 @@ impl<'a> Attribution<'a> {
         contributions.extend(pinned);
     }
 
+    fn is_start_up(&self, page: &Page) -> bool {
+        page.born < self.start_up_ended
+    }
+
     /// A page that went before a check reached it lay where its stack's other pages do.
-    fn places_by_stack(&self) -> HashMap<(StackId, bool), Place> {
+    fn places_by_stack(&self) -> FxHashMap<(StackId, bool), Place> {
         self.ledgers.pages.all().filter_map(|page| Some(((page.toucher?, page.copied), page.place?))).collect()
     }
 
@@ -216,6 +178,9 @@ impl<'a> Attribution<'a> {
         let contribution = |(blamed, rate): (&&Blamed, f64)| Contribution {
             blocks_per_second: blocks_per_byte.map(|per_byte| per_byte * rate),
             block_bytes: blamed.block_bytes,
+            // A block with a mapping to itself is all that its pages ever held.
+            may_be_reused: blamed.evidence == Evidence::FirstTouch
+                && (kind == Kind::PythonObjects || (kind == Kind::Heap && blamed.block_bytes.is_none())),
             ..Contribution::new(kind, blamed.evidence, blamed.page.pid, blamed.stack, rate)
         };
         spread(rate, &alive, |blamed| life(blamed).weight).map(contribution).collect()
@@ -266,10 +231,10 @@ impl<'a> Attribution<'a> {
         let segments = &self.ledgers.segments;
         let creator = |record: &Record| record.creator.and_then(|(_, stack)| stack);
         // A segment too small to be sampled was filled as its siblings were.
-        let siblings: HashMap<_, _> =
+        let siblings: FxHashMap<_, _> =
             segments.grown().filter_map(|record| Some((creator(record)?, record.toucher?))).collect();
         let toucher = |record: &Record| record.toucher.or_else(|| siblings.get(&creator(record)?).copied());
-        let mut by_site: HashMap<Option<&Site>, Vec<&Record>> = HashMap::new();
+        let mut by_site: FxHashMap<Option<&Site>, Vec<&Record>> = FxHashMap::default();
         for record in segments.grown() {
             by_site.entry(site_of(self.names, toucher(record).or(creator(record)))).or_default().push(record);
         }

@@ -3,12 +3,14 @@
 use super::attribution::Attribution;
 use super::findings;
 use crate::analysis::evidence::accounting::{Accounting, Reading};
+use crate::analysis::evidence::usage::Usage;
 use crate::analysis::evidence::ledgers::Ledgers;
 use crate::analysis::gpu::GpuSeries;
 use crate::analysis::series;
 use crate::analysis::site::Names;
-use crate::analysis::trend::{Point, Trend, net_rate};
-use crate::observation::{Ceiling, Counters, LimitKind, Pid, Seconds};
+use crate::analysis::trend::{Trend, net_rate};
+use crate::analysis::limits::{Height, first_limit, project};
+use crate::observation::{Counters, Seconds};
 use crate::report::*;
 use crate::units;
 
@@ -16,16 +18,11 @@ const TIMELINE_POINTS: usize = 400;
 
 /// What is known of any watched job, investigated or not.
 pub struct Circumstances<'a> {
-    pub pid: Pid,
-    pub name: &'a str,
-    pub job_id: &'a str,
-    pub accounting: &'a Accounting,
+    pub usage: &'a Usage,
     /// The time that is reported on.
     pub readings: &'a [(Seconds, Reading)],
-    pub ceilings: &'a [Ceiling],
     pub min_growth: u64,
     pub unix_offset: Seconds,
-    pub ended: Option<Ending>,
 }
 
 impl Circumstances<'_> {
@@ -49,17 +46,33 @@ impl Circumstances<'_> {
         Some(trend)
     }
 
-    /// Everything but the findings.
+    /// Adds NVML's figures to what the probes saw of the GPU.
+    pub fn add_gpu(&self, report: &mut Report, series: &mut GpuSeries) -> Option<Trend> {
+        let start = self.readings.first().map_or(0.0, |first| first.0);
+        let used = self.usage.gpu.iter().flat_map(|usage| usage.past.readings.since(start));
+        series.used = used.map(|(time, bytes)| (time, bytes as f64)).collect();
+        let trend = series.trend(self.min_growth);
+        report.gpu = series.report(trend.as_ref(), self.unix_offset);
+        if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.usage.gpu.as_ref()) {
+            let rising = trend.as_ref().filter(|trend| trend.reason == Reason::Rising && self.usage.ending.is_none());
+            gpu.limit = usage.first_limit(rising.map(|trend| trend.rate), start).map(|(limit, _)| limit);
+            gpu.suspicion = usage.past.suspicion;
+        }
+        trend
+    }
+
+    /// Everything but the findings and the GPU.
     pub fn report(&self, trend: Option<&Trend>) -> Report {
-        let points = self.readings;
+        let (points, usage) = (self.readings, self.usage);
         let reason = trend.map_or(Reason::TooShort, |trend| trend.reason);
         let rising = trend.filter(|trend| trend.reason == Reason::Rising);
-        let limit = first_limit(self.ceilings, points, rising.map(|trend| (trend.rate, peak_above_now(points, trend))));
+        let limit = first_limit(&usage.ceilings, points, rising.map(|trend| (trend.rate, peak_above_now(points, trend))));
         Report {
             schema_version: SCHEMA_VERSION,
-            pid: self.pid,
-            name: self.name.to_owned(),
-            job_id: self.job_id.to_owned(),
+            pid: usage.root,
+            name: usage.accounting.members.get(&usage.root).map_or(&usage.name, |root| &root.name).clone(),
+            job_id: usage.job_id.clone(),
+            answer: None,
             observed_seconds: points
                 .first()
                 .zip(points.last())
@@ -68,15 +81,15 @@ impl Circumstances<'_> {
             reason,
             explanation: trend
                 .map_or("It was seen too briefly to measure.".into(), |trend| explain(trend, self.min_growth)),
-            memory_bytes: self.accounting.latest().map(|bytes| bytes.held()),
+            memory_bytes: usage.held(),
             growth_bytes_per_second: trend.map(|trend| trend.rate as i64),
             unexplained_bytes_per_second: trend.map(|trend| trend.rate.max(0.0) as i64),
             cycle: trend.and_then(|trend| trend.cycle),
             limit: limit
-                .map(|limit| Limit { seconds_left: limit.seconds_left.filter(|_| self.ended.is_none()), ..limit }),
+                .map(|limit| Limit { seconds_left: limit.seconds_left.filter(|_| usage.ending.is_none()), ..limit }),
             suspicion: None,
             comparison: None,
-            ended: self.ended,
+            ended: usage.ending,
             timeline: timeline(points, self.unix_offset),
             processes: self.processes(),
             findings: Vec::new(),
@@ -85,18 +98,20 @@ impl Circumstances<'_> {
             python_heaps: Vec::new(),
             gpu: None,
             overhead: None,
-            gaps: Vec::new(),
+            gaps: usage.gaps(),
         }
     }
 
     fn processes(&self) -> Vec<ProcessGrowth> {
-        let members = self.accounting.members.iter();
+        let members = self.usage.accounting.members.iter();
         let mut processes: Vec<_> = members
             .map(|(pid, member)| {
                 let gained =
                     |c: &Counters| (c.anonymous + c.swap + c.shared + if member.is_fork { c.copied } else { 0 }) as f64;
-                let growth_bytes_per_second = net_rate(&member.series.project(gained)).map(|rate| rate as i64);
-                ProcessGrowth { pid: *pid, name: member.name.clone(), parent: member.parent, growth_bytes_per_second }
+                let mut points = member.series.project(gained);
+                points.retain(|(time, _)| self.readings.first().is_none_or(|(first, _)| *time >= first - 0.1));
+                let growth_bytes_per_second = net_rate(&points).map(|rate| rate as i64);
+                ProcessGrowth { pid: *pid, name: member.name.clone(), parent: member.parent, rank: member.role.rank, role: member.role.label(), growth_bytes_per_second }
             })
             .collect();
         processes.sort_by_key(|process| std::cmp::Reverse(process.growth_bytes_per_second));
@@ -104,14 +119,8 @@ impl Circumstances<'_> {
     }
 }
 
-type Height = fn(&Reading) -> u64;
-
 fn held(reading: &Reading) -> u64 {
     reading.bytes.held()
-}
-
-fn project(readings: &[(Seconds, Reading)], height: Height) -> Vec<Point> {
-    readings.iter().map(|(time, reading)| (*time, height(reading) as f64)).collect()
 }
 
 pub fn timeline(readings: &[(Seconds, Reading)], unix_offset: Seconds) -> Vec<TimelinePoint> {
@@ -131,26 +140,17 @@ fn peak_above_now(readings: &[(Seconds, Reading)], trend: &Trend) -> f64 {
         .fold(0.0, f64::max)
 }
 
-/// The limit that will be reached first; for a job that does not grow, the one with least room.
-/// `growth` is a rate, and how far the next peak stands above the present.
-pub fn first_limit(ceilings: &[Ceiling], readings: &[(Seconds, Reading)], growth: Option<(f64, f64)>) -> Option<Limit> {
-    let rate_of = |height: Height| net_rate(&project(readings, height));
-    let seconds_left = |ceiling: &Ceiling| {
-        let (rate, peak) = match ceiling.kind {
-            LimitKind::Cgroup | LimitKind::Host => growth?,
-            LimitKind::AddressSpace | LimitKind::Commit => (rate_of(|reading| reading.address_space)?, growth?.1),
-            LimitKind::SharedMemory => (growth.and(rate_of(|reading| reading.bytes.shared))?, 0.0),
-        };
-        (rate > 0.0).then(|| ((ceiling.headroom as f64 - peak) / rate) as u64)
-    };
-    let relevant =
-        ceilings.iter().filter(|ceiling| ceiling.kind != LimitKind::SharedMemory || seconds_left(ceiling).is_some());
-    let first = relevant.min_by_key(|ceiling| (seconds_left(ceiling).unwrap_or(u64::MAX), ceiling.headroom))?;
-    Some(Limit { kind: first.kind, bytes: first.bytes, seconds_left: seconds_left(first) })
-}
 
-pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting, ledgers: &Ledgers, names: &Names) {
-    let attribution = Attribution::new(ledgers, names, trend.since);
+
+pub fn add_findings(
+    report: &mut Report,
+    trend: &Trend,
+    accounting: &Accounting,
+    ledgers: &Ledgers,
+    names: &Names,
+    start_up_ended: Seconds,
+) {
+    let attribution = Attribution::new(ledgers, names, trend.since, start_up_ended);
     let contributions = attribution.contributions(accounting);
     let sampled: f64 = contributions.iter().map(|contribution| contribution.rate).sum();
     if sampled > 1.3 * trend.rate && report.verdict == Verdict::Growing {
@@ -159,19 +159,16 @@ pub fn add_findings(report: &mut Report, trend: &Trend, accounting: &Accounting,
              Some may only be replacing what they allocated earlier: observe for longer to tell.",
             units::rate(sampled)
         );
-        report.gaps.push(Gap::new("older-memory-released", message));
+        report.gaps.push(Gap::new(GapCode::OlderMemoryReleased, message));
     }
     let seconds = ledgers.pages.checks.last().map_or(0.0, |end| end - trend.since.max(ledgers.started));
     report.findings = findings::gather(contributions, &attribution.survivors, names, trend.rate, seconds);
     report.update_unexplained();
-    if !ledgers.blocks.windows.is_empty() {
-        report.gaps.extend(keeper_not_seen(&report.findings, trend.rate));
     }
-}
 
 /// Windows cover a small part of the time, and can miss a block that is kept only now and then.
-fn keeper_not_seen(findings: &[Finding], growth: f64) -> Option<Gap> {
-    let by_touch = findings.iter().filter(|found| found.kind == Kind::Heap && found.evidence == Evidence::FirstTouch);
+pub fn keeper_not_seen(findings: &[Finding], growth: f64) -> Option<Gap> {
+    let by_touch = findings.iter().filter(|found| found.kind == Kind::Heap && found.confirmed == Some(false));
     let rate: f64 = by_touch.map(|found| found.bytes_per_second as f64).sum();
     (rate > growth / 3.0).then(|| {
         let message = format!(
@@ -179,7 +176,7 @@ fn keeper_not_seen(findings: &[Finding], growth: f64) -> Option<Gap> {
              pages, which may only have made temporaries: observe for longer, or raise --budget.",
             units::rate(rate)
         );
-        Gap::new("keeper-not-seen", message)
+        Gap::new(GapCode::KeeperNotSeen, message)
     })
 }
 
@@ -203,7 +200,7 @@ pub fn uncounted_pinned_memory(ledgers: &Ledgers, min_growth: u64) -> Option<Gap
         "Pinned memory grows at {}, but the kernel's counters for the job do not show that.",
         units::rate(trend.rate)
     );
-    Some(Gap::new("pinned-not-counted", message))
+    Some(Gap::new(GapCode::PinnedNotCounted, message))
 }
 
 fn explain(trend: &Trend, min_growth: u64) -> String {
@@ -234,6 +231,7 @@ fn explain(trend: &Trend, min_growth: u64) -> String {
         Reason::Slowing => {
             format!("It gained {amount} but is slowing down, as a cache that fills does: observe for longer.")
         }
+        Reason::NotLasting => format!("It gained {amount} lately, but that has stopped, or is part of a longer cycle."),
         Reason::WithinEarlierPeak => {
             "It is rising, but not past a peak that it released before: observe for several cycles.".into()
         }

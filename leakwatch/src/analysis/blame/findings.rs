@@ -1,12 +1,13 @@
 //! Gathers contributions that share a kind and a site into findings.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
-use super::attribution::Contribution;
+use crate::analysis::contribution::Contribution;
 use super::diagnosis;
 use crate::analysis::evidence::blocks::Survivor;
 use crate::analysis::site::{Names, site_of};
-use crate::observation::Seconds;
+use crate::observation::{Pid, Seconds};
 use crate::report::{Evidence, Finding, Frame, Kind, Origin, Site, Stack};
 
 const MAX_FINDINGS: usize = 24;
@@ -70,6 +71,16 @@ fn blocks_per_second<'a>(contributions: impl IntoIterator<Item = &'a Contributio
     (known > total(contributions) / 2.0).then(|| contributions.into_iter().filter_map(blocks).sum())
 }
 
+/// Without those that add a tenth or less of what the largest does, as a healthy rank beside a leaking one may.
+fn main_pids(contributions: &[Contribution]) -> Vec<Pid> {
+    let mut rates: BTreeMap<Pid, f64> = BTreeMap::new();
+    for contribution in contributions {
+        *rates.entry(contribution.pid).or_default() += contribution.rate;
+    }
+    let largest = rates.values().copied().fold(0.0, f64::max);
+    rates.into_iter().filter(|(_, rate)| *rate >= largest / 10.0).map(|(pid, _)| pid).collect()
+}
+
 fn finding(
     kind: Kind,
     site: Option<&Site>,
@@ -84,7 +95,7 @@ fn finding(
     let fragmentation = contributions.iter().find_map(|contribution| contribution.fragmentation.as_ref());
     let mut finding = Finding {
         kind,
-        pids: Vec::from_iter(contributions.iter().map(|contribution| contribution.pid).collect::<BTreeSet<_>>()),
+        pids: main_pids(contributions),
         bytes: (rate * seconds) as u64,
         bytes_per_second: rate as u64,
         blocks_per_second: blocks_per_second(contributions).map(|blocks| (blocks * 100.0).round() / 100.0),
@@ -92,6 +103,10 @@ fn finding(
         evidence: prevailing(contributions, |contribution| Some(contribution.evidence))
             .unwrap_or(contributions[0].evidence),
         site: site.cloned(),
+        confirmed: site.map(|_| total(contributions.iter().filter(|part| !part.may_be_reused)) >= rate / 3.0),
+        library_function: prevailing(contributions, |contribution| {
+            names.get(&contribution.stack?)?.library_function()?.function.clone()
+        }),
         source: None,
         title: String::new(),
         origin: if keeps_graph && is_torch { Some(Origin::AutogradGraph) } else { origin }
@@ -110,7 +125,7 @@ fn finding(
 }
 
 fn stacks(contributions: &[Contribution], names: &Names, seconds: Seconds) -> Vec<Stack> {
-    let mut by_stack: HashMap<_, Vec<&Contribution>> = HashMap::new();
+    let mut by_stack: FxHashMap<_, Vec<&Contribution>> = FxHashMap::default();
     for contribution in contributions {
         by_stack.entry(contribution.stack).or_default().push(contribution);
     }

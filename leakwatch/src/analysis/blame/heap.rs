@@ -4,17 +4,18 @@
 //! filled. So heap walks say which sizes of block (or free space) the growth went to, and windows say
 //! who keeps blocks of each size. First touch is left with what windows did not see.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap};
+use rustc_hash::FxHashMap;
 
-use super::attribution::{Contribution, spread};
+use crate::analysis::contribution::{Contribution, Fragmentation, spread};
 use crate::analysis::evidence::blocks::Survivor;
 use crate::analysis::evidence::ledgers::Ledgers;
 use crate::analysis::evidence::pages::Page;
 use crate::analysis::site::{Names, site_of};
-use crate::observation::{HeapWalk, Occupant, Pid, Seconds, Tally};
+use crate::observation::{Occupant, Pid, Seconds};
 use crate::report::{Evidence, HeapUse, Kind, Site};
 
-const MAX_HEAP_WALKS: usize = 32;
+
 /// Below this share of the growth, free space is the ordinary slack between live blocks, and no
 /// line is blamed for it.
 const SLACK: f64 = 0.3;
@@ -27,44 +28,6 @@ const TRUST: f64 = 3.0;
 const HEAP_WALK_NOISE: f64 = 0.03;
 const TRUST_WITHOUT_HEAP_WALK: f64 = 1.5;
 
-#[derive(Default)]
-pub struct HeapWalkLog(Vec<(Seconds, BTreeMap<Occupant, Tally>)>);
-
-impl HeapWalkLog {
-    pub fn push(&mut self, time: Seconds, heap_walk: HeapWalk) {
-        if self.0.len() == MAX_HEAP_WALKS {
-            self.0.remove(MAX_HEAP_WALKS / 2);
-        }
-        self.0.push((time, heap_walk.occupants));
-    }
-
-    pub fn rewind(&mut self, moment: Seconds) {
-        self.0.retain(|(time, _)| *time <= moment);
-    }
-
-    /// Bytes a second for each occupant, from the medians of the first few and the last few
-    /// heap walks: each one catches the job at another point of its step.
-    fn rates(&self) -> Option<BTreeMap<Occupant, f64>> {
-        let few = if self.0.len() >= 6 { 3 } else { 1 };
-        let (early, late) = (self.0.get(..few)?, &self.0[self.0.len() - few..]);
-        let seconds = late[few / 2].0 - early[few / 2].0;
-        let median = |heap_walks: &[(Seconds, BTreeMap<Occupant, Tally>)], occupant| {
-            let mut bytes: Vec<_> = heap_walks
-                .iter()
-                .map(|(_, c)| c.get(occupant).map_or(0, |tally: &Tally| tally.resident_bytes))
-                .collect();
-            bytes.sort_unstable();
-            bytes[few / 2] as f64
-        };
-        let occupants = early.iter().chain(late).flat_map(|(_, heap_walk)| heap_walk.keys());
-        (seconds > 0.0).then(|| {
-            occupants
-                .map(|occupant| (*occupant, (median(late, occupant) - median(early, occupant)) / seconds))
-                .collect()
-        })
-    }
-}
-
 /// The heap growth of one process, or of like workers together.
 pub struct HeapGrowth<'a> {
     pub ledgers: &'a Ledgers,
@@ -73,13 +36,6 @@ pub struct HeapGrowth<'a> {
     /// The sampled pages that are still resident.
     pub pages: Vec<&'a Page>,
     pub survivors: Vec<&'a Survivor>,
-}
-
-#[derive(Clone)]
-pub struct Fragmentation {
-    pub heap: HeapUse,
-    pub pinned_by: Option<Site>,
-    pub temporary_bytes: Option<u64>,
 }
 
 impl HeapGrowth<'_> {
@@ -155,7 +111,7 @@ impl HeapGrowth<'_> {
             rates.into_iter().map(|(occupant, rate)| (occupant, (1.0 - free) * rate / live)).collect();
         shares.extend((free > 0.0).then_some((Occupant::Free, free)));
 
-        let latest = || logs.iter().filter_map(|log| log.0.last()).flat_map(|(_, heap_walk)| heap_walk);
+        let latest = || logs.iter().filter_map(|log| log.latest()).flatten();
         let heap = HeapUse {
             live_bytes: latest()
                 .filter(|(occupant, _)| **occupant != Occupant::Free)
@@ -212,7 +168,7 @@ impl HeapGrowth<'_> {
     }
 
     fn fragmentation(&self, heap: HeapUse, names: &Names) -> Fragmentation {
-        let mut by_site: HashMap<&Site, (f64, f64)> = HashMap::new();
+        let mut by_site: FxHashMap<&Site, (f64, f64)> = FxHashMap::default();
         for survivor in &self.survivors {
             if let Some(site) = site_of(names, Some(survivor.stack)) {
                 let (pinned, blocks) = by_site.entry(site).or_default();

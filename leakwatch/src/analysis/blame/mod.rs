@@ -1,8 +1,11 @@
 //! Puts growth down to kinds of memory, lines and holders.
 
-pub mod attribution;
+pub mod answer;
+mod attribution;
 pub mod conclusion;
 mod diagnosis;
 mod findings;
-pub mod heap;
+mod heap;
 pub mod holders;
+pub mod job_report;
+pub mod start_up;

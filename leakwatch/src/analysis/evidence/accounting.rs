@@ -4,10 +4,11 @@
 //! are exact but slow. So each process's share is carried forward by its cheap counters, and is
 //! corrected whenever a round of rollups completes.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use rustc_hash::FxHashMap;
 
 use crate::analysis::series::Series;
-use crate::observation::{Counters, MIB, Pid, Rollup, Seconds};
+use crate::observation::{Counters, MIB, Pid, Role, Rollup, Seconds};
 use crate::report::MemoryByType;
 
 const MAX_DEPARTED: usize = 256;
@@ -28,8 +29,9 @@ pub struct Member {
     /// `None` if the parent is not part of the job.
     pub parent: Option<Pid>,
     pub is_fork: bool,
+    pub role: Role,
     pub series: Series<Counters>,
-    last: Counters,
+    pub last: Counters,
     share: f64,
     /// The part of `share` that goes when the process does.
     private: f64,
@@ -44,7 +46,7 @@ pub struct Accounting {
     bequeathed: f64,
     shared: u64,
     /// For each process rolled up in this round, how far its share and private part were off.
-    corrections: HashMap<Pid, (f64, f64)>,
+    corrections: FxHashMap<Pid, (f64, f64)>,
     /// Forks that were there from the start have an unknown share until the first round.
     pub level_is_known: bool,
     /// By how much the last round corrected the level, once it was known.
@@ -66,7 +68,7 @@ impl Default for Accounting {
             series: Series::new(IDLE_POINTS.0),
             bequeathed: 0.0,
             shared: 0,
-            corrections: HashMap::new(),
+            corrections: FxHashMap::default(),
             level_is_known: true,
             last_correction: 0.0,
             first_correction: None,
@@ -94,7 +96,7 @@ impl Accounting {
         let share = (own(&counters) - inherited).max(0.0) + if is_fork { counters.copied as f64 } else { 0.0 };
         self.level_is_known &= !(is_fork && self.series.points().is_empty());
         let (name, parent, series) = (name.to_owned(), known_parent.map(|_| parent), Series::new(self.process_points));
-        self.members.insert(pid, Member { name, parent, is_fork, series, last: counters, share, private: share });
+        self.members.insert(pid, Member { name, parent, is_fork, role: Role::default(), series, last: counters, share, private: share });
     }
 
     fn remove(&mut self, pid: Pid) -> Option<Member> {
@@ -147,12 +149,22 @@ impl Accounting {
         found
     }
 
-    /// The process should have just been updated.
-    pub fn note_rollup(&mut self, pid: Pid, rollup: Rollup) {
+    /// `counters` are those of the rollup's moment, which may be older than the last update.
+    pub fn note_rollup(&mut self, pid: Pid, counters: &Counters, rollup: Rollup) {
         if let Some(member) = self.members.get(&pid) {
-            self.corrections
-                .insert(pid, (rollup.procontributional as f64 - member.share, rollup.private as f64 - member.private));
+            let since = own(&member.last) - own(counters);
+            let share = rollup.proportional as f64 + since - member.share;
+            self.corrections.insert(pid, (share, rollup.private as f64 + since - member.private));
         }
+    }
+
+    /// Each process's share as it is known, from which another accounting can carry on.
+    pub fn as_rollups(&self) -> impl Iterator<Item = (Pid, Rollup)> {
+        let mut bequeathed = self.bequeathed;
+        self.members.iter().map(move |(pid, member)| {
+            let proportional = (member.share + std::mem::take(&mut bequeathed)) as u64;
+            (*pid, Rollup { proportional, private: member.private as u64 })
+        })
     }
 
     pub fn abandon_round(&mut self) {
@@ -231,7 +243,7 @@ mod tests {
         job.update(2, 1.0, counters(1000, 100));
         assert_eq!(held(&mut job), 1100);
         for (pid, procontributional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
-            job.note_rollup(pid, Rollup { procontributional, private });
+            job.note_rollup(pid, &counters(1000, 0), Rollup { procontributional, private });
         }
         job.complete_round();
         assert_eq!(held(&mut job), 1100);
@@ -245,8 +257,8 @@ mod tests {
         job.join(1, "python", 0, false, counters(1000, 0));
         job.join(2, "worker", 1, true, counters(1000, 0));
         held(&mut job);
-        job.note_rollup(1, Rollup { procontributional: 800, private: 600 });
-        job.note_rollup(2, Rollup { procontributional: 800, private: 600 });
+        job.note_rollup(1, &counters(1000, 0), Rollup { procontributional: 800, private: 600 });
+        job.note_rollup(2, &counters(1000, 0), Rollup { procontributional: 800, private: 600 });
         job.complete_round();
         assert_eq!(held(&mut job), 1600);
         assert_eq!(job.series.points()[0].1.bytes.held(), 1600);

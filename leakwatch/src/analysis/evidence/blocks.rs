@@ -1,6 +1,7 @@
 //! The ledger of malloc blocks sampled in windows, and which of them count as kept.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use rustc_hash::FxHashMap;
 
 use super::lives::turnover;
 use crate::analysis::site::Names;
@@ -79,6 +80,14 @@ impl BlockLedger {
         self.finished.iter_mut().for_each(|block| block.died = block.died.filter(|died| *died <= moment));
     }
 
+    /// The addresses and stacks of the process's live blocks that were born `before` then, and
+    /// whose headers have been seen since.
+    pub fn confirmed_in(&self, pid: Pid, before: Seconds) -> impl Iterator<Item = (u64, StackId)> {
+        let blocks = self.alive.range((pid, 0)..=(pid, u64::MAX));
+        let confirmed = blocks.filter(move |(_, block)| block.born < before && block.confirmed.is_some());
+        confirmed.map(|((_, address), block)| (*address, block.stack))
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.alive.len() > leakwatch_common::MAX_TRACKED_BLOCKS as usize / 2
     }
@@ -128,9 +137,9 @@ impl BlockLedger {
 
     /// Blocks of one size from one line are judged together, by the fate of those among them that
     /// were watched for long enough.
-    pub fn survivors(&self, names: &Names, now: Seconds) -> Vec<Survivor> {
-        let mut groups: HashMap<_, Vec<&Block>> = HashMap::new();
-        for block in self.alive.values().chain(&self.finished) {
+    pub fn survivors(&self, names: &Names, since: Seconds, now: Seconds) -> Vec<Survivor> {
+        let mut groups: FxHashMap<_, Vec<&Block>> = FxHashMap::default();
+        for block in self.alive.values().chain(&self.finished).filter(|block| block.born >= since) {
             if let Some(stack) = names.get(&block.stack) {
                 groups.entry((&stack.site, SizeClass::of(block.size))).or_default().push(block);
             }
@@ -202,8 +211,8 @@ mod tests {
                 )),
             }
         }
-        let names = Names::from([(StackId(0), NamedStack::new(Vec::new(), false))]);
-        ledger.survivors(&names, 20.0).iter().map(|survivor| survivor.blocks).sum()
+        let names = Names::from_iter([(StackId(0), NamedStack::new(Vec::new(), false))]);
+        ledger.survivors(&names, 0.0, 20.0).iter().map(|survivor| survivor.blocks).sum()
     }
 
     #[test]

@@ -1,35 +1,28 @@
 //! All that one investigation has learnt, filed into its ledgers.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet};
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 use super::blocks::BlockLedger;
 use super::pages::{Mapping, Page, PageLedger};
 use super::segments::SegmentLedger;
 use super::tasks::TaskLedger;
-use crate::analysis::blame::heap::HeapWalkLog;
+use super::heap_walks::HeapWalkLog;
+use super::stores::StoreLedger;
 use crate::analysis::gpu::DeviceLedger;
-use crate::analysis::policy::governor::FIRST_PAGE_THRESHOLD;
-use crate::observation::{Activity, DeviceActivity, Event, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId};
+use super::pages::FIRST_PAGE_THRESHOLD;
+use crate::observation::{Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId};
 
 /// Beyond these, what is known of a process is dropped when it ends.
 const MAX_HEAP_WALK_LOGS: usize = 32;
 const MAX_PROFILES: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Malloc {
-    Glibc,
-    /// Its calls can be traced, but its heap cannot be walked.
-    Other,
-    #[default]
-    Untraceable,
-}
-
 /// What attribution needs to know of a process, also after it has ended.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
-    /// Like workers share this, and one of them is traced for all.
-    pub peer_group: (Option<Pid>, String),
+    /// Its parent, name and rank. Like workers share this, and one of them is traced for all.
+    pub peer_group: (Option<Pid>, String, Option<u32>),
     pub malloc: Malloc,
     pub has_shared_pages: bool,
 }
@@ -40,10 +33,11 @@ pub struct Ledgers {
     pub blocks: BlockLedger,
     pub devices: DeviceLedger,
     pub segments: SegmentLedger,
+    pub stores: StoreLedger,
     pub threads: TaskLedger,
     pub processes: TaskLedger,
-    pub heap_walks: HashMap<Pid, HeapWalkLog>,
-    pub profiles: HashMap<Pid, Profile>,
+    pub heap_walks: FxHashMap<Pid, HeapWalkLog>,
+    pub profiles: FxHashMap<Pid, Profile>,
 }
 
 impl Ledgers {
@@ -54,10 +48,11 @@ impl Ledgers {
             blocks: BlockLedger::default(),
             devices: DeviceLedger::default(),
             segments: SegmentLedger::default(),
+            stores: StoreLedger::default(),
             threads: TaskLedger::default(),
             processes: TaskLedger::default(),
-            heap_walks: HashMap::new(),
-            profiles: HashMap::new(),
+            heap_walks: FxHashMap::default(),
+            profiles: FxHashMap::default(),
         }
     }
 
@@ -103,6 +98,7 @@ impl Ledgers {
                 }
             }
             Activity::Free { address } => self.blocks.free(pid, address, time),
+            Activity::Store { word, length } => self.stores.hit(pid, word, length, stack, time),
             Activity::Device(activity) => {
                 match activity {
                     DeviceActivity::Allocate { space: Space::Pinned, address, size, .. } => {
@@ -124,18 +120,19 @@ impl Ledgers {
     }
 
     /// Takes the answers to [`PageLedger::questions`].
-    pub fn note_residency(&mut self, pid: Pid, answers: Vec<(u64, PageState, Option<Place>)>, time: Seconds) {
+    pub fn note_residency(&mut self, pid: Pid, answers: Vec<(u64, PageState, Option<Place>)>, heard_until: Seconds, time: Seconds) {
         for (address, _, place) in &answers {
             if let Some(Place::Segment(file)) = place {
                 self.segments.note_touch(*file, pid, self.pages.toucher(pid, *address), time);
             }
         }
-        self.pages.answer(pid, answers.into_iter(), time);
+        self.pages.answer(pid, answers.into_iter(), heard_until, time);
     }
 
     /// For an exit or an exec. Returns the blocks that were followed in it.
     pub fn end_address_space(&mut self, pid: Pid, time: Seconds) -> Vec<(Option<Space>, u64)> {
         self.pages.end_process(pid, time);
+        self.stores.end_process(pid, time);
         self.threads.end_all_started_by(pid, time);
         if self.heap_walks.len() > MAX_HEAP_WALK_LOGS {
             self.heap_walks.remove(&pid);
@@ -163,7 +160,7 @@ impl Ledgers {
     }
 
     /// Bytes of heap that each process has gained and still has.
-    pub fn heap_gains(&self) -> HashMap<Pid, f64> {
+    pub fn heap_gains(&self) -> FxHashMap<Pid, f64> {
         let is_heap = |page: &Page| match page.place {
             Some(Place::Anonymous) => self.malloc_of(page.pid) == Malloc::Other,
             place => place == Some(Place::Heap),
@@ -171,8 +168,8 @@ impl Ledgers {
         self.gains(|page| !page.copied && is_heap(page))
     }
 
-    pub fn gains(&self, counts: impl Fn(&Page) -> bool) -> HashMap<Pid, f64> {
-        let mut gains = HashMap::new();
+    pub fn gains(&self, counts: impl Fn(&Page) -> bool) -> FxHashMap<Pid, f64> {
+        let mut gains = FxHashMap::default();
         for page in self.pages.all().filter(|page| page.died.is_none() && counts(page)) {
             *gains.entry(page.pid).or_default() += self.pages.life(page).weight;
         }
@@ -186,7 +183,7 @@ impl Ledgers {
             .chain(self.blocks.stacks())
             .chain(self.devices.stacks())
             .chain(self.segments.stacks())
-            .chain(self.threads.stacks())
+            .chain(self.stores.stacks()).chain(self.threads.stacks())
             .chain(self.processes.stacks())
             .collect()
     }

@@ -2,8 +2,12 @@
 
 pub mod accounting;
 pub mod blocks;
+pub mod heap_walks;
 pub mod ledgers;
 pub mod lives;
+pub mod names;
 pub mod pages;
 pub mod segments;
+pub mod stores;
 pub mod tasks;
+pub mod usage;

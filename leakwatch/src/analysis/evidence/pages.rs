@@ -1,6 +1,7 @@
 //! The ledger of sampled pages: who first touched each, what it is part of, and when it went.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap};
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 use leakwatch_common::page_rank;
@@ -8,6 +9,8 @@ use leakwatch_common::page_rank;
 use super::lives::Life;
 use crate::observation::{MapPurpose, Occupant, PAGE_SIZE, PageState, Pid, Place, Seconds, StackId, ThreadId};
 
+/// One page in 16, until the job faults so often that this costs too much.
+pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
 const MAX_MAPPINGS: usize = 70_000;
 /// How far into a new mapping pages are looked for that came without a fault.
 const MAX_SWEPT_BYTES: u64 = 64 << 30;
@@ -92,7 +95,7 @@ pub struct Question {
 }
 
 pub struct PageLedger {
-    spaces: HashMap<Pid, Space>,
+    spaces: FxHashMap<Pid, Space>,
     finished: Vec<Page>,
     threshold: u32,
     seed: u32,
@@ -102,7 +105,7 @@ pub struct PageLedger {
 
 impl PageLedger {
     pub fn new(seed: u32, threshold: u32, now: Seconds) -> Self {
-        Self { spaces: HashMap::new(), finished: Vec::new(), threshold, seed, checks: vec![now] }
+        Self { spaces: FxHashMap::default(), finished: Vec::new(), threshold, seed, checks: vec![now] }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Page> {
@@ -120,6 +123,10 @@ impl PageLedger {
             self.finished.retain(|page| page.rank < threshold);
             self.spaces.values_mut().for_each(|space| space.pages.retain(|_, page| page.rank < threshold));
         }
+    }
+
+    pub fn threshold(&self) -> u32 {
+        self.threshold
     }
 
     pub fn life(&self, page: &Page) -> Life {
@@ -220,9 +227,9 @@ impl PageLedger {
         questions
     }
 
-    pub fn answer(&mut self, pid: Pid, answers: impl Iterator<Item = (u64, PageState, Option<Place>)>, time: Seconds) {
+    pub fn answer(&mut self, pid: Pid, answers: impl Iterator<Item = (u64, PageState, Option<Place>)>, heard_until: Seconds, time: Seconds) {
         let Some(space) = self.spaces.get_mut(&pid) else { return };
-        space.swept_until = time;
+        space.swept_until = heard_until;
         let mut gone = Vec::new();
         for (address, state, place) in answers {
             let is_known = [false, true].iter().any(|copied| space.pages.contains_key(&(address, *copied)));
@@ -253,6 +260,12 @@ impl PageLedger {
             .extend(std::mem::take(&mut self.spaces).into_values().flat_map(|space| space.pages.into_values()));
         self.finished.retain(|page| page.born <= moment);
         self.finished.iter_mut().for_each(|page| page.died = page.died.filter(|died| *died <= moment));
+    }
+
+    /// The process's pages that are resident and not copies, by address.
+    pub fn resident(&self, pid: Pid) -> impl Iterator<Item = (u64, &Page)> {
+        let pages = self.spaces.get(&pid).into_iter().flat_map(|space| &space.pages);
+        pages.filter(|(_, page)| !page.copied).map(|((address, _), page)| (*address, page))
     }
 
     pub fn toucher(&self, pid: Pid, address: u64) -> Option<StackId> {

@@ -1,6 +1,6 @@
 //! The ledger of shared-memory segments. Their sizes are exact; samples only say whose they are.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::lives::Life;
 use crate::observation::{FileId, Pid, Seconds, Segment, StackId};
@@ -23,7 +23,7 @@ pub struct Record {
 
 #[derive(Default)]
 pub struct SegmentLedger {
-    current: HashMap<FileId, Record>,
+    current: FxHashMap<FileId, Record>,
     finished: Vec<Record>,
     pub readings: Vec<Seconds>,
 }

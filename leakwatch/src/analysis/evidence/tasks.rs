@@ -1,6 +1,6 @@
 //! Threads and processes started during the observation, and whether they pile up.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::lives::{Life, net_rate};
 use crate::analysis::site::{Names, site_of};
@@ -27,7 +27,7 @@ pub struct Pile {
 
 #[derive(Default)]
 pub struct TaskLedger {
-    alive: HashMap<u32, Task>,
+    alive: FxHashMap<u32, Task>,
     finished: Vec<Task>,
 }
 
@@ -59,7 +59,7 @@ impl TaskLedger {
         // The trend test expects bytes, and takes a few MiB for significant.
         const TASK: f64 = 4.0 * MIB as f64;
         let seconds = moments.last().map_or(0.0, |end| end - observed_from);
-        let mut by_site: HashMap<Option<&Site>, Vec<&Task>> = HashMap::new();
+        let mut by_site: FxHashMap<Option<&Site>, Vec<&Task>> = FxHashMap::default();
         for task in self.alive.values().chain(&self.finished) {
             by_site.entry(site_of(names, task.stack)).or_default().push(task);
         }
@@ -90,7 +90,7 @@ mod tests {
             }
         }
         let moments: Vec<_> = (0..=80).map(|tick| f64::from(tick) / 4.0).collect();
-        ledger.piles(&Names::new(), &moments, 0.0).iter().map(|pile| pile.per_second.round()).collect()
+        ledger.piles(&Names::default(), &moments, 0.0).iter().map(|pile| pile.per_second.round()).collect()
     }
 
     #[test]

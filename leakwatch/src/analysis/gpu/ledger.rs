@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::GpuSeries;
-use crate::analysis::blame::attribution::{Contribution, spread};
+use crate::analysis::contribution::{Contribution, spread};
 use crate::analysis::evidence::lives::{self, Life};
 use crate::analysis::series::{self, Series};
 use crate::analysis::site::{Names, site_of};

@@ -4,8 +4,8 @@ mod ledger;
 mod usage;
 
 pub use self::ledger::DeviceLedger;
-pub use self::usage::{GpuHistory, GpuUsage, Share};
-use crate::analysis::blame::attribution::Contribution;
+pub use self::usage::{GpuHistory, GpuUsage};
+use crate::analysis::contribution::Contribution;
 use crate::analysis::series;
 use crate::analysis::site::Names;
 use crate::analysis::trend::{Point, Trend, net_rate};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::analysis::policy::watch::{Thresholds, Watch};
 use crate::analysis::series::Series;
 use crate::analysis::trend::net_rate;
-use crate::observation::{Ceiling, GpuCapacity, LimitKind, Seconds};
+use crate::observation::{Ceiling, GpuCapacity, GpuShare, LimitKind, Seconds};
 use crate::report::{GpuLimit, Suspicion};
 
 const HISTORY_POINTS: usize = 768;
@@ -15,12 +15,7 @@ const DEVICE_POINTS: usize = 96;
 /// Loading a model fills a GPU quickly, and is no leak.
 const MIN_GROWTH_NEAR_LIMIT: Seconds = 60.0;
 
-/// What one process has on one device.
-pub struct Share {
-    pub gpu: String,
-    pub bytes: Option<u64>,
-    pub capacity: Option<GpuCapacity>,
-}
+
 
 /// Stored with the job's other history.
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,7 +41,7 @@ impl Default for GpuUsage {
 }
 
 impl GpuUsage {
-    pub fn note(&mut self, time: Seconds, shares: &[Share]) {
+    pub fn note(&mut self, time: Seconds, shares: &[GpuShare]) {
         self.has_unavailable_figures = shares.iter().any(|share| share.bytes.is_none());
         self.latest = shares.iter().filter_map(|share| share.bytes).reduce(u64::saturating_add);
         let Some(total) = self.latest else { return };

@@ -3,11 +3,10 @@
 
 use leakwatch_common::SIZE_OCTAVES;
 
-use crate::observation::{Scheduling, Seconds, WindowOutcome};
+use crate::observation::{Phase, STACK_COST, Scheduling, Seconds, WindowOutcome, WindowPlan};
+use crate::analysis::evidence::pages::FIRST_PAGE_THRESHOLD;
 use crate::report::Overhead;
 
-/// Copying 32 KiB of stack and walking the Python frames, with the caches that this evicts.
-pub const STACK_COST: Seconds = 10e-6;
 const BARE_EVENT_COST: Seconds = 0.4e-6;
 /// What the page probes add to each fault, sampled or not.
 const FAULT_COST: Seconds = 0.25e-6;
@@ -29,8 +28,7 @@ const OTHER_STACKS: f64 = 0.1;
 const GPU_PROBES: f64 = 0.4;
 pub const EACH_CHORE: f64 = 0.15;
 
-/// One page in 16, until the job faults so often that this costs too much.
-pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
+
 const LOWEST_PAGE_THRESHOLD: u32 = 1 << 12;
 
 /// The stall of one window: enough for a few steps of a loop that does nothing but allocate.
@@ -41,21 +39,6 @@ const RECORDING_SHARE: f64 = 0.55;
 const MAX_RECORDING: Seconds = 2.0;
 const MAX_FOLLOWING: Seconds = 1.0;
 const FIRST_INTERVAL_BYTES: u32 = 4096;
-
-/// A phase ends when it has lasted `max_seconds` or stalled the job for `allowance`.
-#[derive(Clone, Copy, Debug)]
-pub struct Phase {
-    pub max_seconds: Seconds,
-    pub allowance: Seconds,
-}
-
-#[derive(Clone, Debug)]
-pub struct WindowPlan {
-    pub record: Phase,
-    /// Only frees are watched, so that temporaries are seen to die.
-    pub follow: Phase,
-    pub interval_bytes: [u32; SIZE_OCTAVES],
-}
 
 /// Lets bursts through, and says when a cost has outrun its share for too long.
 struct Bucket {
@@ -142,6 +125,10 @@ impl Governor {
         governor
     }
 
+    pub fn now(&self) -> Seconds {
+        self.now
+    }
+
     pub fn budget(&self) -> f64 {
         self.budget
     }
@@ -169,7 +156,7 @@ impl Governor {
         self.charge(seconds * self.cpu_share);
     }
 
-    fn charge(&mut self, stall: Seconds) {
+    pub fn charge(&mut self, stall: Seconds) {
         self.credit -= stall;
         self.spent += stall;
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use super::*;
-use crate::analysis::blame::conclusion::first_limit;
+use crate::analysis::limits::first_limit;
 use crate::observation::LimitKind;
 
 const MIB: f64 = crate::observation::MIB as f64;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::report::Frame;
+use crate::observation::Frame;
 
 const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 

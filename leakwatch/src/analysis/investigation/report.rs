@@ -1,0 +1,78 @@
+//! The report of an investigation.
+
+use super::gaps;
+use super::state::Investigation;
+use crate::analysis::blame::conclusion::{self, Circumstances};
+use crate::analysis::blame::{answer, holders, start_up};
+use crate::analysis::trend::Trend;
+use crate::observation::{Gap, GapCode, Seconds};
+use crate::report::{Kind, Report, Verdict};
+use crate::units;
+
+impl Investigation {
+    /// `None` if no start-up was seen.
+    fn start_up_ended(&self) -> Option<Seconds> {
+        let imported = self.imports.ended();
+        if self.setup.age.is_some() {
+            return imported;
+        }
+        let mut points = self.usage.accounting.series.project(|reading| reading.bytes.held() as f64);
+        points.retain(|(time, _)| imported.is_none_or(|imported| *time >= imported));
+        start_up::end_of_loading(&points).or(imported)
+    }
+
+    pub fn report(&self) -> Report {
+        let (usage, ledgers, names) = (&self.usage, &self.ledgers, &self.names.stacks);
+        let (all, start_up_ended) = (usage.accounting.series.points(), self.start_up_ended());
+        let since = start_up_ended.unwrap_or(Seconds::NEG_INFINITY);
+        let circumstances = Circumstances {
+            usage,
+            readings: &all[all.partition_point(|(time, _)| *time < since)..],
+            min_growth: self.setup.min_growth,
+            unix_offset: self.setup.unix_offset,
+        };
+        let trend = circumstances.trend();
+        let mut report = circumstances.report(trend.as_ref());
+        if let Some((first, last)) = all.first().zip(all.last()).filter(|_| start_up_ended.is_some()) {
+            report.timeline = conclusion::timeline(all, self.setup.unix_offset);
+            report.observed_seconds = ((last.0 - first.0) * 10.0).round() / 10.0;
+            let seconds = units::duration(since.min(last.0) - first.0);
+            let message = format!("The first {seconds} were the job's start-up, and count as neither growth nor findings.");
+            report.gaps.extend((since - first.0 >= 1.0).then(|| Gap::new(GapCode::StartUpLeftOut, message)));
+        }
+        let mut on_gpu = ledgers.devices.series();
+        for points in [&mut on_gpu.allocated, &mut on_gpu.reserved, &mut on_gpu.driver] {
+            points.retain(|(time, _)| *time >= since);
+        }
+        let gpu_trend = circumstances.add_gpu(&mut report, &mut on_gpu);
+        report.overhead = Some(self.governor.overhead());
+
+        let may_grow = |trend: &Trend| trend.reason.verdict() != Verdict::Steady && trend.rate > 0.0;
+        let (trend, gpu_trend) = (trend.filter(may_grow), gpu_trend.filter(may_grow));
+        if let Some(trend) = &trend {
+            conclusion::add_findings(&mut report, trend, &usage.accounting, ledgers, names, since);
+        }
+        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend.as_ref()).zip(ledgers.pages.checks.last()) {
+            conclusion::add_gpu_findings(gpu, trend, &on_gpu, ledgers, names, *end);
+        }
+        if trend.is_some() || gpu_trend.is_some() {
+            let keys = holders::add_holders(&mut report, &self.holders);
+            answer::Evidence { names: &self.names, stores: &ledgers.stores, held: &self.held }.add_to(&mut report, &keys);
+        }
+        if let Some(trend) = trend.filter(|_| !ledgers.blocks.windows.is_empty()) {
+            report.gaps.extend(conclusion::keeper_not_seen(&report.findings, trend.rate));
+        }
+        if report.findings.iter().all(|finding| finding.kind != Kind::Pinned) {
+            report.gaps.extend(conclusion::uncounted_pinned_memory(ledgers, self.setup.min_growth));
+        }
+        let gaps = gaps::all(self, &report);
+        report.gaps.extend(gaps);
+        if report.gaps.iter().any(|gap| gap.code == GapCode::OtherUsers) {
+            // They were listed with root's rights, and may be the other user's.
+            for shared in report.findings.iter_mut().filter_map(|finding| finding.shared.as_mut()) {
+                shared.orphaned_paths.clear();
+            }
+        }
+        report
+    }
+}

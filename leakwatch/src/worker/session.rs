@@ -1,0 +1,399 @@
+//! A worker's loop: files what the engine sends, and on each tick does what the planner asks for.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::{Read, Write};
+
+use anyhow::{Result, bail};
+use leakwatch_common::{Sampling, StackCapture};
+
+use super::checks::{self, CpuShare, HeapWalks};
+use super::journal::Journal;
+use super::naming::Naming;
+use super::orders::{self, Verdict};
+use super::own_code::OwnCode;
+use super::protocol::{Orders, Preparation, Reply, Request, Standing, Status, Tick};
+use super::sampled::{Sampled, SampledSet};
+use super::scans::{self, Scans};
+use super::watchpoints::Watchpoints;
+use crate::analysis::evidence::pages::FIRST_PAGE_THRESHOLD;
+use crate::analysis::investigation::READ_STALL;
+use crate::analysis::investigation::planner::Planner;
+use crate::health::{Health, Stage};
+use crate::observation::*;
+use crate::probes::events;
+use crate::report::Report;
+use crate::stacks::Allocator;
+use crate::{clock, framing};
+
+/// For tests: the worker of the job with this root pid panics once it is under way.
+const PANIC_VARIABLE: &str = "LEAKWATCH_PANIC_ON";
+/// So that a recording that is cut off has names.
+const SAVE_INTERVAL: Seconds = 5.0;
+/// Finer than the start-up's end is needed.
+const IMPORT_INTERVAL: Seconds = 0.1;
+/// A program has neither its libc nor its interpreter before it has been read this often.
+const SETTLED_READINGS: usize = 5;
+
+pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
+    let Request::Prepare(preparation) = framing::read(&mut requests)? else { bail!("the engine did not prepare it") };
+    let mut sampled = SampledSet::default();
+    for member in &preparation.members {
+        sampled.join(member, preparation.viewer);
+    }
+    let sampling = changed_sampling(&mut sampled, FIRST_PAGE_THRESHOLD, u32::MAX);
+    let status = Status { orders: Orders { sampling, ..Orders::default() }, ..Status::default() };
+    replies.write_all(&framing::encode(&Reply::Status(Box::new(status)))?)?;
+    let Request::Begin(setup) = framing::read(&mut requests)? else { bail!("the engine did not begin it") };
+    let mut session = Session::new(preparation, sampled, setup)?;
+    loop {
+        let reply = match framing::read(&mut requests)? {
+            Request::Record(record) => {
+                session.file_record(record);
+                continue;
+            }
+            Request::Activity(bytes) => {
+                session.file_activity(&bytes);
+                continue;
+            }
+            Request::Tick(tick) => Reply::Status(Box::new(session.tick(&tick))),
+            Request::Report { is_last } => Reply::Report { json: serde_json::to_vec(&session.report(is_last))?.into(), is_last },
+            Request::Prepare(_) | Request::Begin(_) => bail!("the engine began it twice"),
+        };
+        replies.write_all(&framing::encode(&reply)?)?;
+        if matches!(reply, Reply::Report { is_last: true, .. }) {
+            return Ok(());
+        }
+    }
+}
+
+fn changed_sampling(sampled: &mut SampledSet, page_threshold: u32, stack_chance: u32) -> Vec<(Pid, Vec<u8>)> {
+    let mut changed = Vec::new();
+    for (pid, own) in &mut sampled.by_pid {
+        own.refresh(&mut sampled.binaries);
+        let python = own.interpreter.as_ref().map_or(bytemuck::Zeroable::zeroed(), |python| python.layout());
+        let wanted = Sampling { page_threshold, stack_chance, python };
+        if own.published != bytemuck::bytes_of(&wanted) {
+            own.published = bytemuck::bytes_of(&wanted).to_vec();
+            changed.push((*pid, own.published.clone()));
+        }
+    }
+    changed
+}
+
+struct Session {
+    journal: Journal,
+    planner: Planner,
+    viewer: Uid,
+    sampled: SampledSet,
+    /// Those that were opened before the observation began, until their joining is heard of.
+    prepared: HashSet<(Pid, u64, String)>,
+    naming: Naming,
+    capture: Box<StackCapture>,
+    /// A check is filed only once the events that came before it have been.
+    pending_check: Option<Record>,
+    heap_walks: HeapWalks,
+    cpu_share: CpuShare,
+    scans: Scans,
+    watchpoints: Watchpoints,
+    orders: orders::Orders,
+    /// What each process had mapped when its GPU probes went on.
+    gpu_libraries: BTreeMap<Pid, (Vec<usize>, bool)>,
+    /// Whose view of the files is used.
+    viewed_through: Pid,
+    last_import: Seconds,
+    saved: Seconds,
+}
+
+impl Session {
+    fn new(preparation: Preparation, sampled: SampledSet, setup: Setup) -> Result<Self> {
+        Ok(Self {
+            saved: setup.time,
+            journal: Journal::begin(setup, preparation.is_recorded)?,
+            planner: Planner::default(),
+            viewer: preparation.viewer,
+            sampled,
+            prepared: preparation.members.into_iter().map(|member| (member.pid, member.start_ticks, member.name)).collect(),
+            naming: Naming::new(OwnCode::declaring(preparation.own_code)),
+            capture: Box::new(bytemuck::Zeroable::zeroed()),
+            pending_check: None,
+            heap_walks: HeapWalks::default(),
+            cpu_share: CpuShare::default(),
+            scans: Scans::default(),
+            watchpoints: Watchpoints::new(preparation.watchpoint_program),
+            orders: orders::Orders::default(),
+            gpu_libraries: BTreeMap::new(),
+            viewed_through: 0,
+            last_import: 0.0,
+        })
+    }
+
+    fn file_check_before(&mut self, time: Seconds) {
+        if let Some(Record { time, fact }) = self.pending_check.take_if(|check| check.time <= time) {
+            self.journal.note_at(time, fact);
+        }
+    }
+
+    fn file_record(&mut self, record: Record) {
+        match &record.fact {
+            Fact::Measured(Measurement::Join(joiner)) => self.join(joiner),
+            Fact::Measured(Measurement::Leave { pid, .. }) => self.forget(*pid),
+            _ => {}
+        }
+        self.journal.note_at(record.time, record.fact);
+    }
+
+    fn join(&mut self, joiner: &Joiner) {
+        let is_prepared = self.prepared.remove(&(joiner.pid, joiner.start_ticks, joiner.name.clone()));
+        if let Some(own) = self.sampled.by_pid.get_mut(&joiner.pid).filter(|_| is_prepared) {
+            // It may have loaded more while it was not yet sampled.
+            return own.note_new_code();
+        }
+        self.forget(joiner.pid);
+        if !self.sampled.join(joiner, self.viewer) {
+            let message = "Processes of other users count towards the total, but were not sampled.";
+            self.journal.note_gap(GapCode::OtherUsers, message);
+        }
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        if let Some(Record { fact: Fact::Check { answers, .. }, .. }) = &mut self.pending_check {
+            answers.retain(|answers| answers.pid != pid);
+        }
+        self.sampled.by_pid.remove(&pid);
+        self.heap_walks.forget(pid);
+        self.scans.cancel(pid);
+        self.watchpoints.forget(pid);
+        self.gpu_libraries.remove(&pid);
+        if self.viewed_through == pid {
+            self.viewed_through = 0;
+        }
+    }
+
+    fn file_activity(&mut self, bytes: &[u8]) {
+        let Some((Event { time, pid, thread, mut what }, has_stack)) = events::activity(bytes, &mut self.capture) else {
+            return;
+        };
+        let Some(own) = self.sampled.by_pid.get_mut(&pid) else { return };
+        match &mut what {
+            Activity::Map { purpose: MapPurpose::Code, .. } => own.note_new_code(),
+            // Any other word holds the job's data.
+            Activity::Store { word, length } if !self.journal.state().ledgers.stores.is_length(pid, *word) => *length = 0,
+            _ => {}
+        }
+        self.file_check_before(time);
+        let interned = has_stack.then(|| self.naming.intern(pid, &self.capture, &mut self.sampled));
+        match interned {
+            Some(Some((_, true))) if time - self.last_import >= IMPORT_INTERVAL => {
+                self.last_import = time;
+                self.journal.note_at(time, Fact::Importing);
+            }
+            Some(None) if self.naming.is_full() => {
+                self.journal.note_gap(GapCode::StacksLost, "The job has too many distinct stacks: later ones were not kept.");
+            }
+            _ => {}
+        }
+        let stack = interned.flatten().map(|(stack, _)| stack);
+        self.journal.note_at(time, Fact::Activity { pid, thread, what, stack });
+    }
+
+    fn tick(&mut self, tick: &Tick) -> Status {
+        self.file_check_before(tick.heard_until);
+        let governor = &self.journal.state().governor;
+        let mut orders = Orders {
+            sampling: changed_sampling(&mut self.sampled, governor.page_threshold, governor.stack_chance),
+            ..Orders::default()
+        };
+        self.scans.collect(&mut self.journal);
+        self.note_software();
+        self.look(tick);
+        let now = clock::now();
+        let to_scan = (!tick.is_last && self.scans.is_ready(now)).then(|| self.planner.heap_to_scan(self.journal.state(), now));
+        if let Some(pid) = to_scan.flatten().filter(|_| tick.may_scan) {
+            self.scans.begin(pid, self.journal.state(), &self.sampled, &self.naming.own_code);
+        }
+        if self.journal.is_recorded() && now - self.saved >= SAVE_INTERVAL {
+            self.report(false);
+            self.journal.flush();
+            self.saved = clock::now();
+        }
+        // Last, so that the engine attaches right after the job's code was compared.
+        if let Some(tail) = tick.window_tail.filter(|_| !self.planner.wants_heap_walk(now)) {
+            orders.window = self.order_window(tail);
+        }
+        if let Some(probed) = &tick.gpu_probed {
+            self.order_gpu_probes(probed, &mut orders);
+        }
+        orders.forget_blocks = self.journal.take_forgotten();
+        let governor = &self.journal.state().governor;
+        let standing = Standing {
+            awaits_quiet: self.planner.wants_heap_walk(now),
+            wants_scan: to_scan.flatten().is_some(),
+            is_scanning: self.scans.is_running(),
+            overhead_ratio: governor.overhead().estimated_ratio,
+            is_deep_in_debt: governor.is_deep_in_debt(),
+            seconds_to_repay: governor.seconds_to_repay(),
+        };
+        Status { orders, standing, health: Health::take() }
+    }
+
+    /// The reads that recur: checks, lengths, watchpoints and heap walks.
+    fn look(&mut self, tick: &Tick) {
+        let (started, ran_before) = (clock::now(), clock::thread_time());
+        let is_checking = tick.is_last || (self.planner.wants_check(started) && self.pending_check.is_none());
+        if is_checking {
+            self.file_check_before(Seconds::INFINITY);
+            self.panic_if_told_to();
+            if let Some(share) = self.cpu_share.read(self.journal.state(), &self.sampled) {
+                self.journal.note(Fact::CpuShare(share));
+            }
+            let of_process = |pid: &Pid| checks::answers(self.journal.state(), &self.sampled, *pid, started);
+            let answers = Stage::Check.time(|| self.sampled.by_pid.keys().filter_map(of_process).collect());
+            self.pending_check = Some(Record { time: started, fact: Fact::Check { heard_until: tick.heard_until, answers } });
+            scans::read_lengths(&mut self.journal, &self.sampled);
+            let wanted = if tick.is_last { Vec::new() } else { self.planner.watchpoints(self.journal.state(), started) };
+            self.watchpoints.tend(&wanted, &mut self.journal, &self.sampled);
+            self.planner.checked(self.journal.state(), started, clock::now());
+        }
+        let started = clock::now();
+        let is_walking = tick.is_last || (tick.may_walk && self.planner.wants_heap_walk(started));
+        if is_walking {
+            for pid in self.planner.heaps_to_walk(self.journal.state()) {
+                if let Some(fact) = Stage::HeapWalk.time(|| self.heap_walks.walk(self.journal.state(), &self.sampled, pid)) {
+                    self.journal.note(fact);
+                }
+            }
+            self.planner.walked(self.journal.state(), started, clock::now());
+        }
+        if is_checking || is_walking {
+            self.journal.note(Fact::Measured(Measurement::Blocked((clock::thread_time() - ran_before) * READ_STALL)));
+        }
+    }
+
+    fn panic_if_told_to(&self) {
+        let state = self.journal.state();
+        let is_told = std::env::var(PANIC_VARIABLE).is_ok_and(|pid| pid == state.setup.root.to_string());
+        assert!(!is_told || state.ledgers.pages.checks.len() < 5, "{PANIC_VARIABLE} names this job");
+    }
+
+    fn note_software(&mut self) {
+        for (&pid, own) in &self.sampled.by_pid {
+            let (software, state) = (own.software(), self.journal.state());
+            let member = state.usage.accounting.members.get(&pid);
+            let is_settled = member.is_some_and(|member| member.series.points().len() >= SETTLED_READINGS);
+            if member.is_some() && state.software.get(&pid) != Some(&software) {
+                self.journal.note(Fact::Software { pid, software });
+            }
+            if let Some(Ok(runtime)) = &own.runtime
+                && !self.naming.own_code.interpreter_prefixes.contains(&runtime.prefix)
+            {
+                self.naming.own_code.interpreter_prefixes.insert(runtime.prefix.clone());
+            }
+            for gap in gaps_of(own).into_iter().filter(|_| is_settled) {
+                self.journal.note_gap(gap.code, gap.message);
+            }
+        }
+        // The largest process's view, since a job's root may be a launcher outside its container.
+        let members = self.journal.state().usage.accounting.members.iter();
+        let readable = members.filter_map(|(pid, member)| Some((member.last.anonymous, self.sampled.readable(*pid)?.0)));
+        if let Some((_, process)) = readable.max_by_key(|(bytes, _)| *bytes)
+            && process.pid() != self.viewed_through
+            && let Ok(filesystem) = process.filesystem()
+        {
+            self.naming.own_code.filesystem = Some(filesystem);
+            self.viewed_through = process.pid();
+        }
+    }
+
+    fn order_window(&mut self, tail: Seconds) -> Option<(Pid, crate::probes::ProbeOrder, WindowPlan)> {
+        let plan = self.planner.window(self.journal.state(), tail)?;
+        let pid = self.planner.process_to_trace(self.journal.state())?;
+        match self.orders.for_malloc(self.sampled.by_pid.get(&pid)?) {
+            Verdict::Safe(order) => return Some((pid, order, plan)),
+            Verdict::Unsafe(cause) => self.journal.note(Fact::WindowRefused { pid, cause }),
+            Verdict::NotYet => {}
+        }
+        None
+    }
+
+    fn order_gpu_probes(&mut self, probed: &[Pid], orders: &mut Orders) {
+        self.gpu_libraries.retain(|pid, _| probed.contains(pid));
+        orders.gpu_allowances = self.planner.gpu_allowances(self.journal.state(), probed);
+        orders.gpu_allowances.retain(|(pid, _)| {
+            let mapped = self.sampled.by_pid.get(pid).map(orders::gpu_libraries_of);
+            mapped.is_some_and(|mapped| *self.gpu_libraries.entry(*pid).or_insert_with(|| mapped.clone()) == mapped)
+        });
+        for (pid, allowance) in self.planner.gpu_probes_to_open(self.journal.state(), probed) {
+            let Some(own) = self.sampled.by_pid.get(&pid) else { continue };
+            let (mut safe, mut causes, mut is_ready) = (Vec::new(), Vec::new(), true);
+            for verdict in self.orders.for_gpu(own) {
+                match verdict {
+                    Verdict::Safe(order) => safe.push(order),
+                    Verdict::Unsafe(cause) => causes.push(cause),
+                    Verdict::NotYet => is_ready = false,
+                }
+            }
+            if !is_ready {
+                continue;
+            }
+            if !causes.is_empty() {
+                self.journal.note(Fact::GpuProbesRefused { pid: safe.is_empty().then_some(pid), cause: listed(causes) });
+            }
+            if !safe.is_empty() {
+                self.gpu_libraries.insert(pid, orders::gpu_libraries_of(own));
+                orders.gpu_probes.push((pid, safe));
+                orders.gpu_allowances.push((pid, allowance));
+            }
+        }
+    }
+
+    fn report(&mut self, is_last: bool) -> Report {
+        if is_last {
+            self.file_check_before(Seconds::INFINITY);
+            self.scans.collect(&mut self.journal);
+        }
+        if is_last {
+            self.journal.note(Fact::Stop);
+        }
+        self.naming.name_stacks(&mut self.journal);
+        // The first pass says which lines are shown, and so need their text.
+        let draft = Stage::Analysis.time(|| self.journal.state().report());
+        self.naming.read_sources(&draft, &mut self.journal, &self.sampled);
+        if is_last {
+            self.journal.end();
+        }
+        let report = Stage::Analysis.time(|| self.journal.state().report());
+        crate::health::release_freed_memory();
+        report
+    }
+}
+
+/// What cannot be seen of a process because of what it runs.
+fn gaps_of(sampled: &Sampled) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    if let Some((_, cause)) = sampled.space.unreadable.first() {
+        let paths = listed(sampled.space.unreadable.iter().map(|(path, _)| path));
+        gaps.push(Gap::new(GapCode::BinaryUnreadable, format!("There are no lines in {paths}: {cause}.")));
+    }
+    match &sampled.allocator {
+        Some(Allocator::Other(library)) => gaps.push(Gap::new(
+            GapCode::HeapNotWalked,
+            format!(
+                "The heap of {} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch.",
+                library.name()
+            ),
+        )),
+        Some(Allocator::Static) => gaps.push(Gap::new(
+            GapCode::AllocatorNotTraced,
+            "A statically linked malloc is not traced. Heap growth is blamed on the line that first touched it, which can be a temporary's.",
+        )),
+        _ => {}
+    }
+    if let Some(Err(unsupported)) = &sampled.runtime {
+        let message = format!(
+            "The job runs {}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.14 is understood.",
+            unsupported.0
+        );
+        gaps.push(Gap::new(GapCode::UnknownInterpreter, message));
+    }
+    gaps
+}

@@ -1,0 +1,123 @@
+//! Keeps watchpoints on the words that the planner names, in all threads, within their share of the budget.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::journal::Journal;
+use super::sampled::SampledSet;
+use crate::clock;
+use crate::health::ReadFailure;
+use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
+use crate::probes::{Watchpoint, WatchpointProgram};
+use crate::target::Process;
+
+/// Measured in KVM: what loading and clearing one debug register adds each time that a thread gets a CPU.
+const SWITCH_COST: Seconds = 3e-6;
+/// Of the budget, for those switches.
+const SHARE: f64 = 0.1;
+/// The most that can be saved up, which is also there at the start.
+const MAX_CREDIT: Seconds = 0.02;
+/// Each takes a descriptor for each word.
+const MAX_THREADS: usize = 512;
+
+struct Armed {
+    target: WatchTarget,
+    /// With how often each thread had been given a CPU when it was last charged for.
+    threads: BTreeMap<Pid, (Watchpoint, u64)>,
+}
+
+pub struct Watchpoints {
+    program: Result<WatchpointProgram, String>,
+    armed: BTreeMap<(Pid, u64), Armed>,
+    credit: Seconds,
+    tended: Seconds,
+}
+
+impl Watchpoints {
+    pub fn new(program: Result<u32, String>) -> Self {
+        let program = program.and_then(|id| WatchpointProgram::by_id(id).map_err(|error| error.to_string()));
+        Self { program, armed: BTreeMap::new(), credit: MAX_CREDIT, tended: clock::now() }
+    }
+
+    pub fn forget(&mut self, pid: Pid) {
+        self.armed.retain(|(owner, _), _| *owner != pid);
+    }
+
+    pub fn tend(&mut self, wanted: &[(Pid, WatchTarget)], journal: &mut Journal, sampled: &SampledSet) {
+        let now = clock::now();
+        let earned = (now - std::mem::replace(&mut self.tended, now)) * journal.state().setup.budget * SHARE;
+        let stall = self.count_switches(sampled) as f64 * SWITCH_COST;
+        self.credit = (self.credit + earned - stall).min(MAX_CREDIT);
+        if stall > 0.0 {
+            journal.note(Fact::Stall(stall));
+        }
+        for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
+            let target = self.armed[&(pid, word)].target;
+            let is_intact = target
+                .owner
+                .is_none_or(|owner| sampled.readable(pid).is_some_and(|(_, memory)| owner.length(memory).is_some()));
+            if !is_intact || self.credit < 0.0 || !wanted.contains(&(pid, target)) {
+                self.armed.remove(&(pid, word));
+                journal.note(Fact::WatchpointCleared { pid, word, is_intact });
+            }
+        }
+        for &(pid, target) in wanted {
+            if let Err(cause) = self.arm(pid, target, journal, sampled) {
+                ReadFailure::Watchpoint.count();
+                let message = format!("No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown.");
+                journal.note_gap(GapCode::NoWatchpoints, message);
+            }
+        }
+    }
+
+    fn count_switches(&mut self, sampled: &SampledSet) -> u64 {
+        let (mut switches, mut read) = (0, BTreeMap::new());
+        for ((pid, _), armed) in &mut self.armed {
+            let Some((process, _)) = sampled.readable(*pid) else { continue };
+            armed.threads.retain(|thread, (_, charged)| {
+                let Some(now) = *read.entry(*thread).or_insert_with(|| process.switches_of(*thread)) else { return false };
+                switches += now.saturating_sub(std::mem::replace(charged, now));
+                true
+            });
+        }
+        switches
+    }
+
+    /// Also for a word that is watched already, whose process may have new threads.
+    fn arm(&mut self, pid: Pid, target: WatchTarget, journal: &mut Journal, sampled: &SampledSet) -> Result<(), String> {
+        let program = self.program.as_ref().map_err(String::clone)?;
+        let Some((process, memory)) = sampled.readable(pid) else { return Ok(()) };
+        if !self.armed.contains_key(&(pid, target.word)) {
+            let is_intact = target.owner.is_none_or(|owner| owner.length(memory).is_some());
+            let value = memory.resident_value(target.word).filter(|_| is_intact && self.credit > MAX_CREDIT / 2.0);
+            let Some(value) = value else { return Ok(()) };
+            let length = if target.kind == WordKind::Length { value } else { 0 };
+            journal.note(Fact::WatchpointSet { pid, target, length });
+        }
+        let armed = self.armed.entry((pid, target.word)).or_insert(Armed { target, threads: BTreeMap::new() });
+        armed.add_threads(program, process).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
+            _ => error.to_string(),
+        })
+    }
+}
+
+impl Armed {
+    fn add_threads(&mut self, program: &WatchpointProgram, process: &Process) -> io::Result<()> {
+        let threads = process.threads();
+        for &thread in threads.iter().take(MAX_THREADS) {
+            if self.threads.contains_key(&thread) {
+                continue;
+            }
+            let watchpoint = match program.watch(thread, self.target.word) {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
+                result => result?,
+            };
+            // Read through the process's own folder, so a thread id that has passed to another is dropped at once.
+            if let Some(switches) = process.switches_of(thread) {
+                self.threads.insert(thread, (watchpoint, switches));
+            }
+        }
+        if threads.len() > MAX_THREADS { Err(io::Error::other(format!("in more than {MAX_THREADS} threads"))) } else { Ok(()) }
+    }
+}
