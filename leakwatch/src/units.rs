@@ -13,10 +13,14 @@ pub fn parse_duration(text: &str) -> Result<Seconds, String> {
     const YEAR: Seconds = 365.0 * 86_400.0;
     let seconds = match number_and_unit(text) {
         Some((seconds, unit)) if unit.is_empty() => Some(seconds),
-        _ => humantime::parse_duration(text.trim()).ok().map(|duration| duration.as_secs_f64()),
+        _ => humantime::parse_duration(&text.trim().to_lowercase()).ok().map(|duration| duration.as_secs_f64()),
     };
-    // humantime would read "2M" as two months.
-    seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 10.0 * YEAR && !text.contains('M')).ok_or_else(|| {
+    // "2M" is two months to systemd and two minutes to others, unless hours or seconds stand beside it.
+    let units = || text.split(|c: char| !c.is_alphabetic());
+    if units().any(|unit| unit == "M") && !units().any(|unit| ["h", "H", "s", "S"].contains(&unit)) {
+        return Err(format!("'{text}' is not a duration: M can mean minutes or months, so write it like 2m or 60d"));
+    }
+    seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 10.0 * YEAR).ok_or_else(|| {
         format!("'{text}' is not a duration above zero: write it like 30s, 2m, 1.5h or 7d (a bare number is seconds)")
     })
 }
@@ -112,6 +116,9 @@ mod tests {
         for (text, seconds) in [("30", 30.0), ("2m", 120.0), ("1.5h", 5400.0), (" 20 s ", 20.0), ("1h 30m", 5400.0)] {
             assert_eq!(parse_duration(text), Ok(seconds), "{text}");
         }
+        for (text, seconds) in [("2H", 7200.0), ("45 Min", 2700.0), ("7D", 604_800.0), ("1H30M", 5400.0)] {
+            assert_eq!(parse_duration(text), Ok(seconds), "{text}");
+        }
         for (text, bytes) in [("1.5 GiB", 3 << 29), ("8M", 8 << 20), ("8Mi", 8 << 20), ("2MB", 2_000_000), ("77", 77)] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
@@ -120,7 +127,7 @@ mod tests {
 
     #[test]
     fn refuses_what_is_ambiguous_or_absurd() {
-        assert!(["", "0", "-3s", "2M", "soon", "1e400"].iter().all(|text| parse_duration(text).is_err()));
+        assert!(["", "0", "-3s", "2M", "1y 2M", "soon", "1e400"].iter().all(|text| parse_duration(text).is_err()));
         assert!(["", "0", "1,5G", "8 parsecs"].iter().all(|text| parse_size(text).is_err()));
         assert!(["5", "0%", "101%", "%"].iter().all(|text| parse_percent(text).is_err()));
     }

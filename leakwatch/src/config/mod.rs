@@ -1,15 +1,18 @@
 //! The daemon's settings: flags, over the config file, over the defaults.
 
+mod checks;
+mod values;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use glob::Pattern;
 use serde::Deserialize;
-use serde::de::{Deserializer, Error};
 
+use self::values::{Duration, address, duration, paths, pattern, percent, pids, size, user};
 use crate::analysis::policy::watch::Thresholds;
 use crate::engine::{Policy, Rule, Rules, Scope};
-use crate::observation::{MIB, Pid, Seconds, Uid};
+use crate::observation::{MIB, Pid, Uid};
 use crate::store::{DEFAULT_STATE_DIR, Retention};
 use crate::target::cgroup;
 use crate::{api, units};
@@ -22,10 +25,12 @@ pub const DEFAULT_MIN_GROWTH: u64 = 8 * MIB;
 pub struct Options {
     /// Watch only this process and its descendants (repeatable)
     #[arg(long, value_name = "PID")]
-    pid: Vec<Pid>,
+    #[serde(deserialize_with = "pids")]
+    pid: Option<Vec<Pid>>,
     /// Watch only this cgroup and those below it (repeatable)
     #[arg(long, value_name = "PATH")]
-    cgroup: Vec<PathBuf>,
+    #[serde(deserialize_with = "paths")]
+    cgroup: Option<Vec<PathBuf>>,
     #[command(flatten)]
     web: Web,
     /// Where to answer queries [default: /run/leakwatch/leakwatch.sock]
@@ -47,20 +52,24 @@ pub struct Options {
     #[serde(deserialize_with = "size")]
     min_growth: Option<u64>,
     /// How long growth must last to be suspected; two thirds of it pass for warm-up [default: 30m]
-    #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = values::parse_duration)]
     #[serde(deserialize_with = "duration")]
-    suspect_after: Option<Seconds>,
+    suspect_after: Option<Duration>,
     /// How long the report of an ended job is kept [default: 30d]
-    #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = values::parse_duration)]
     #[serde(deserialize_with = "duration")]
-    retention: Option<Seconds>,
+    retention: Option<Duration>,
     /// How large the database may get [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     #[serde(deserialize_with = "size")]
     max_state_size: Option<u64>,
-    /// NVIDIA's management library [default: libnvidia-ml.so.1]
+    /// NVIDIA's management library, or `none` to leave it alone [default: libnvidia-ml.so.1]
     #[arg(long, value_name = "PATH")]
     nvml_library: Option<PathBuf>,
+    /// Code below this folder is the user's own, even if it is installed as a library (repeatable)
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "paths")]
+    own_code: Option<Vec<PathBuf>>,
     #[arg(skip)]
     include: Vec<WrittenRule>,
     #[arg(skip)]
@@ -72,6 +81,7 @@ pub struct Options {
 struct Web {
     /// Where to serve /metrics and /healthz [default: 127.0.0.1:9847]
     #[arg(long = "web.listen-address", value_name = "HOST:PORT")]
+    #[serde(deserialize_with = "address")]
     listen_address: Option<String>,
 }
 
@@ -86,31 +96,6 @@ struct WrittenRule {
     cgroup: Option<Pattern>,
 }
 
-/// Reads a string or a bare number as the flag of the same name would.
-macro_rules! read_as_text {
-    ($name:ident, $parsed:ty, $parse:expr) => {
-        fn $name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<$parsed>, D::Error> {
-            let text = match toml::Value::deserialize(deserializer)? {
-                toml::Value::String(text) => text,
-                toml::Value::Integer(number) => number.to_string(),
-                toml::Value::Float(number) => number.to_string(),
-                other => return Err(D::Error::custom(format!("expected text in quotes, found {}", other.type_str()))),
-            };
-            $parse(&text).map(Some).map_err(D::Error::custom)
-        }
-    };
-}
-read_as_text!(percent, f64, units::parse_percent);
-read_as_text!(size, u64, units::parse_size);
-read_as_text!(duration, Seconds, units::parse_duration);
-read_as_text!(pattern, Pattern, Pattern::new);
-read_as_text!(user, Uid, user_id);
-
-fn user_id(name: &str) -> Result<Uid, String> {
-    let known = name.parse().ok().or_else(|| uzers::get_user_by_name(name).map(|user| user.uid()));
-    known.ok_or_else(|| format!("there is no user '{name}': give a name that `id` knows, or a number"))
-}
-
 #[derive(Debug)]
 pub struct Settings {
     pub scope: Scope,
@@ -121,6 +106,10 @@ pub struct Settings {
     pub retention: Retention,
     pub max_user_budget: f64,
     pub nvml_library: Option<PathBuf>,
+    /// Absolute, and as the jobs see them: they need not exist here.
+    pub own_code: Vec<PathBuf>,
+    /// What will run as written, but was hardly meant so.
+    pub warnings: Vec<String>,
 }
 
 impl Options {
@@ -153,16 +142,41 @@ impl Options {
 
     /// A scope in the flags replaces the file's whole.
     pub fn over(self, file: Self) -> Result<Settings> {
-        let (pids, cgroups) = if self.pid.is_empty() && self.cgroup.is_empty() {
-            (file.pid, file.cgroup)
-        } else {
-            (self.pid, self.cgroup)
+        let has_scope = self.pid.is_some() || self.cgroup.is_some();
+        let (pid, cgroup) = if has_scope { (self.pid, self.cgroup) } else { (file.pid, file.cgroup) };
+        let merged = Self {
+            pid,
+            cgroup,
+            web: Web { listen_address: self.web.listen_address.or(file.web.listen_address) },
+            socket: self.socket.or(file.socket),
+            state_dir: self.state_dir.or(file.state_dir),
+            budget: self.budget.or(file.budget),
+            max_user_budget: self.max_user_budget.or(file.max_user_budget),
+            min_growth: self.min_growth.or(file.min_growth),
+            suspect_after: self.suspect_after.or(file.suspect_after),
+            retention: self.retention.or(file.retention),
+            max_state_size: self.max_state_size.or(file.max_state_size),
+            nvml_library: self.nvml_library.or(file.nvml_library),
+            own_code: self.own_code.or(file.own_code),
+            include: file.include,
+            exclude: file.exclude,
         };
+        let settings = merged.with_defaults()?;
+        checks::listen_address(&settings.listen_address)?;
+        checks::socket(&settings.socket)?;
+        Ok(settings)
+    }
+
+    fn with_defaults(self) -> Result<Settings> {
+        let warnings = self.warnings();
+        let pids = self.pid.unwrap_or_default();
+        ensure!(!pids.contains(&0), "there is no process 0: find the job's pid with `ps`");
         let find = |path: &PathBuf| {
             cgroup::find_folder(path)
                 .with_context(|| format!("{} is not a cgroup: give a folder under /sys/fs/cgroup", path.display()))
         };
-        let cgroups = cgroups.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let cgroups = self.cgroup.iter().flatten().map(find).collect::<Result<Vec<_>>>()?;
+        let own_code = self.own_code.iter().flatten().map(std::path::absolute).collect::<Result<_, _>>();
         let rules = |written: Vec<WrittenRule>| {
             written.into_iter().map(|WrittenRule { name, user, cgroup }| Rule { name, user, cgroup }).collect()
         };
@@ -170,22 +184,50 @@ impl Options {
             scope: if pids.is_empty() && cgroups.is_empty() { Scope::Host } else { Scope::Only { pids, cgroups } },
             policy: Policy {
                 thresholds: Thresholds {
-                    min_growth: self.min_growth.or(file.min_growth).unwrap_or(DEFAULT_MIN_GROWTH),
-                    suspect_after: self.suspect_after.or(file.suspect_after).unwrap_or(1800.0),
+                    min_growth: self.min_growth.unwrap_or(DEFAULT_MIN_GROWTH),
+                    suspect_after: self.suspect_after.map_or(1800.0, |written| written.seconds),
                 },
-                budget: self.budget.or(file.budget).unwrap_or(0.01),
-                rules: Rules { include: rules(file.include), exclude: rules(file.exclude) },
+                budget: self.budget.unwrap_or(0.01),
+                rules: Rules { include: rules(self.include), exclude: rules(self.exclude) },
             },
-            listen_address: self.web.listen_address.or(file.web.listen_address).unwrap_or("127.0.0.1:9847".into()),
-            socket: self.socket.or(file.socket).unwrap_or(api::DEFAULT_SOCKET.into()),
-            state_dir: self.state_dir.or(file.state_dir).unwrap_or(DEFAULT_STATE_DIR.into()),
+            listen_address: self.web.listen_address.unwrap_or("127.0.0.1:9847".into()),
+            socket: self.socket.unwrap_or(api::DEFAULT_SOCKET.into()),
+            state_dir: self.state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
             retention: Retention {
-                seconds: self.retention.or(file.retention).unwrap_or(30.0 * 86_400.0),
-                bytes: self.max_state_size.or(file.max_state_size).unwrap_or(256 * MIB),
+                seconds: self.retention.map_or(30.0 * 86_400.0, |written| written.seconds),
+                bytes: self.max_state_size.unwrap_or(256 * MIB),
             },
-            max_user_budget: self.max_user_budget.or(file.max_user_budget).unwrap_or(0.05),
-            nvml_library: self.nvml_library.or(file.nvml_library),
+            max_user_budget: self.max_user_budget.unwrap_or(0.05),
+            nvml_library: self.nvml_library,
+            own_code: own_code.context("own-code is not a path: give the folder that holds the code")?,
+            warnings,
         })
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        let scope_lengths = [self.pid.as_ref().map(Vec::len), self.cgroup.as_ref().map(Vec::len)];
+        if scope_lengths.into_iter().flatten().max() == Some(0) {
+            found.push(
+                "pid and cgroup list nothing, so the whole host is watched: list what to watch, or remove the key"
+                    .to_owned(),
+            );
+        }
+        if self.cgroup.iter().flatten().any(|path| path.as_os_str().is_empty()) {
+            found.push("a cgroup is \"\", so the whole host is watched: give its path, or remove it".to_owned());
+        }
+        found.extend(self.retention.and_then(checks::retention));
+        found.extend(self.suspect_after.and_then(checks::suspect_after));
+        found.extend(self.max_state_size.and_then(checks::max_state_size));
+        found.extend(self.min_growth.and_then(checks::min_growth));
+        found.extend(self.state_dir.as_deref().and_then(checks::state_dir));
+        found.extend(self.nvml_library.as_deref().and_then(checks::nvml_library));
+        found.extend(self.socket.as_deref().and_then(|path| checks::home_folder("socket", path)));
+        found.extend(self.state_dir.as_deref().and_then(|path| checks::home_folder("state-dir", path)));
+        found.extend(self.own_code.iter().flatten().filter_map(|path| checks::home_folder("own-code", path)));
+        let rules = self.include.iter().chain(&self.exclude);
+        found.extend(rules.filter_map(|rule| checks::cgroup_rule(rule.cgroup.as_ref()?)));
+        found
     }
 }
 
@@ -208,7 +250,11 @@ impl std::fmt::Display for Settings {
         writeln!(out, "min-growth: {}", units::bytes(thresholds.min_growth as f64))?;
         writeln!(out, "suspect-after: {}", units::duration(thresholds.suspect_after))?;
         writeln!(out, "retention: {}", units::duration(self.retention.seconds))?;
-        writeln!(out, "max-state-size: {}", units::bytes(self.retention.bytes as f64))
+        writeln!(out, "max-state-size: {}", units::bytes(self.retention.bytes as f64))?;
+        if let Some(library) = &self.nvml_library {
+            writeln!(out, "nvml-library: {}", library.display())?;
+        }
+        self.own_code.iter().try_for_each(|folder| writeln!(out, "own-code: {}", folder.display()))
     }
 }
 
@@ -236,6 +282,7 @@ mod tests {
             ("pid = [1]\nbudget = 1", ["line 2", "not a percentage"]),
             ("budget = 1%", ["line 1", "budget = 1%"]),
             ("[[exclude]]\nname = 'a'\nuser = 'no such user'", ["line 3", "no user"]),
+            ("pid = '1, 2'", ["line 1", "not a pid"]),
             ("[[include]]", ["rule is empty", "name"]),
         ] {
             let error = Options::parse(text.as_bytes()).unwrap_err();
