@@ -27,10 +27,15 @@ ALLOCATOR = PROGRAMS / "torch_allocator.py"
 
 
 class Nvml:
-    def __init__(self, build, folder, newest=3):
-        self.file, self.env = folder / "gpus", {"STAND_IN_STATE": str(folder / "gpus")}
-        library = build("nvml_stand_in.c", "-shared", "-fPIC", f"-DNEWEST={newest}", nvidia_headers("nvml.h"))
-        self.flags = ["--nvml-library", library]
+    def __init__(self, build, folder, newest=3, defines=()):
+        self.file, self.log = folder / "gpus", folder / "nvml.log"
+        self.env = {"STAND_IN_STATE": str(self.file), "STAND_IN_LOG": str(self.log)}
+        flags = ["-shared", "-fPIC", f"-DNEWEST={newest}", *defines, nvidia_headers("nvml.h")]
+        self.flags = ["--nvml-library", build("nvml_stand_in.c", *flags)]
+        self.log.touch()
+
+    def calls(self):
+        return self.log.read_text().split()
 
     def set(self, *lines):
         self.file.with_suffix(".new").write_text("\n".join(lines))
@@ -67,6 +72,49 @@ def test_every_list_of_processes_on_several_gpus_and_mig(start, build, daemon, t
     assert watcher.value("job_gpu_memory_bytes") == 1000 * MIB
     assert "gpu-memory-unavailable" in gap_codes(inspect(pid, None, socket=watcher.socket))
     watcher.assert_promtool_accepts()
+
+
+@pytest.mark.parametrize("defines", ["-DV3_BYTES=32", "-DV3_BYTES=16", "-DV2_BYTES=32 -DV3_BYTES=32"])
+def test_a_driver_that_writes_entries_of_another_size(start, build, daemon, tmp_path, defines):
+    pid, nvml = start(sys.executable, SHAPES, "idle").pid, Nvml(build, tmp_path, defines=defines.split())
+    nvml.set("gpu 0 8000", "compute 0 4194302 3", "compute 0 4194303 4", f"compute 0 {pid} 100")
+    watcher = daemon("--pid", pid, *nvml.flags, env=nvml.env)
+    assert eventually(lambda: by_gpu(watcher, "process_gpu_memory_bytes", pid=pid)) == {"0": 100}
+    assert watcher.value("gpu_memory_unwatched_bytes", gpu=0) == 7 * MIB
+
+
+def test_nvml_is_held_only_while_a_process_uses_a_gpu(start, daemon, nvml):
+    pid = start(sys.executable, SHAPES, "idle").pid
+    nvml.set("gpu 0 8000", f"compute 0 {pid} 100")
+    watcher = daemon("--pid", pid, *nvml.flags, env=nvml.env)
+    eventually(lambda: by_gpu(watcher, "process_gpu_memory_bytes") == {"0": 100})
+    nvml.set("gpu 0 8000", f"compute 0 {pid} 200")
+    eventually(lambda: by_gpu(watcher, "process_gpu_memory_bytes") == {"0": 200})
+    assert nvml.calls() == ["open"]
+
+    nvml.set("gpu 0 8000")
+    eventually(lambda: nvml.calls()[-1] == "close")
+    eventually(lambda: by_gpu(watcher, "gpu_memory_used_bytes") == {"0": 0})
+
+    def is_seen_again():
+        assert watcher.value("gpu_up") == 1, "the pause between readings is no hang"
+        return by_gpu(watcher, "process_gpu_memory_bytes") == {"0": 300}
+
+    nvml.set("gpu 0 8000", f"compute 0 {pid} 300")
+    eventually(is_seen_again, 60)
+    assert nvml.calls().count("open") == nvml.calls().count("close") + 1
+
+
+def test_nvml_turned_off_is_a_gap_only_for_a_job_on_a_gpu(start, nvml, tmp_path):
+    """The stand-in lies in the loader's path, under its usual name and under that of the setting."""
+    nvml.set("gpu 0 8000")
+    for name in ["libnvidia-ml.so.1", "none"]:
+        (tmp_path / name).symlink_to(nvml.flags[1])
+    off, env = ["--nvml-library", "none"], nvml.env | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert "NVML is turned off" in leakwatch("doctor", "--socket", NO_DAEMON, *off, env=env).stdout
+    assert "NVML" not in str(inspect(start(sys.executable, SHAPES, "idle").pid, 1, *off, env=env)["gaps"])
+    assert "turned off" in str(inspect(start(build_driver_user(tmp_path)).pid, 10, *off, env=env)["gaps"])
+    assert nvml.calls() == []
 
 
 def test_a_driver_that_comes_late_loses_a_gpu_and_hangs(start, daemon, nvml):

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
-use crate::gpu::GpuMonitor;
+use crate::gpu::{self, GpuMonitor};
 use crate::probes::{Family, Probes, Tracer};
 use crate::target::Process;
 
@@ -131,6 +131,9 @@ fn proc_files() -> Vec<Check> {
 }
 
 fn gpus(library: Option<&Path>) -> Check {
+    if gpu::is_off(library) {
+        return check(Grade::Limited, "GPU", "NVML is turned off. For GPU totals and limits, leave out --nvml-library");
+    }
     let wait = |monitor: GpuMonitor| loop {
         match monitor.answer() {
             Some(answer) => break answer.map_err(|cause| cause.to_string()),

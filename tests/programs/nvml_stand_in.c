@@ -1,4 +1,6 @@
 /* Stands in for NVIDIA's library, built against their header. -DNEWEST=1 or 2 leaves out later calls.
+ * -DV3_BYTES=32 or 16, and -DV2_BYTES, set the size of a process's entry, which some 535 drivers got wrong.
+ * Each nvmlInit and nvmlShutdown adds a line to the file in STAND_IN_LOG.
  * Each call reads the file in STAND_IN_STATE, whose lines are `WORD DEVICE A B C`, with sizes in MiB:
  *   gpu DEVICE TOTAL     device 10 * (G + 1) + S is MIG instance S of GPU G
  *   compute, graphics or mps DEVICE PID USED RATE     USED is -1 if unavailable
@@ -11,6 +13,13 @@
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifndef V2_BYTES
+#define V2_BYTES sizeof(nvmlProcessInfo_v2_t)
+#endif
+#ifndef V3_BYTES
+#define V3_BYTES sizeof(nvmlProcessInfo_t)
+#endif
 
 enum { ANY = -1, MAX = 16 };
 typedef struct { long first; unsigned long long bytes; } Row;
@@ -44,8 +53,16 @@ static int rows(const char *wanted, long wanted_device, Row *found)
     if (rows("unloaded", ANY, NULL)) return NVML_ERROR_DRIVER_NOT_LOADED; \
     if (rows("lost", number, NULL)) return NVML_ERROR_GPU_IS_LOST
 
-nvmlReturn_t nvmlInit_v2(void) { CHECK(99); return NVML_SUCCESS; }
-nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+static nvmlReturn_t record(const char *line)
+{
+    FILE *file = fopen(getenv("STAND_IN_LOG"), "a");
+    fputs(line, file);
+    fclose(file);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInit_v2(void) { CHECK(99); return record("open\n"); }
+nvmlReturn_t nvmlShutdown(void) { return record("close\n"); }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
 {
@@ -91,27 +108,31 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
     memory->free = memory->total - memory->used; \
     return NVML_SUCCESS; }
 
-#define LISTING(name, word, type) nvmlReturn_t name(nvmlDevice_t device, unsigned *count, type *entries) { \
+#define LISTING(name, word, type, size) nvmlReturn_t name(nvmlDevice_t device, unsigned *count, type *entries) { \
     Row found[MAX]; \
     unsigned room = *count; \
     CHECK(NUMBER(device)); \
     if ((*count = rows(word, NUMBER(device), found)) > room) \
         return NVML_ERROR_INSUFFICIENT_SIZE; \
-    for (unsigned index = 0; index < *count; index++) \
-        entries[index] = (type){.pid = found[index].first, .usedGpuMemory = found[index].bytes}; \
+    for (unsigned index = 0; index < *count; index++) { \
+        union { type entry; char padded[32]; } written = {.padded = {0}}; \
+        written.entry.pid = found[index].first; \
+        written.entry.usedGpuMemory = found[index].bytes; \
+        memcpy((char *)entries + index * (size), &written, size); \
+    } \
     return NVML_SUCCESS; }
 
-#define LISTINGS(suffix, type) \
-    LISTING(nvmlDeviceGetComputeRunningProcesses##suffix, "compute", type) \
-    LISTING(nvmlDeviceGetGraphicsRunningProcesses##suffix, "graphics", type) \
-    LISTING(nvmlDeviceGetMPSComputeRunningProcesses##suffix, "mps", type)
+#define LISTINGS(suffix, type, size) \
+    LISTING(nvmlDeviceGetComputeRunningProcesses##suffix, "compute", type, size) \
+    LISTING(nvmlDeviceGetGraphicsRunningProcesses##suffix, "graphics", type, size) \
+    LISTING(nvmlDeviceGetMPSComputeRunningProcesses##suffix, "mps", type, size)
 
 MEMORY(nvmlDeviceGetMemoryInfo, nvmlMemory_t)
-LISTINGS(, nvmlProcessInfo_v1_t)
+LISTINGS(, nvmlProcessInfo_v1_t, sizeof(nvmlProcessInfo_v1_t))
 #if NEWEST >= 2
-LISTINGS(_v2, nvmlProcessInfo_v2_t)
+LISTINGS(_v2, nvmlProcessInfo_v2_t, V2_BYTES)
 #endif
 #if NEWEST >= 3
 MEMORY(nvmlDeviceGetMemoryInfo_v2, nvmlMemory_v2_t)
-LISTINGS(_v3, nvmlProcessInfo_t)
+LISTINGS(_v3, nvmlProcessInfo_t, V3_BYTES)
 #endif

@@ -54,7 +54,7 @@ struct Socket {
 
 #[derive(Args)]
 struct Nvml {
-    /// NVIDIA's management library [default: libnvidia-ml.so.1]
+    /// NVIDIA's management library, or `none` to leave it alone [default: libnvidia-ml.so.1]
     #[arg(long = "nvml-library", value_name = "PATH")]
     library: Option<PathBuf>,
 }
