@@ -1,13 +1,13 @@
 //! `leakwatch doctor`: tries each thing that leakwatch needs, and says how to mend what fails.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
 use crate::gpu::{self, GpuMonitor};
 use crate::probes::{Family, Probes, Tracer};
-use crate::target::Process;
+use crate::target::{Process, cgroup, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grade {
@@ -119,15 +119,24 @@ fn proc_files() -> Vec<Check> {
             check(Grade::Broken, "/proc", format!("{error}. Use a kernel built with CONFIG_PROC_PAGE_MONITOR"))
         }
     };
-    let cgroup = match us.memory_cgroup().filter(|folder| folder.exists()) {
-        Some(_) => check(Grade::Works, "cgroups", "memory limits can be read"),
-        None => check(
-            Grade::Limited,
-            "cgroups",
-            "no memory controller is in sight, so cgroup limits are unknown. Mount the host's /sys/fs/cgroup",
-        ),
-    };
-    vec![pages, cgroup]
+    vec![pages, cgroups(&us)]
+}
+
+fn cgroups(us: &Process) -> Check {
+    const REMEDY: &str = "Mount the host's /sys/fs/cgroup; in Docker, add --pid=host or --cgroupns=host";
+    let limited = |text: &str| check(Grade::Limited, "cgroups", text);
+    if limits::unreadable_cgroup(us) {
+        return limited(&format!("the memory controller is out of sight, so cgroup limits are unknown. {REMEDY}"));
+    }
+    // Version 2 has these files only where the controller is enabled, and in the root cgroup.
+    let has_controller = |folder: PathBuf| folder.ancestors().any(|folder| folder.join("memory.stat").exists());
+    if !us.memory_cgroup().is_some_and(has_controller) {
+        return limited("no memory controller is enabled, so no cgroup limits are read. Enable it to limit jobs");
+    }
+    if !cgroup::is_whole_host_visible() {
+        return limited(&format!("only the limits set on this container and inside it can be read. {REMEDY}"));
+    }
+    check(Grade::Works, "cgroups", "memory limits can be read")
 }
 
 fn gpus(library: Option<&Path>) -> Check {

@@ -16,6 +16,12 @@ pub fn ceilings(process: &Process) -> Vec<Ceiling> {
         .collect()
 }
 
+/// Whether the process may have a cgroup limit that `ceilings` cannot see.
+pub fn unreadable_cgroup(process: &Process) -> bool {
+    // The cgroup of a process that has just ended may be gone.
+    cgroup::is_out_of_sight(&process.cgroups()) && process.is_alive()
+}
+
 fn available(host: &Table) -> Option<Ceiling> {
     Some(Ceiling { kind: LimitKind::Host, bytes: host.bytes("MemTotal")?, headroom: host.bytes("MemAvailable")? })
 }

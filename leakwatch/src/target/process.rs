@@ -167,12 +167,7 @@ impl Process {
 
     /// The controllers and the path of each.
     pub fn cgroups(&self) -> Vec<(String, String)> {
-        let text = self.read_entry("cgroup").unwrap_or_default();
-        let entry = |line: &str| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            Some((controllers.to_owned(), path.to_owned()))
-        };
-        String::from_utf8_lossy(&text).lines().filter_map(entry).collect()
+        cgroup::parse_memberships(&self.read_entry("cgroup").unwrap_or_default())
     }
 
     pub fn memory_cgroup(&self) -> Option<PathBuf> {

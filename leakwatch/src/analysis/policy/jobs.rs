@@ -48,15 +48,30 @@ pub enum Enclosure {
     Host(String),
 }
 
+/// Its number, or from Slurm 26.05 on its SLUID: an `s` and 13 digits of base 32.
+fn slurm_job(path: &str) -> Option<&str> {
+    let is_sluid = |name: &str| {
+        name.len() == 14
+            && name.strip_prefix('s').is_some_and(|id| id.bytes().all(|c| c.is_ascii_digit() || c.is_ascii_uppercase()))
+    };
+    let mut parts = path.split('/').skip_while(|part| !part.contains("slurm"));
+    parts.find_map(|part| part.strip_prefix("job_").or(is_sluid(part).then_some(part)))
+}
+
+/// From `podUID`, `kubepods-QOS-podUID.slice` or `kubepods-QOS-podUID.slice:RUNTIME:CONTAINER`.
+fn pod_uid(folder: &str) -> Option<String> {
+    let (_, uid) = folder.split(':').next()?.trim_end_matches(".slice").rsplit_once("pod")?;
+    let is_uid = uid.len() >= 32 && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-' || c == '_');
+    is_uid.then(|| uid.replace('_', "-"))
+}
+
 fn enclosure(path: &str) -> Option<Enclosure> {
     let parts = || path.split('/');
-    let slurm = parts().find_map(|part| part.strip_prefix("job_")).filter(|_| path.contains("slurm"));
-    let pod = parts().filter(|_| path.contains("kubepods")).find_map(|part| {
-        let (_, uid) = part.trim_end_matches(".slice").rsplit_once("pod")?;
-        (uid.len() >= 32).then(|| uid.replace('_', "-"))
-    });
+    let slurm = slurm_job(path);
+    // Seen from another pod's cgroup namespace, the path climbs only as far as the two share.
+    let pod = parts().filter(|_| path.contains("kubepods") || path.starts_with("/..")).find_map(pod_uid);
     let container = parts().find_map(|part| {
-        let id = part.trim_end_matches(".scope").rsplit('-').next()?;
+        let id = part.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
         (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| &id[..12])
     });
     let service = parts().next_back().and_then(|part| part.strip_suffix(".service"));
@@ -121,6 +136,16 @@ mod tests {
         for (path, id) in [
             ("/slurm/uid_1000/job_88123/step_0".to_owned(), "slurm-88123".to_owned()),
             ("/system.slice/slurmstepd.scope/job_7/step_batch/user".into(), "slurm-7".into()),
+            ("/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0".into(), "slurm-sEKNKTV3WPV500".into()),
+            ("/system.slice/n1_slurmstepd.scope/sEKNKTV3WPV500/step_batch/slurm".into(), "slurm-sEKNKTV3WPV500".into()),
+            (
+                format!(
+                    "/system.slice/containerd.service/kubepods-burstable-pod{}.slice:cri-containerd:{hex}",
+                    uid.replace('-', "_")
+                ),
+                format!("pod-{uid}"),
+            ),
+            (format!("/../../pod{uid}/{hex}"), format!("pod-{uid}")),
             (format!("/kubepods/burstable/pod{uid}/{hex}"), format!("pod-{uid}")),
             (
                 format!("/kubepods.slice/kubepods-pod{}.slice/cri-containerd-{hex}.scope", uid.replace('-', "_")),
@@ -134,6 +159,12 @@ mod tests {
             Some(Enclosure::Host("container-0123456789ab".into()))
         );
         assert_eq!(enclosure("/system.slice/train.service"), Some(Enclosure::Host("unit-train".into())));
+        assert_eq!(
+            enclosure(&format!("/system.slice/containerd.service/system.slice:docker:{hex}")),
+            Some(Enclosure::Host("container-0123456789ab".into()))
+        );
+        assert_eq!(enclosure("/system.slice/slurmstepd.scope/system"), None);
+        assert_eq!(enclosure("/user.slice/user-7.slice/user@7.service/slurmstepd.scope/sEKNKTV3WPV500/step_0"), None);
         assert_eq!(enclosure("/user.slice/user-1000.slice/session-3.scope"), None);
     }
 

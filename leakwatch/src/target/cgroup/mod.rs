@@ -1,8 +1,11 @@
 //! Where cgroups are mounted, in either version, and the memory limits that they set.
 
+mod hierarchy;
+
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use self::hierarchy::{Hierarchy, Membership};
 use super::proc_text::{self, Mount, Table};
 use crate::observation::{Ceiling, LimitKind};
 
@@ -15,8 +18,33 @@ static MOUNTS: LazyLock<Vec<Mount>> = LazyLock::new(|| {
     mounts
 });
 
-fn lists_memory(list: &str) -> bool {
-    list.split(',').any(|name| name == "memory")
+/// The widest first.
+static HIERARCHIES: LazyLock<Vec<Hierarchy>> = LazyLock::new(|| {
+    let read = |path| std::fs::read(path).unwrap_or_default();
+    let cgroups = parse_memberships(&read("/proc/self/cgroup"));
+    let Some(us) = Membership::of(&cgroups) else { return Vec::new() };
+    let mut found = Hierarchy::all(&MOUNTS, Path::new("/"), us, std::process::id());
+    if !found.iter().any(|hierarchy| hierarchy.is_whole) {
+        // A container that shares the host's PID namespace reaches the host's mounts through its init.
+        let mounts = proc_text::mounts(&read("/proc/1/mountinfo"));
+        found.extend(Hierarchy::all(&mounts, Path::new("/proc/1/root"), us, std::process::id()));
+    }
+    found.sort_by_key(|hierarchy| !hierarchy.is_whole);
+    found
+});
+
+/// Whether the limits of every cgroup on the host are in sight, not only those of a container.
+pub fn is_whole_host_visible() -> bool {
+    HIERARCHIES.iter().any(|hierarchy| hierarchy.is_whole)
+}
+
+/// The controllers and the path in each line of `/proc/PID/cgroup`.
+pub(super) fn parse_memberships(text: &[u8]) -> Vec<(String, String)> {
+    let entry = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        Some((controllers.to_owned(), path.to_owned()))
+    };
+    String::from_utf8_lossy(text).lines().filter_map(entry).collect()
 }
 
 /// `path` is a folder, or a path as `/proc/PID/cgroup` shows it.
@@ -29,15 +57,13 @@ pub fn find_folder(path: &Path) -> Option<PathBuf> {
 
 /// From a process's controllers and paths.
 pub(super) fn memory_folder(cgroups: &[(String, String)]) -> Option<PathBuf> {
-    let version_1 = cgroups.iter().find(|(controllers, _)| lists_memory(controllers));
-    let (_, path) = version_1.or_else(|| cgroups.iter().find(|(controllers, _)| controllers.is_empty()))?;
-    let is_right =
-        |mount: &&Mount| if version_1.is_some() { lists_memory(&mount.options) } else { mount.filesystem == "cgroup2" };
-    MOUNTS.iter().filter(is_right).find_map(|mount| {
-        // Seen from inside a cgroup namespace, the paths of other cgroups climb with `..`.
-        let below = Path::new(path).strip_prefix(&mount.root).ok().filter(|below| !below.starts_with(".."))?;
-        Some(Path::new(&mount.point).join(below))
-    })
+    let path = Membership::of(cgroups)?.path;
+    HIERARCHIES.iter().find_map(|hierarchy| hierarchy.folder(path).filter(|folder| folder.is_dir()))
+}
+
+/// The process has a memory cgroup, but no mount leads to it.
+pub(super) fn is_out_of_sight(cgroups: &[(String, String)]) -> bool {
+    Membership::of(cgroups).is_some() && memory_folder(cgroups).is_none()
 }
 
 /// Of the folder and its ancestors. Page cache is not counted as used: the kernel drops it first.
