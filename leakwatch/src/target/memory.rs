@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::MemorySource;
 use crate::observation::{BlockState, PAGE_SIZE, PageState};
 
 const PRESENT: u64 = 1 << 63;
@@ -20,6 +21,16 @@ pub struct Memory {
     contents: File,
     page_table: File,
     has_swapped_pages: AtomicBool,
+}
+
+impl MemorySource for Memory {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        Memory::read(self, address, buffer)
+    }
+
+    fn residency(&self, range: &Range<u64>) -> Option<Vec<bool>> {
+        Memory::residency(self, range)
+    }
 }
 
 impl Memory {
@@ -43,13 +54,11 @@ impl Memory {
     }
 
     pub fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
-        let mut value = T::zeroed();
-        self.read(address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+        MemorySource::value(self, address)
     }
 
-    /// For a guess at an address: reading an absent page would make the kernel map one.
     pub fn resident_value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
-        self.residency(&(address..address.checked_add(1)?))?[0].then(|| self.value(address))?
+        MemorySource::resident_value(self, address)
     }
 
     fn entries(&self, range: &Range<u64>) -> io::Result<Vec<u64>> {

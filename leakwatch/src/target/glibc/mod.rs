@@ -1,47 +1,24 @@
 //! glibc malloc's headers, read from outside. They change as they are read, so each is checked.
 
+#[cfg(any(test, fuzzing))]
+pub mod fake;
+mod header;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use std::ops::Range;
 
+use self::header::{HEADER_BYTES, Header, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES};
 pub use self::walk::HeapWalker;
-use super::Memory;
+use super::MemorySource;
 use crate::observation::{BlockState, PAGE_SIZE};
 
 /// The size and alignment of the heaps of every arena but the main one.
 pub const ARENA_HEAP_BYTES: u64 = 64 << 20;
-const HEADER_BYTES: u64 = 16;
-const MIN_CHUNK_BYTES: u64 = 32;
-
-/// The two words before each block.
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Header {
-    /// Meaningful only if the chunk before is free.
-    previous_bytes: u64,
-    bytes_and_flags: u64,
-}
-
-impl Header {
-    fn bytes(self) -> u64 {
-        self.bytes_and_flags & !0b111
-    }
-
-    fn follows_free_chunk(self) -> bool {
-        self.bytes_and_flags & 1 == 0
-    }
-
-    fn is_mapped(self) -> bool {
-        self.bytes_and_flags & 2 != 0
-    }
-
-    fn could_be_in_heap(self) -> bool {
-        !self.is_mapped() && self.bytes().is_multiple_of(16) && (MIN_CHUNK_BYTES..1 << 44).contains(&self.bytes())
-    }
-}
 
 /// A block in a thread's cache of freed chunks still reads as in use.
-pub fn block_state(memory: &Memory, address: u64, size: u64) -> BlockState {
+pub fn block_state(memory: &impl MemorySource, address: u64, size: u64) -> BlockState {
     let read = || {
         let chunk = address.checked_sub(HEADER_BYTES)?;
         let header: Header = memory.value(chunk)?;
@@ -57,21 +34,20 @@ pub fn block_state(memory: &Memory, address: u64, size: u64) -> BlockState {
         let beyond =
             next.could_be_in_heap().then(|| memory.resident_value::<Header>(chunk + header.bytes() + next.bytes()));
         let is_next_free = beyond.flatten().is_some_and(|h| h.follows_free_chunk() && h.previous_bytes == next.bytes());
-        let before = if header.follows_free_chunk() { header.previous_bytes.min(1 << 44) } else { 0 };
+        let before = if header.follows_free_chunk() { header.previous_bytes.min(MAX_CHUNK_BYTES) } else { 0 };
         let free_neighbour_bytes = before + if is_next_free { next.bytes() } else { 0 };
         Some(BlockState::InUse { chunk_bytes: header.bytes(), free_neighbour_bytes })
     };
     read().unwrap_or(BlockState::Gone)
 }
 
-/// The size of the block that has the mapping at `start` to itself, if one has.
-pub(super) fn mapped_block(memory: &Memory, start: u64) -> Option<u64> {
-    let header: Header = memory.resident_value(start)?;
-    (header.previous_bytes == 0 && header.bytes_and_flags % PAGE_SIZE == 2).then_some(header.bytes()).filter(|b| *b > 0)
+/// The size of the mapping at `start`, if one block has it to itself.
+pub fn mapped_block(memory: &impl MemorySource, start: u64) -> Option<u64> {
+    memory.resident_value::<Header>(start)?.mapping_bytes()
 }
 
 /// The used part of the arena heap at `base`, if there is one.
-pub(super) fn arena_heap(memory: &Memory, base: u64) -> Option<Range<u64>> {
+pub fn arena_heap(memory: &impl MemorySource, base: u64) -> Option<Range<u64>> {
     let [arena, previous, bytes, accessible]: [u64; 4] = memory.resident_value(base)?;
     // An arena's state lies right behind the header of its first heap.
     let is_heap = (32..=64).contains(&(arena % ARENA_HEAP_BYTES))

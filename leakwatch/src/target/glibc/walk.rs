@@ -2,17 +2,20 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::{HEADER_BYTES, Header};
+use super::header::{HEADER_BYTES, Header, MAX_CHUNK_BYTES};
 use crate::observation::{HeapWalk, MIB, Occupant, PAGE_SIZE, SizeClass, Tally};
-use crate::target::Memory;
+use crate::target::MemorySource;
 
 /// Of heaps that are larger than this in all when first seen, only the newest part is walked.
 const WALKED_AT_FIRST: u64 = 96 * MIB;
 /// A heap walk is given up once it has read this much. Each read counts as a page at least.
 const MAX_READ_BYTES: u64 = 512 * MIB;
+/// Or once it has taken this long: each read can wait for the job's `mmap_lock`.
+const MAX_TIME: Duration = Duration::from_secs(2);
 const MAX_WINDOW_BYTES: u64 = 128 << 10;
 /// So many plausible headers in a row are taken for the true chain.
 const CONVINCING_CHAIN: usize = 6;
@@ -24,8 +27,20 @@ pub struct HeapWalker {
 }
 
 impl HeapWalker {
-    /// `asked` must be sorted. `None` if the heaps are too large, or the process is gone.
-    pub fn heap_walk(&mut self, memory: &Memory, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<HeapWalk> {
+    /// `asked` must be sorted. `None` if the heaps are too large or too slow to read, or the process is gone.
+    pub fn heap_walk(&mut self, memory: &impl MemorySource, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<HeapWalk> {
+        let deadline = Instant::now() + MAX_TIME;
+        self.heap_walk_until(memory, heaps, asked, || Instant::now() > deadline)
+    }
+
+    /// `is_late` is asked before each read.
+    pub fn heap_walk_until(
+        &mut self,
+        memory: &impl MemorySource,
+        heaps: Vec<Range<u64>>,
+        asked: &[u64],
+        is_late: impl Fn() -> bool,
+    ) -> Option<HeapWalk> {
         let anchors = self.anchors.get_or_insert_with(|| {
             let total: u64 = heaps.iter().map(|heap| heap.end - heap.start).sum();
             let skipped_share = 1.0 - (WALKED_AT_FIRST as f64 / total.max(1) as f64).min(1.0);
@@ -33,12 +48,13 @@ impl HeapWalker {
                 |heap: &Range<u64>| ((heap.end - heap.start) as f64 * skipped_share) as u64 & !(PAGE_SIZE - 1);
             heaps.iter().map(|heap| (heap.start, heap.start + skipped(heap))).collect()
         });
-        let (mut heap_walk, mut tallies) = (HeapWalk::default(), FxHashMap::<Occupant, Tally>::default());
+        let mut heap_walk = HeapWalk::default();
+        let mut tallies = FxHashMap::<Occupant, Tally>::default();
         let mut allowance = MAX_READ_BYTES;
         for heap in heaps {
             let range = anchors.get(&heap.start).copied().unwrap_or(heap.start).min(heap.end)..heap.end;
             // The page table is an eighth of a page for each 2 MiB, but costs more than a copy does.
-            allowance = allowance.checked_sub((range.end - range.start) / 64)?;
+            allowance = allowance.checked_sub((range.end - range.start) / 64).filter(|_| !is_late())?;
             let mut asked = asked[asked.partition_point(|address| *address < range.start)..].iter().peekable();
             let mut walk = Walk {
                 memory,
@@ -47,10 +63,12 @@ impl HeapWalker {
                 window: Vec::new(),
                 window_start: 0,
                 allowance,
+                is_late: &is_late,
             };
             walk.visit(|chunk, occupant, resident_bytes| {
                 let tally = tallies.entry(occupant).or_default();
-                (tally.resident_bytes, tally.chunks) = (tally.resident_bytes + resident_bytes, tally.chunks + 1);
+                tally.resident_bytes += resident_bytes;
+                tally.chunks += 1;
                 while let Some(address) = asked.next_if(|address| **address < chunk.end) {
                     heap_walk.at.extend(chunk.contains(address).then_some((*address, occupant)));
                 }
@@ -62,16 +80,18 @@ impl HeapWalker {
     }
 }
 
-struct Walk<'a> {
-    memory: &'a Memory,
+struct Walk<'a, M> {
+    memory: &'a M,
     range: Range<u64>,
     resident: Vec<bool>,
     window: Vec<u8>,
     window_start: u64,
+    /// The bytes that may still be read. At zero the walk has failed.
     allowance: u64,
+    is_late: &'a dyn Fn() -> bool,
 }
 
-impl Walk<'_> {
+impl<M: MemorySource> Walk<'_, M> {
     fn visit(&mut self, mut found: impl FnMut(Range<u64>, Occupant, u64)) {
         let mut position = self.find_chain(self.range.start);
         while let Some(start) = position {
@@ -90,7 +110,7 @@ impl Walk<'_> {
 
     /// The top may reach past the end as it was a moment ago, but only to a page's boundary.
     fn fits(&self, start: u64, header: Header) -> bool {
-        let end = start + header.bytes().min(1 << 44);
+        let end = start + header.bytes().min(MAX_CHUNK_BYTES);
         header.could_be_in_heap()
             && (end <= self.range.end || (end.is_multiple_of(PAGE_SIZE) && end < self.range.end + 64 * MIB))
     }
@@ -110,6 +130,9 @@ impl Walk<'_> {
 
     fn spend(&mut self, bytes: u64) -> Option<()> {
         self.allowance = self.allowance.saturating_sub(bytes.max(PAGE_SIZE));
+        if self.allowance > 0 && (self.is_late)() {
+            self.allowance = 0;
+        }
         (self.allowance > 0).then_some(())
     }
 
