@@ -20,6 +20,14 @@ pub fn run_all(seconds: u32) -> Result<()> {
         let (built, corpus) =
             (shell::workspace().join("fuzz/target"), shell::workspace().join("fuzz/target/corpus").join(&name));
         std::fs::create_dir_all(&corpus)?;
+        if name == "elf_file" {
+            // Mutation alone would never arrive at a valid file.
+            run(Command::new("cc")
+                .args(["@binary.flags", "-o"])
+                .arg(corpus.join("seed"))
+                .current_dir("fuzz/seeds")
+                .env("PWD", "/proc/self/cwd"))?;
+        }
         let mut fuzzer = as_root(built.join("x86_64-unknown-linux-gnu/release").join(name));
         fuzzer.args([
             format!("-max_total_time={seconds}"),

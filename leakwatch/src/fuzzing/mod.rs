@@ -1,7 +1,11 @@
 //! What must hold of our own parsers for any input. The fuzz targets and the property tests both call these.
 
+mod elf;
+mod glibc;
 mod heap;
 
+pub use self::elf::elf_file;
+pub use self::glibc::glibc_heap;
 pub use self::heap::object_graph;
 use crate::api::Query;
 use crate::config::Options;
@@ -117,6 +121,48 @@ mod tests {
             10_000,
             &[every_key.into(), "1.5 GiB".into(), "2m".into(), "1 %".into(), "2026-01-31 03:00".into()],
         );
+    }
+
+    #[test]
+    fn a_damaged_glibc_heap_is_walked_to_an_end() {
+        holds(super::glibc_heap, 3000, &[noise(1000, 64 + 9 * 4), noise(1000, 64 + 9 * 40)].concat());
+    }
+
+    /// As `cargo xtask fuzz` builds it.
+    fn seed_binary() -> Vec<u8> {
+        let folder = tempfile::tempdir().unwrap();
+        let built = folder.path().join("binary.so");
+        let mut compiler = std::process::Command::new("cc");
+        compiler.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/seeds"));
+        // This keeps the checkout's path out of the file, so that the same bytes are damaged everywhere.
+        compiler.env("PWD", "/proc/self/cwd");
+        assert!(compiler.args(["@binary.flags", "-o"]).arg(&built).status().unwrap().success());
+        std::fs::read(built).unwrap()
+    }
+
+    #[test]
+    fn a_damaged_binary_is_unwound_and_named_or_refused() {
+        let whole = seed_binary();
+        let stacks = super::elf::named_stacks(&whole).unwrap();
+        let frames: Vec<_> = stacks.iter().flat_map(|stack| stack.frames.iter()).collect();
+        assert!(frames.iter().any(|frame| frame.function.as_deref() == Some("inlined") && frame.line.is_some()));
+        assert!(stacks.iter().any(|stack| stack.frames.len() > 3), "the undamaged file is unwound");
+
+        // Bytes are overwritten in place: any that were added would shift every table, and leave none to read.
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..3000 {
+            let mut bytes = whole.clone();
+            for _ in 0..random.usize(1..12) {
+                let value = [0, 0x7f, 0x80, 0xff, random.u8(..), random.u8(..)][random.usize(..6)];
+                let length = [1, 1, 4, 8][random.usize(..4)];
+                let start = random.usize(..whole.len() - length);
+                bytes[start..start + length].fill(value);
+            }
+            super::elf_file(&bytes);
+        }
+        for length in (0..whole.len()).step_by(61) {
+            super::elf_file(&whole[..length]);
+        }
     }
 
     #[test]

@@ -6,10 +6,10 @@ use std::ops::{Deref, Range};
 use std::sync::{Arc, Weak};
 
 use framehop::ExplicitModuleSectionInfo;
-use memmap2::Mmap;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
+use super::truncation::MappedFile;
 use crate::observation::FileId;
 use crate::target::{Process, Region};
 
@@ -18,7 +18,7 @@ pub(super) type Elf<'a> = ElfFile64<'a, object::Endianness>;
 /// Part of a mapped file, or a section that had to be decompressed.
 #[derive(Clone, Debug)]
 pub enum Bytes {
-    Mapped(Arc<Mmap>, Range<usize>),
+    Mapped(Arc<MappedFile>, Range<usize>),
     Owned(Arc<[u8]>),
 }
 
@@ -47,17 +47,14 @@ unsafe impl stable_deref_trait::CloneStableDeref for Bytes {}
 pub struct Binary {
     pub path: String,
     file: File,
-    map: Arc<Mmap>,
+    map: Arc<MappedFile>,
     /// Each loaded segment's address in the file's own terms, and its bytes in the file.
     segments: Vec<(u64, Range<u64>)>,
 }
 
 impl Binary {
     pub fn open(file: File, path: &str) -> Option<Self> {
-        super::truncation::guard();
-        // SAFETY: the mapping is only read. If the file is rewritten in place we read nonsense,
-        // which the parsers check for, as they must for any file.
-        let map = Arc::new(unsafe { Mmap::map(&file) }.ok()?);
+        let map = Arc::new(MappedFile::open(&file).ok()?);
         let segment = |segment: object::read::elf::ElfSegment64<_>| {
             let (offset, size) = segment.file_range();
             (segment.address(), offset..offset.saturating_add(size))

@@ -59,6 +59,16 @@ impl AddressSpace {
         self.modules = current;
     }
 
+    /// As if a process had mapped nothing but `binary`, as `region`.
+    #[cfg(any(test, fuzzing))]
+    pub fn of_one(binary: Arc<Binary>, region: &crate::target::Region) -> Option<Self> {
+        let (range, bias) = (region.range.clone(), binary.bias(region)?);
+        let mut unwinder = Unwinder::default();
+        let base = bias.wrapping_add(binary.base_address());
+        unwinder.add_module(UnwindModule::new(String::new(), range.clone(), base, binary.unwind_sections()));
+        Some(Self { modules: vec![Module { range, bias, binary }], unwinder })
+    }
+
     pub fn modules(&self) -> &[Module] {
         &self.modules
     }
