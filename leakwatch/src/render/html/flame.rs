@@ -1,5 +1,6 @@
 //! The flame graph: its tree as JSON, and the script that draws it.
 
+use maud::{Markup, PreEscaped, html};
 use serde::Serialize;
 
 use crate::analysis::site::is_interpreter;
@@ -25,7 +26,7 @@ impl Node {
     }
 }
 
-pub fn graph(report: &Report) -> serde_json::Result<String> {
+pub fn graph(report: &Report) -> serde_json::Result<Markup> {
     let mut root = Node { name: "all growth".into(), style: "root", ..Node::default() };
     for sample in samples(report) {
         root.bytes += sample.bytes;
@@ -47,17 +48,22 @@ pub fn graph(report: &Report) -> serde_json::Result<String> {
         });
     }
     if root.bytes == 0 {
-        return Ok(String::new());
+        return Ok(Markup::default());
     }
     // Without `<`, no name can end the script element.
     let tree = serde_json::to_string(&root)?.replace('<', "\\u003c");
-    Ok(format!(
-        "<p class=\"controls\"><input id=\"search\" type=\"search\" placeholder=\"Search frames\" aria-label=\"Search frames\">\
-         <label><input id=\"libraries\" type=\"checkbox\"> every frame</label>\
-         <span class=\"key python own\">your Python</span><span class=\"key python\">library Python</span>\
-         <span class=\"key native\">native</span><span id=\"matched\" class=\"dim\"></span></p>\n\
-         <div id=\"flame\"></div>\n<p id=\"detail\" class=\"dim\">Click a frame to zoom in, and one above it to zoom out.</p>\n\
-         <script id=\"tree\" type=\"application/json\">{tree}</script>\n<script>\n{}</script>\n",
-        include_str!("flame.js")
-    ))
+    Ok(html! {
+        p.controls {
+            input #search type="search" placeholder="Search frames" aria-label="Search frames";
+            label { input #libraries type="checkbox"; " every frame" }
+            span.key.python.own { "your Python" }
+            span.key.python { "library Python" }
+            span.key.native { "native" }
+            span #matched .dim {}
+        }
+        div #flame {}
+        p #detail .dim { "Click a frame to zoom in, and one above it to zoom out." }
+        script #tree type="application/json" { (PreEscaped(tree)) }
+        script { (PreEscaped(include_str!("flame.js"))) }
+    })
 }

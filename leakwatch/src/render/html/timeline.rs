@@ -1,6 +1,6 @@
 //! The timelines of host and GPU memory, as SVG.
 
-use std::fmt::Write;
+use maud::{Markup, html};
 
 use crate::observation::Seconds;
 use crate::report::{GpuMemory, MemoryByType, Report};
@@ -19,7 +19,7 @@ struct Curve {
     points: Vec<(Seconds, u64)>,
 }
 
-pub fn charts(report: &Report) -> String {
+pub fn charts(report: &Report) -> Markup {
     type Part = fn(MemoryByType) -> u64;
     let host: [(&str, Part, Part); 4] = [
         ("swap", |b| b.swap, |b| b.held()),
@@ -48,58 +48,57 @@ pub fn charts(report: &Report) -> String {
     let (host, gpu): (Vec<_>, Vec<_>) = (host.collect(), gpu.collect());
     let times = || host.iter().chain(&gpu).flat_map(|curve| &curve.points).map(|point| point.0);
     let span = (times().fold(f64::MAX, f64::min), times().fold(f64::MIN, f64::max));
-    chart("Host", &host, span) + &chart("GPU", &gpu, span)
+    html! { (chart("Host", &host, span)) (chart("GPU", &gpu, span)) }
 }
 
-fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> String {
+fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Markup {
     let Some(highest) =
         curves.iter().flat_map(|curve| &curve.points).map(|point| point.1).max().filter(|_| end > start)
     else {
-        return String::new();
+        return Markup::default();
     };
     let step = (highest / 5).next_power_of_two();
     let steps = highest / step + 1;
     let x = |time: Seconds| LEFT + (time - start) / (end - start) * (WIDTH - LEFT);
     let y = |bytes: u64| TOP + PLOT_HEIGHT * (1.0 - bytes as f64 / (steps * step) as f64);
     let class = |curve: &Curve| curve.name.replace(' ', "-");
-    let key = |curve: &Curve| {
-        format!("<span class=\"key {}\">{} {}</span>", class(curve), curve.name, units::bytes(curve.latest as f64))
-    };
-    let legend: String = curves
-        .iter()
-        .filter(|curve| curve.is_filled)
-        .rev()
-        .chain(curves.iter().filter(|curve| !curve.is_filled))
-        .map(key)
-        .collect();
-    let mut svg = format!(
-        "<p><b>{title}</b>{legend}</p>\n<svg viewBox=\"0 0 {WIDTH} {}\" role=\"img\" aria-label=\"{title} memory over time\">\n",
-        y(0) + 22.0
-    );
-    for bytes in (0..=steps).map(|number| number * step) {
-        let (y, size) = (y(bytes), units::bytes(bytes as f64));
-        let _ = writeln!(
-            svg,
-            "<path class=\"grid\" d=\"M{LEFT} {y:.1}H{WIDTH}\"/><text x=\"{}\" y=\"{:.1}\" text-anchor=\"end\">{size}</text>",
-            LEFT - 8.0,
-            y + 4.0
-        );
-    }
-    for (curve, first) in curves.iter().filter_map(|curve| Some((curve, curve.points.first()?))) {
+    let filled = curves.iter().filter(|curve| curve.is_filled);
+    let legend = filled.rev().chain(curves.iter().filter(|curve| !curve.is_filled));
+    let outline = |curve: &Curve| {
+        let (first_time, _) = curve.points.first()?;
         let line: Vec<_> =
             curve.points.iter().map(|(time, bytes)| format!("{:.1} {:.1}", x(*time), y(*bytes))).collect();
-        let (shape, closing) =
-            if curve.is_filled { ("area", format!("V{}H{:.1}Z", y(0), x(first.0))) } else { ("line", String::new()) };
-        let _ = writeln!(svg, "<path class=\"{shape} {}\" d=\"M{}{closing}\"/>", class(curve), line.join("L"));
-    }
+        let closing = if curve.is_filled { format!("V{}H{:.1}Z", y(0), x(*first_time)) } else { String::new() };
+        Some(format!("M{}{closing}", line.join("L")))
+    };
     let ago = |seconds| format!("−{}", units::duration(seconds));
-    for (time, anchor, text) in [
+    let times = [
         (start, "start", ago(end - start)),
         ((start + end) / 2.0, "middle", ago((end - start) / 2.0)),
         (end, "end", units::date(end)),
-    ] {
-        let _ =
-            writeln!(svg, "<text x=\"{:.1}\" y=\"{}\" text-anchor=\"{anchor}\">{text}</text>", x(time), y(0) + 17.0);
+    ];
+    html! {
+        p {
+            b { (title) }
+            @for curve in legend {
+                span class={ "key " (class(curve)) } { (curve.name) " " (units::bytes(curve.latest as f64)) }
+            }
+        }
+        svg viewBox=(format!("0 0 {WIDTH} {}", y(0) + 22.0)) role="img" aria-label={ (title) " memory over time" } {
+            @for bytes in (0..=steps).map(|number| number * step) {
+                path.grid d=(format!("M{LEFT} {:.1}H{WIDTH}", y(bytes))) {}
+                text x=(LEFT - 8.0) y=(format!("{:.1}", y(bytes) + 4.0)) text-anchor="end" {
+                    (units::bytes(bytes as f64))
+                }
+            }
+            @for curve in curves {
+                @if let Some(outline) = outline(curve) {
+                    path class={ (if curve.is_filled { "area " } else { "line " }) (class(curve)) } d=(outline) {}
+                }
+            }
+            @for (time, anchor, label) in times {
+                text x=(format!("{:.1}", x(time))) y=(y(0) + 17.0) text-anchor=(anchor) { (label) }
+            }
+        }
     }
-    svg + "</svg>\n"
 }
