@@ -14,6 +14,7 @@ from harness import (
     build_driver_user,
     eventually,
     finding_at,
+    functions,
     gap_codes,
     inspect,
     leakwatch,
@@ -124,6 +125,20 @@ def test_the_line_that_keeps_tensors(start, layers):
     assert report["overhead"]["estimated_ratio"] < report["overhead"]["budget_ratio"]
 
 
+def test_the_allocator_of_an_older_torch(start, build, tmp_path):
+    library = build("old_c10_stand_in.cc", "-shared", "-fPIC", "-g0", compiler="c++").rename(tmp_path / "libc10.so")
+    report = inspect(start(sys.executable, ALLOCATOR, "keeps", 20, env={"OLD_LIBC10": str(library)}).pid, 8)
+    assert report["gpu"], "the allocator's calls were not seen"
+    assert finding_at(on_gpu(report), marked("torch_allocator.py", "kept"))["kind"] == "tensors"
+
+
+def test_a_thread_of_the_autograd_engine_is_blamed_on_the_line_that_waits_for_it(start):
+    report = inspect(start(sys.executable, PROGRAMS / "backward_thread.py").pid, 10)
+    finding = finding_at(report, marked("backward_thread.py", "waits"))
+    assert finding["backward_node"] == "MulBackward0"
+    assert any("Engine::reentrant_thread_init" in name for name in functions(finding["stacks"][0]))
+
+
 def test_a_cache_that_fragments_is_told_from_tensors_that_are_kept(start):
     gpu = on_gpu(inspect(start(sys.executable, ALLOCATOR, "fragments", 20).pid, 8))
     assert [(finding["kind"], site(finding)) for finding in gpu["findings"]] == [
@@ -144,13 +159,14 @@ def test_a_report_states_both_memories(start, nvml):
 def test_driver_allocations_and_pinned_memory(start, tmp_path):
     report = inspect(start(build_driver_user(tmp_path)).pid, 10)
     for findings, kind, rates in [
-        (on_gpu(report), "driver", {"plain": 64, "async": 32, "created": 16}),
-        (report, "pinned", {"pinned": 4, "registered": 2}),
+        (on_gpu(report), "driver", {"plain": 64, "pitched": 48, "async": 32, "created": 16}),
+        (report, "pinned", {"pinned": 4, "registered": 2, "on_host": 4, "on_node": 4}),
     ]:
         for mark, mib in rates.items():
             assert_rate(findings, marked("driver_user.c", mark), mib * MIB, tolerance=0.2)
             assert finding_at(findings, marked("driver_user.c", mark))["kind"] == kind
-    assert len(report["gpu"]["findings"]) == 3, "what is freed, and a call that fails, are no growth"
+    assert len(report["gpu"]["findings"]) == 4, "what is freed, what lies on the host and a failed call are no growth"
+    assert rate_at(report, marked("driver_user.c", "borrowed")) < MIB, "a handle goes once released and unmapped"
 
 
 def test_the_daemon_suspects_a_gpu_leak_and_saves_its_line(start, daemon, nvml):

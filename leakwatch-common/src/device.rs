@@ -15,6 +15,8 @@ pub mod space {
     /// From cuMemCreate.
     pub const HANDLE: u32 = 4;
     pub const PINNED: u32 = 5;
+    /// A [`HANDLE`] of pinned host memory. Only its creation tells it from the others.
+    pub const HOST_HANDLE: u32 = 6;
 }
 
 /// A device probe's cookie is one of these, plus a [`space`] and [`crate::cookie::STEPPED`].
@@ -34,6 +36,9 @@ pub mod device_call {
     pub const MAP: u64 = 5;
     /// `(address, size)`
     pub const UNMAP: u64 = 6;
+
+    /// Added to [`ALLOCATE`]: `(where to store the address, where to store the pitch, width, height)`
+    pub const PITCHED: u64 = 0x200;
 }
 
 record! {
@@ -49,6 +54,16 @@ record! {
 }
 
 record! {
+    /// The allocations that one caller has made in one second.
+    pub struct RecentCalls {
+        /// The low bits of each.
+        pub second: u16,
+        pub caller: u16,
+        pub count: u32,
+    }
+}
+
+record! {
     /// Kept for a process while the device probes are attached to it.
     pub struct GpuProbeState {
         pub session: u64,
@@ -56,8 +71,8 @@ record! {
         pub stepped_hits: u64,
         pub return_hits: u64,
         pub stacks: u64,
-        /// By a hash of caller and size: a second's number in the upper half, its allocations in the lower.
-        pub recent: [u64; CALLER_BUCKETS],
+        /// By a hash of caller and size.
+        pub recent: [RecentCalls; CALLER_BUCKETS],
         pub devices: [DeviceUse; MAX_DEVICES],
     }
 }

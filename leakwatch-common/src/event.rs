@@ -98,7 +98,9 @@ record! {
         pub pages: u32,
         pub python_depth: u16,
         /// 1 if more Python frames lay beyond the last one recorded.
-        pub python_cut: u16,
+        pub python_cut: u8,
+        /// 1 if this thread has no Python frames, and these are of a thread that seems to wait in a backward pass.
+        pub python_borrowed: u8,
         pub python: [PythonFrame; MAX_PYTHON_FRAMES],
         pub memory: [u8; STACK_BYTES],
     }

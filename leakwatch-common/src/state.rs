@@ -1,6 +1,7 @@
 //! What the two sides keep in maps and globals.
 
-pub const MAX_PROCESSES: u32 = 65_536;
+/// The kernel's default `pid_max`. Each place takes 128 bytes of kernel memory, used or not: 4 MiB in all.
+pub const MAX_PROCESSES: u32 = 32_768;
 pub const MAX_SAMPLED_PROCESSES: u32 = 8_192;
 pub const MAX_TRACKED_BLOCKS: u32 = 65_536;
 pub const LIFECYCLE_RING_BYTES: u32 = 2 << 20;
@@ -71,6 +72,9 @@ record! {
         pub frame_marker: u32,
         pub code_filename: u32,
         pub code_line_table: u32,
+        pub code_name: u32,
+        /// Where the characters of an ASCII string begin.
+        pub string_data: u32,
         pub padding: u32,
     }
 }

@@ -15,9 +15,16 @@ use crate::{kernel, python};
 /// rarely. So a line that keeps one tensor a step is not lost among thousands of activations.
 const ALWAYS_SAMPLED: u64 = 16;
 const TORCH_CUDA: u8 = 1;
+/// From `cuda.h`: the offset of `location.type` in `CUmemAllocationProp`, and its values from
+/// `CU_MEM_LOCATION_TYPE_HOST` to `CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT`.
+const LOCATION_TYPE: u32 = 8;
+const HOST_LOCATIONS: core::ops::RangeInclusive<u32> = 2..=4;
+const HOST_CREATE: u64 = device_call::ALLOCATE | (space::HOST_HANDLE as u64) << device_call::SPACE_SHIFT;
 
 #[inline(always)]
 fn key(pid: u32, space: u32, address: u64) -> BlockKey {
+    // A release does not say which kind of handle it is given.
+    let space = if space == space::HOST_HANDLE { space::HANDLE } else { space };
     BlockKey { pid: u64::from(space) << 32 | u64::from(pid), address }
 }
 
@@ -40,18 +47,28 @@ pub fn on_device_call(context: ProbeContext) -> u32 {
                 sample(gpu_probes, &mut block);
             }
             if grown > 0 {
-                (block.flags, block.size) = (space::CACHE, grown);
+                block.flags = space::CACHE;
+                block.size = grown;
                 sample(gpu_probes, &mut block);
             }
         }
         device_call::ALLOCATE | device_call::REGISTER => {
             let Some(thread) = maps::thread() else { return 0 };
-            let function = registers.instruction_pointer();
-            thread.driver_call = maps::DriverCall { session: gpu_probes.session, tag, function, first, size: second };
+            let is_on_host =
+                block.flags == space::HANDLE && HOST_LOCATIONS.contains(&kernel::read_user(third, LOCATION_TYPE));
+            thread.driver_call = maps::DriverCall {
+                session: gpu_probes.session,
+                tag: if is_on_host { HOST_CREATE } else { tag },
+                function: registers.instruction_pointer(),
+                first,
+                size: if tag & device_call::PITCHED != 0 { fourth } else { second },
+                pitch_slot: second,
+            };
         }
         device_call::FREE => release(&mut block),
         device_call::MAP => {
-            (block.kind, block.old_address) = (kind::DEVICE_MAP, fourth);
+            block.kind = kind::DEVICE_MAP;
+            block.old_address = fourth;
             output::send(&block);
         }
         device_call::UNMAP => {
@@ -79,7 +96,8 @@ pub fn on_device_back(context: RetProbeContext) -> u32 {
         kernel::read_user(call.first, 0)
     };
     let flags = (call.tag >> device_call::SPACE_SHIFT) as u32;
-    let mut block = Event { address, size: call.size, old_address: call.function, flags, ..event(0, pid) };
+    let pitch: u64 = if call.tag & device_call::PITCHED != 0 { kernel::read_user(call.pitch_slot, 0) } else { 1 };
+    let mut block = Event { address, size: call.size * pitch, old_address: call.function, flags, ..event(0, pid) };
     // If a tracked block had this address, it was freed while the probes were away.
     release(&mut block);
     sample(gpu_probes, &mut block);
@@ -106,9 +124,7 @@ fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
         &sampling.python,
         second << 16 | u64::from(block.flags) << 8 | octave_of(block.size) as u64,
     );
-    let recent = &mut gpu_probes.recent[core::hint::black_box(caller as usize) % CALLER_BUCKETS];
-    *recent = if *recent >> 32 == second { *recent } else { second << 32 } + 1;
-    let one_in = u64::from(*recent as u32).max(ALWAYS_SAMPLED);
+    let one_in = count_call(gpu_probes, second as u16, caller).max(ALWAYS_SAMPLED);
     if (u64::from(output::random()) * one_in) >> 32 >= ALWAYS_SAMPLED {
         return;
     }
@@ -117,8 +133,24 @@ fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
         return;
     }
     maps::add(&mut gpu_probes.stacks, 1);
-    (block.kind, block.weight) = (kind::DEVICE_ALLOCATE, block.size * one_in / ALWAYS_SAMPLED);
+    block.kind = kind::DEVICE_ALLOCATE;
+    block.weight = block.size * one_in / ALWAYS_SAMPLED;
     output::send_with_stack(block, sampling);
+}
+
+/// Returns how many allocations the caller has made in this second. A caller whose bucket is taken has a second
+/// choice, since a rare caller that shares a busy one's count is sampled as thinly, with weights as large.
+#[inline(always)]
+fn count_call(gpu_probes: &mut GpuProbeState, second: u16, hash: u64) -> u64 {
+    let caller = (hash >> 16) as u16;
+    let first = &gpu_probes.recent[core::hint::black_box(hash as usize) % CALLER_BUCKETS];
+    let choice = if first.second == second && first.caller != caller { hash >> CALLER_BUCKETS.ilog2() } else { hash };
+    let recent = &mut gpu_probes.recent[core::hint::black_box(choice as usize) % CALLER_BUCKETS];
+    if recent.second != second {
+        *recent = RecentCalls { second, caller, count: 0 };
+    }
+    recent.count += 1;
+    recent.count.into()
 }
 
 #[inline(always)]

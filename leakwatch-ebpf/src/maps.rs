@@ -5,11 +5,12 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use leakwatch_common::*;
 
-const NO_PREALLOC: u32 = 1;
 const THREAD_SLOTS: u32 = 8192;
 
+// Every hash map is preallocated. Before Linux 6.1, a tracing program that uses any other kind trips a warning in
+// the verifier, which taints the kernel and panics a host with `panic_on_warn`.
 #[map]
-pub static WATCHED: HashMap<u32, Watched> = HashMap::with_max_entries(MAX_PROCESSES, NO_PREALLOC);
+pub static WATCHED: HashMap<u32, Watched> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 #[map]
 pub static SAMPLED: HashMap<u32, Sampling> = HashMap::with_max_entries(MAX_SAMPLED_PROCESSES, 0);
 #[map]
@@ -55,7 +56,10 @@ pub struct DriverCall {
     pub tag: u64,
     pub function: u64,
     pub first: u64,
+    /// For a pitched allocation, the number of rows.
     pub size: u64,
+    /// Where a pitched allocation stores the bytes of a row.
+    pub pitch_slot: u64,
 }
 
 /// The current thread's slot. Threads rarely share one; the newcomer then takes it over.

@@ -35,13 +35,46 @@ fn thread_state(python: &PythonLayout) -> u64 {
     0
 }
 
+#[inline(always)]
+fn frame_of(python: &PythonLayout, state: u64) -> u64 {
+    let frame = word(state, python.state_frame);
+    if python.cframe_frame == ABSENT { frame } else { word(frame, python.cframe_frame) }
+}
+
 #[inline(never)]
 fn innermost_frame(python: &PythonLayout) -> u64 {
-    if python.thread_list == 0 {
-        return 0;
+    if python.thread_list == 0 { 0 } else { frame_of(python, thread_state(python)) }
+}
+
+/// Whether a frame's function is named like those from which torch enters its autograd engine:
+/// `_engine_run_backward`, or in older versions `backward` and `grad`. The daemon checks the whole name and the file.
+#[inline(always)]
+fn may_run_backward(python: &PythonLayout, frame: u64) -> bool {
+    let code = word(frame, python.frame_code) & !POINTER_TAG;
+    let name = word(word(code, python.code_name), python.string_data).to_le_bytes();
+    matches!(&name, b"_engine_" | b"backward" | [b'g', b'r', b'a', b'd', 0, ..])
+}
+
+/// The innermost frame of the one thread that waits in a backward pass. With several there is no telling whose work
+/// the current thread does, and the result is 0.
+#[inline(never)]
+fn waiting_frame(python: &PythonLayout) -> u64 {
+    let mut state = word(python.thread_list, 0);
+    let mut found = 0;
+    for _ in 0..MAX_THREADS_SEARCHED {
+        if state == 0 {
+            return found;
+        }
+        let frame = frame_of(python, state);
+        if may_run_backward(python, frame) {
+            if found != 0 {
+                return 0;
+            }
+            found = frame;
+        }
+        state = word(state, python.state_next);
     }
-    let frame = word(thread_state(python), python.state_frame);
-    if python.cframe_frame == ABSENT { frame } else { word(frame, python.cframe_frame) }
+    0
 }
 
 /// Tells the current line and its nearest callers from others, for a fraction of what a stack costs.
@@ -63,6 +96,10 @@ pub fn fingerprint(python: &PythonLayout, salt: u64) -> u64 {
 #[inline(always)]
 pub fn walk(python: &PythonLayout, stack: &mut StackCapture) {
     let mut frame = innermost_frame(python);
+    stack.python_borrowed = (frame == 0).into();
+    if frame == 0 && python.thread_list != 0 {
+        frame = waiting_frame(python);
+    }
     stack.python_depth = 0;
     for slot in &mut stack.python {
         if frame == 0 {

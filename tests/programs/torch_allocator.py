@@ -4,14 +4,18 @@ import collections
 import ctypes
 import importlib.util
 import itertools
+import os
 import sys
 from pathlib import Path
 
 from shapes import MIB, paced
 
 CPU, CUDA = 0, 1
-library = ctypes.CDLL(Path(importlib.util.find_spec("torch").origin).parent / "lib/libc10.so")
-report = library["_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"]
+if old_library := os.environ.get("OLD_LIBC10"):
+    report = ctypes.CDLL(old_library)["_ZN3c1027reportMemoryUsageToProfilerEPvlllNS_6DeviceE"]
+else:
+    library = ctypes.CDLL(Path(importlib.util.find_spec("torch").origin).parent / "lib/libc10.so")
+    report = library["_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"]
 report.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_uint16]
 
 

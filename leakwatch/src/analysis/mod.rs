@@ -1,5 +1,6 @@
 //! Decides. Records go in; commands and reports come out. There is no I/O here, and no clock.
 
+pub mod autograd;
 pub mod blame;
 pub mod evidence;
 pub mod gpu;

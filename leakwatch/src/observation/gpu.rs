@@ -25,6 +25,7 @@ pub enum Space {
     Driver = space::DRIVER,
     Handle = space::HANDLE,
     Pinned = space::PINNED,
+    HostHandle = space::HOST_HANDLE,
 }
 
 /// What the device probes on one process have counted since they were attached.

@@ -68,7 +68,7 @@ pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activit
 }
 
 fn space(record: &Record) -> Option<Space> {
-    [Space::Tensor, Space::Cache, Space::Driver, Space::Handle, Space::Pinned]
+    [Space::Tensor, Space::Cache, Space::Driver, Space::Handle, Space::Pinned, Space::HostHandle]
         .into_iter()
         .find(|space| *space as u32 == record.flags)
 }

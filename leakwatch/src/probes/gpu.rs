@@ -24,9 +24,12 @@ const POLL: Duration = Duration::from_millis(5);
 const FINGERPRINT_COST: Seconds = 0.2e-6;
 
 /// The driver's functions are C, and do not throw; PyTorch's needs no return probe.
-const FUNCTIONS: [(&str, u64, u32); 19] = [
+const FUNCTIONS: [(&str, u64, u32); 21] = [
     ("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", REPORT, space::TENSOR),
+    // In older versions of PyTorch the totals are signed.
+    ("_ZN3c1027reportMemoryUsageToProfilerEPvlllNS_6DeviceE", REPORT, space::TENSOR),
     ("cuMemAlloc_v2", ALLOCATE, space::DRIVER),
+    ("cuMemAllocPitch_v2", ALLOCATE | leakwatch_common::device_call::PITCHED, space::DRIVER),
     ("cuMemAllocManaged", ALLOCATE, space::DRIVER),
     ("cuMemAllocAsync", ALLOCATE, space::DRIVER),
     ("cuMemAllocAsync_ptsz", ALLOCATE, space::DRIVER),

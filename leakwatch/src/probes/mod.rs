@@ -6,6 +6,8 @@ mod events;
 mod gpu;
 mod helper;
 mod kernel_layout;
+#[cfg(test)]
+mod object_tests;
 mod uprobe_multi;
 mod uprobe_perf;
 mod window;

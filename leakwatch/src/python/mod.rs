@@ -36,6 +36,8 @@ pub struct PythonCall {
 pub struct PythonStack {
     pub frames: Vec<PythonCall>,
     pub truncated: bool,
+    /// The frames are another thread's, which seems to wait in a backward pass.
+    pub borrowed: bool,
 }
 
 /// A running interpreter. A fork's is a clone of its parent's.
@@ -81,6 +83,8 @@ impl Interpreter {
             frame_marker: if offsets.frame_marker == ABSENT { 0 } else { offsets.frame_marker },
             code_filename: offsets.code_filename,
             code_line_table: offsets.code_line_table,
+            code_name: offsets.code_name,
+            string_data: offsets.string_ascii_data,
             padding: 0,
         };
         Some(Self {
@@ -100,11 +104,17 @@ impl Interpreter {
     /// Code objects are read from the first of `memories` that still has them: a short-lived fork
     /// may be gone, but its parent has the same objects at the same addresses.
     pub fn name(&mut self, capture: &StackCapture, memories: &[&Memory]) -> PythonStack {
-        let mut stack = PythonStack { frames: Vec::new(), truncated: capture.python_cut != 0 };
+        let mut stack = PythonStack {
+            frames: Vec::new(),
+            truncated: capture.python_cut != 0,
+            borrowed: capture.python_borrowed != 0,
+        };
         for frame in capture.python.iter().take(capture.python_depth.into()) {
             // Since 3.12 a frame without code marks each call from native code.
             if frame.marker >= self.offsets.first_shim_owner {
-                stack.frames.last_mut().into_iter().for_each(|callee| callee.called_from_native = true);
+                if let Some(callee) = stack.frames.last_mut() {
+                    callee.called_from_native = true;
+                }
                 continue;
             }
             let called_from_native = self.offsets.minor <= 10 || (self.offsets.minor == 11 && frame.marker != 0);

@@ -112,6 +112,8 @@ pub fn evidence(finding: &Finding) -> Vec<String> {
         _ => "blocks",
     };
     let mut parts = Vec::new();
+    parts
+        .extend(finding.backward_node.as_ref().map(|node| format!("made in the backward pass by {}", printable(node))));
     if let Some((blocks, bytes)) = finding.blocks_per_second.zip(finding.block_bytes) {
         let in_all = (finding.kind == Kind::Tensors && finding.bytes_per_second > 0).then(|| {
             format!(" ({:.0} while observed)", blocks * finding.bytes as f64 / finding.bytes_per_second as f64)

@@ -61,6 +61,9 @@ pub struct Finding {
     /// What the memory is, in a few words.
     pub title: String,
     pub origin: Option<Origin>,
+    /// The autograd node, such as `MulBackward0`, if most of the bytes were allocated by one in a backward pass.
+    #[serde(default)]
+    pub backward_node: Option<String>,
     pub block_bytes: Option<u64>,
     pub pinned_by: Option<Site>,
     pub heap: Option<HeapUse>,

@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::merge::merge;
 use super::{Binary, Symbolizer, Unwound};
+use crate::analysis::autograd;
 use crate::analysis::site::{NamedStack, is_users_python_code};
 use crate::observation::StackId;
 use crate::python::{PythonLocation, PythonStack};
@@ -23,6 +24,8 @@ struct Stack {
     python: Box<[(u32, bool)]>,
     truncated: bool,
     searched: bool,
+    /// Set if the Python frames are another thread's: whether the stack is truncated without them.
+    borrowed: Option<bool>,
 }
 
 #[derive(Default)]
@@ -54,6 +57,7 @@ impl StackTable {
             // Native frames beyond the copied stack are no loss where Python's go on to the root.
             truncated: python.truncated || (python.frames.is_empty() && !native.reached_the_end),
             searched: native.searched,
+            borrowed: python.borrowed.then_some(!native.reached_the_end),
         };
         let room = self.stacks.len() < MAX_STACKS;
         let index = if room { self.stacks.insert_full(stack).0 } else { self.stacks.get_index_of(&stack)? };
@@ -78,9 +82,14 @@ impl StackTable {
                 let frame = python.entry(id).or_insert_with(|| Arc::new(python_frame(&self.python[id as usize])));
                 (frame.clone(), called_from_native)
             });
-            let frames =
-                merge(stack.native.iter().flat_map(|id| native[id].iter().cloned()), python.collect(), stack.truncated);
-            NamedStack { searched: stack.searched, ..NamedStack::new(frames, stack.truncated) }
+            let python: Vec<_> = python.collect();
+            let native = || stack.native.iter().flat_map(|id| native[id].iter().cloned());
+            let is_waited_for = || python.first().is_some_and(|(frame, _)| autograd::waits_for(frame, native()));
+            let (python, truncated) = match stack.borrowed {
+                Some(truncated) if !is_waited_for() => (Vec::new(), truncated),
+                _ => (python, stack.truncated),
+            };
+            NamedStack { searched: stack.searched, ..NamedStack::new(merge(native(), python, truncated), truncated) }
         };
         ids.into_iter().filter_map(|id| Some((id, name_one(self.stacks.get_index(id.0 as usize)?)))).collect()
     }

@@ -69,7 +69,14 @@ pub fn sites_that_keep_graph_nodes<'a>(survivors: &[Survivor], names: &'a Names)
 
 /// A title and advice.
 pub fn describe(finding: &Finding) -> (String, String) {
+    let holds_tensors = finding.kind == Kind::Tensors || finding.origin == Some(Origin::TensorStorage);
     let (title, advice) = match finding.kind {
+        Kind::Heap | Kind::Tensors if holds_tensors && finding.backward_node.is_some() => (
+            "tensors of the backward pass kept alive",
+            "Gradients made while this line runs stay referenced. Look for a hook or a list that stores .grad or the result of \
+             torch.autograd.grad, and for create_graph=True, which keeps each gradient's own graph. Store .norm().item() instead."
+                .into(),
+        ),
         Kind::Heap => describe_heap(finding),
         Kind::Fragmentation if finding.evidence == Evidence::Counters => {
             ("free gaps between the kept blocks", "This is malloc's ordinary slack, and goes when the blocks around it do.".into())

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::attribution::Contribution;
 use super::diagnosis;
+use crate::analysis::autograd;
 use crate::analysis::evidence::blocks::Survivor;
 use crate::analysis::site::{Names, site_of};
 use crate::observation::Seconds;
@@ -80,6 +81,7 @@ fn finding(
 ) -> Finding {
     let rate = total(contributions);
     let origin = prevailing(contributions, |contribution| Some(diagnosis::origin(names.get(&contribution.stack?)?)));
+    let node = prevailing(contributions, |found| Some(autograd::backward_node(&names.get(&found.stack?)?.frames)));
     let is_torch = matches!(origin, Some(Origin::TensorStorage | Origin::TensorObjects));
     let fragmentation = contributions.iter().find_map(|contribution| contribution.fragmentation.as_ref());
     let mut finding = Finding {
@@ -96,6 +98,7 @@ fn finding(
         title: String::new(),
         origin: if keeps_graph && is_torch { Some(Origin::AutogradGraph) } else { origin }
             .filter(|_| kind == Kind::Heap),
+        backward_node: node.flatten().map(str::to_owned),
         block_bytes: prevailing(contributions, |contribution| contribution.block_bytes)
             .or(fragmentation.and_then(|found| found.temporary_bytes)),
         pinned_by: fragmentation.and_then(|found| found.pinned_by.clone()),

@@ -1,6 +1,6 @@
 //! The ledger of sampled GPU and pinned blocks, and of when the probes were there to see them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::GpuSeries;
@@ -66,10 +66,11 @@ impl DeviceLedger {
                     references: 1,
                 };
                 if space != Space::Cache {
-                    self.alive
-                        .insert((pid, space, address), block)
-                        .into_iter()
-                        .for_each(|old| self.finish(old, Some(time)));
+                    // Later calls do not say which kind of handle they are given.
+                    let space = if space == Space::HostHandle { Space::Handle } else { space };
+                    if let Some(old) = self.alive.insert((pid, space, address), block) {
+                        self.finish(old, Some(time));
+                    }
                 } else if self.finished.len() < MAX_FINISHED / 2 {
                     self.finish(block, None);
                 }
@@ -91,8 +92,10 @@ impl DeviceLedger {
     fn release(&mut self, key: (Pid, Space, u64), time: Seconds) {
         let Some(block) = self.alive.get_mut(&key) else { return };
         block.references -= 1;
-        if block.references == 0 {
-            self.alive.remove(&key).into_iter().for_each(|block| self.finish(block, Some(time)));
+        if block.references == 0
+            && let Some(block) = self.alive.remove(&key)
+        {
+            self.finish(block, Some(time));
         }
     }
 
@@ -183,7 +186,7 @@ impl DeviceLedger {
     }
 
     pub fn pinned_level(&self) -> Vec<Point> {
-        self.level(|block| block.space == Space::Pinned)
+        self.level(|block| kind_of(block.space) == Kind::Pinned)
     }
 
     pub fn series(&self) -> GpuSeries {
@@ -203,7 +206,7 @@ impl DeviceLedger {
                 block.stack.and_then(|stack| names.get(&stack)).is_none_or(|stack| stack.passes_through("libc10"));
             kind == Kind::Driver && self.has_torch_totals(block.pid) && is_made_by_torch
         };
-        let mut groups: HashMap<_, Vec<&Block>> = HashMap::new();
+        let mut groups: BTreeMap<_, Vec<&Block>> = BTreeMap::new();
         for block in self.all().filter(|block| kind_of(block.space) == kind && !is_torchs(block)) {
             groups.entry((block.pid, site_of(names, block.stack))).or_default().push(block);
         }
@@ -262,7 +265,7 @@ fn kind_of(space: Space) -> Kind {
         Space::Tensor => Kind::Tensors,
         Space::Cache => Kind::Cache,
         Space::Driver | Space::Handle => Kind::Driver,
-        Space::Pinned => Kind::Pinned,
+        Space::Pinned | Space::HostHandle => Kind::Pinned,
     }
 }
 
