@@ -5,6 +5,8 @@ tests:
     input_series:
       - {series: 'leakwatch_job_leak_suspected{instance="a",job_id="slurm-7"}', values: "0 1x20"}
       - {series: 'leakwatch_job_leak_suspected{instance="b",job_id="slurm-7"}', values: "0x21"}
+      - {series: 'leakwatch_job_limit_alert{instance="a",job_id="slurm-7"}', values: "0 1x20"}
+      - {series: 'leakwatch_job_limit_alert{instance="b",job_id="slurm-7"}', values: "0x21"}
       - {series: 'leakwatch_job_growth_bytes_per_second{instance="a",job_id="slurm-7"}', values: "2097152x21"}
       - {series: 'leakwatch_job_growth_bytes_per_second{instance="b",job_id="slurm-7"}', values: "1000x21"}
       - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="slurm-7"}', values: "3900-60x21"}
@@ -24,8 +26,8 @@ tests:
       - eval_time: 2m
         alertname: LeakSuspected
         exp_alerts:
-          - exp_labels: {instance: a, job_id: slurm-7, severity: warning}
-            exp_annotations: {summary: "slurm-7 on a leaks 2MiB/s at model.py:43"}
+          - exp_labels: {instance: a, job_id: slurm-7, severity: info}
+            exp_annotations: {summary: "slurm-7 on a may be leaking 2MiB/s at model.py:43"}
       - {eval_time: 2m, alertname: OutOfMemoryWithinTheHour}
       - eval_time: 10m
         alertname: OutOfMemoryWithinTheHour
@@ -58,3 +60,32 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{instance="b",job_id="slurm-7",pid="12",type="anonymous"}', value: 10}
+
+  - name: suspicion alone pages nobody, and a summary leads with what is known of the holder
+    interval: 1m
+    input_series:
+      - {series: 'leakwatch_job_leak_suspected{instance="a",job_id="epochs"}', values: "1x3"}
+      - {series: 'leakwatch_job_growth_bytes_per_second{instance="a",job_id="epochs"}', values: "1024x3"}
+      - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="epochs"}', values: "1800x3"}
+      - {series: 'leakwatch_job_limit_alert{instance="a",job_id="epochs"}', values: "0x3"}
+      - {series: 'leakwatch_job_answer_info{instance="a",job_id="epochs",holder="main: cache",kept_at="",site=""}', values: "1x3"}
+      - {series: 'leakwatch_job_limit_alert{instance="a",job_id="tree"}', values: "1x3"}
+      - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="tree"}', values: "600x3"}
+      - {series: 'leakwatch_job_answer_info{instance="a",job_id="tree",holder="main: model.H",kept_at="model.py:45",site="model.py:43"}', values: "1x3"}
+      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="tree",kind="heap",site="data.py:9"}', values: "10x3"}
+      - {series: 'leakwatch_job_limit_alert{instance="a",job_id="tooth"}', values: "1x3"}
+      - {series: 'leakwatch_job_answer_info{instance="a",job_id="tooth",holder="",kept_at="",site=""}', values: "1x3"}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: LeakSuspected
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: epochs, severity: info}
+            exp_annotations: {summary: "main: cache grows: epochs on a may be leaking 1kiB/s at a line that is not known yet"}
+      - eval_time: 2m
+        alertname: OutOfMemoryWithinTheHour
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: tree, severity: critical}
+            exp_annotations:
+              summary: "main: model.H grows, kept at model.py:45: tree on a runs out of memory in 10m 0s, growing at model.py:43"
+          - exp_labels: {instance: a, job_id: tooth, severity: critical}
+            exp_annotations: {summary: "tooth on a runs out of memory soon, growing at a line that is not known yet"}

@@ -1,21 +1,32 @@
 groups:
   - name: leakwatch-alerts
-    # The site is looked up for the text, not joined as a label, so an alert stays one alert when it changes.
+    # The holder and the site are looked up for the text, not joined as labels, so an alert stays one alert when they change.
     rules:
+      # Worth a look, but not a page: a healthy job with epochs of hours raises it too.
       - alert: LeakSuspected
         expr: leakwatch_job_growth_bytes_per_second and leakwatch_job_leak_suspected == 1
-        labels: {severity: warning}
+        labels: {severity: info}
         annotations:
           summary: >-
-            {{ $labels.job_id }} on {{ $labels.instance }} leaks {{ $value | humanize1024 }}B/s at
-            {{ with printf `topk(1, leakwatch_site_growth_bytes_per_second{instance=%q,job_id=%q,kind!~"tensors|cache|driver"})` $labels.instance $labels.job_id | query }}{{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
+            {{ $job := printf "instance=%q,job_id=%q" $labels.instance $labels.job_id -}}
+            {{ with printf `leakwatch_job_answer_info{%s,holder!=""}` $job | query -}}
+            {{ . | first | label "holder" }} grows{{ with . | first | label "kept_at" }}, kept at {{ . }}{{ end }}: {{ end -}}
+            {{ $labels.job_id }} on {{ $labels.instance }} may be leaking {{ $value | humanize1024 }}B/s at
+            {{ with printf `leakwatch_job_answer_info{%s,site!=""} or on () topk(1, leakwatch_site_growth_bytes_per_second{%s,kind!~"tensors|cache|driver"})` $job $job | query -}}
+            {{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
+      # An epoch that outgrows all earlier ones raises the alert without a time to the limit.
       - alert: OutOfMemoryWithinTheHour
-        expr: leakwatch_job_seconds_to_limit < 3600 and leakwatch_job_leak_suspected == 1
+        expr: leakwatch_job_limit_alert == 1 unless leakwatch_job_seconds_to_limit >= 3600
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.job_id }} on {{ $labels.instance }} runs out of memory in {{ $value | humanizeDuration }}, growing at
-            {{ with printf `topk(1, leakwatch_site_growth_bytes_per_second{instance=%q,job_id=%q,kind!~"tensors|cache|driver"})` $labels.instance $labels.job_id | query }}{{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
+            {{ $job := printf "instance=%q,job_id=%q" $labels.instance $labels.job_id -}}
+            {{ with printf `leakwatch_job_answer_info{%s,holder!=""}` $job | query -}}
+            {{ . | first | label "holder" }} grows{{ with . | first | label "kept_at" }}, kept at {{ . }}{{ end }}: {{ end -}}
+            {{ $labels.job_id }} on {{ $labels.instance }} runs out of memory
+            {{ with printf `leakwatch_job_seconds_to_limit{%s}` $job | query }}in {{ . | first | value | humanizeDuration }}{{ else }}soon{{ end }}, growing at
+            {{ with printf `leakwatch_job_answer_info{%s,site!=""} or on () topk(1, leakwatch_site_growth_bytes_per_second{%s,kind!~"tensors|cache|driver"})` $job $job | query -}}
+            {{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
       - alert: JobOomKilled
         expr: leakwatch_job_oom_kill_timestamp_seconds
         labels: {severity: critical}

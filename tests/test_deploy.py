@@ -51,7 +51,8 @@ def test_prometheus_alerts_on_the_leaking_host_and_feeds_the_dashboard(
 ):
     watchers = []
     for step, shape in enumerate(["steady", "idle"]):
-        cgroup = memory_cgroup(4096 * MIB, f"slurm/job_7/step_{step}")
+        # The leak is a minute from this limit after one minute, and ends after two without reaching it.
+        cgroup = memory_cgroup(520 * MIB, f"slurm/job_7/step_{step}")
         start(*in_cgroup(cgroup), sys.executable, SHAPES, shape)
         watchers.append(daemon("--cgroup", cgroup, "--suspect-after", "30s", folder=tmp_path_factory.mktemp("host")))
     ask, line = prometheus(*watchers), "{}:{}".format(*STEADY)

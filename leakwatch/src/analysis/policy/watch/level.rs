@@ -37,6 +37,11 @@ impl Climb {
         self.finest.1
     }
 
+    /// Whether two blocks in a row have not risen.
+    pub fn has_paused(&self, now: Tick) -> bool {
+        now - self.mark.0 >= 2 * self.width()
+    }
+
     /// The rate is the median of what the scales say, each weighed by its span.
     fn add_fit(&mut self, fit: Fit) {
         self.fits.retain(|old| old.scale != fit.scale && fit.made - old.made <= 2 * old.scale.1);

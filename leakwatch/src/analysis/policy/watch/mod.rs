@@ -1,5 +1,5 @@
-//! The always-on trend test. It has two levels: growth, which starts attribution, and suspicion,
-//! which wakes people.
+//! The always-on trend test. It has three levels: growth, which starts attribution; suspicion, which is worth a look;
+//! and the alert that a limit will be reached, which wakes people.
 
 mod level;
 mod pyramid;
@@ -10,8 +10,8 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use self::level::Level;
-use self::pyramid::{Block, Pyramid, Tick};
+use self::level::{Climb, Level};
+use self::pyramid::{Block, Pyramid, Scale, Tick};
 use crate::observation::{Ceiling, Seconds};
 use crate::report::{Cause, Suspicion};
 
@@ -31,6 +31,13 @@ const CYCLE_IN_JITTERS: f32 = 10.0;
 /// Cycles raise a suspicion once the floor has risen by this many times `min_growth`.
 const SUSPICIOUS_RISE: f32 = 8.0;
 const NEAR_LIMIT_HEADROOM: f64 = 0.2;
+/// Growth that ends at a limit this soon alerts however new it is: a minute, and the error of a young rate.
+const SHORTEST_FORECAST: Seconds = 65.0;
+/// Smooth growth may be a warm-up or an epoch's upswing, so it is trusted to go on for this share of the time that it
+/// has lasted. Chosen in the simulation: a larger share warns earlier, and of more teeth that turn back in time.
+const FORECAST_SHARE: f64 = 0.2;
+/// The same, once whole cycles have come and gone and each has left more behind.
+const FORECAST_SHARE_OF_CYCLES: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Thresholds {
@@ -42,6 +49,11 @@ impl Thresholds {
     /// A young job's floor rises over its first cycles just as a leak's does.
     pub fn warm_up(&self) -> Seconds {
         self.suspect_after * 2.0 / 3.0
+    }
+
+    /// How far ahead an alert looks, unless a cycle is longer: an hour, or more for an operator who is patient.
+    fn longest_forecast(&self) -> Seconds {
+        (self.suspect_after * 2.0).max(3600.0)
     }
 }
 
@@ -55,6 +67,8 @@ pub struct Growth {
     /// How far the next peak is expected to stand above the latest reading.
     pub peak_above_now: f64,
     pub suspicion: Option<Cause>,
+    /// The share of `rate` that the latest readings bear out. A climb outlasts the growth that it follows.
+    pub momentum: f64,
 }
 
 impl Growth {
@@ -62,6 +76,15 @@ impl Growth {
     pub fn is_near(&self, ceiling: &Ceiling, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
         ceiling.headroom as f64 - self.peak_above_now < ceiling.bytes as f64 * NEAR_LIMIT_HEADROOM
             && seconds_left < thresholds.suspect_after
+    }
+
+    /// Whether this growth can be trusted to go on for the `seconds_left` that its rate gives until a limit.
+    pub fn will_reach(&self, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
+        // Until growth is suspected, an earlier peak may be the top of this same upswing and not one more to come.
+        let seconds_left = seconds_left + if self.suspicion.is_some() { 0.0 } else { self.peak_above_now / self.rate };
+        let share = if self.suspicion == Some(Cause::FloorRose) { FORECAST_SHARE_OF_CYCLES } else { FORECAST_SHARE };
+        let trusted = (self.seconds * share).min(thresholds.longest_forecast().max(self.scale));
+        self.momentum > 0.0 && seconds_left <= trusted.max(SHORTEST_FORECAST) * self.momentum
     }
 
     /// An `earlier` suspicion keeps its start, whatever the cause is now.
@@ -126,6 +149,23 @@ impl Watch {
         self.moving.is_some()
     }
 
+    /// Whether the job will reach a limit on the bytes that are pushed here. For a limit on anything else, such as
+    /// `/dev/shm`, give its own time left to [`Growth::will_reach`].
+    pub fn alert(&self, ceiling: &Ceiling, thresholds: &Thresholds) -> bool {
+        let Some(moving) = &self.moving else { return false };
+        let (pyramid, headroom) = (&moving.pyramids[0], ceiling.headroom as f64);
+        let growth_reaches = |growth: Growth| {
+            growth.rate > 0.0 && growth.will_reach((headroom - growth.peak_above_now) / growth.rate, thresholds)
+        };
+        // An upswing is no growth while earlier ones were given back, yet one that outgrows them all can kill.
+        let upswing_reaches = |scale: &Scale| {
+            let (run, risen_since) = (scale.run, f64::from(self.last.1 - scale.low()));
+            let share = FORECAST_SHARE.min(thresholds.longest_forecast() / f64::from(run.rises * scale.width));
+            risen_since >= 0.0 && headroom + risen_since <= share * f64::from(run.bytes) && pyramid.sets_record(scale)
+        };
+        self.growth().is_some_and(growth_reaches) || pyramid.scales().any(upswing_reaches)
+    }
+
     pub fn growth(&self) -> Option<Growth> {
         let moving = self.moving.as_ref()?;
         let climb = moving.suspicion.climb.as_ref().or(moving.growth.climb.as_ref())?;
@@ -140,6 +180,7 @@ impl Watch {
             scale: climb.width().into(),
             peak_above_now: (peak - f64::from(self.last.1)).max(0.0),
             suspicion: climb.cause,
+            momentum: moving.momentum(climb),
         })
     }
 }
@@ -158,6 +199,18 @@ impl Moving {
             growth,
             suspicion,
         }
+    }
+
+    fn momentum(&self, climb: &Climb) -> f64 {
+        if climb.has_paused(self.clock as Tick) {
+            return 0.0;
+        }
+        // Growth that shows within seconds is smooth enough for the last seconds to tell its present rate.
+        let Some(latest) = self.recent_highs.back() else { return 1.0 };
+        let lasted = (self.clock as Tick - climb.since) as usize;
+        let earlier = self.recent_highs.iter().rev().enumerate().take(lasted).skip(2 * climb.width() as usize);
+        let shares = earlier.map(|(ago, high)| f64::from(latest - high) / ago as f64 / climb.rate);
+        shares.fold(1.0, f64::min).max(0.0)
     }
 
     fn end_second(&mut self, now: Tick, close: f32, thresholds: &Thresholds) {

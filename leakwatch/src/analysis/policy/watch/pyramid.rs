@@ -155,9 +155,19 @@ pub struct Pyramid {
 impl Pyramid {
     /// The recent highs, with their times, on the scales of these widths.
     pub fn highs(&self, widths: RangeInclusive<Tick>) -> impl Iterator<Item = (Tick, f32)> {
-        let scales =
-            self.rails.iter().flat_map(|(_, scales)| scales).filter(move |scale| widths.contains(&scale.width));
+        let scales = self.scales().filter(move |scale| widths.contains(&scale.width));
         scales.flat_map(|scale| &scale.blocks).map(|block| (block.high_at, block.high))
+    }
+
+    pub fn scales(&self) -> impl Iterator<Item = &Scale> {
+        self.rails.iter().flat_map(|(_, scales)| scales)
+    }
+
+    /// Whether a scale's lows rise evenly, and have passed every high from before those rises.
+    pub fn sets_record(&self, scale: &Scale) -> bool {
+        scale.pattern().is_some_and(|pattern| {
+            self.highs(0..=Tick::MAX).all(|(time, high)| time >= pattern.first_low_at || high < scale.low())
+        })
     }
 
     /// Adds the second that ends at `now`. For each block that this completes, `completed` gets its

@@ -1,5 +1,7 @@
 //! Seeded days in the life of a training job. `--nocapture` prints the figures of docs/performance.md.
 
+mod alerts;
+
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -15,8 +17,10 @@ const DEFAULTS: Thresholds = Thresholds { min_growth: 8 << 20, suspect_after: 18
 const SHORT_EPOCHS: Range<Seconds> = 10.0..1200.0;
 const LONG_EPOCHS: Range<Seconds> = HOUR..4.0 * HOUR;
 
-/// `LEAKWATCH_FIRST_SEED` gives days that the constants were not tuned on.
+/// A tenth of `count`, unless `LEAKWATCH_FULL_SIMULATION` is set. `LEAKWATCH_FIRST_SEED` gives days that the
+/// constants were not tuned on.
 fn seeds(count: u64) -> Range<u64> {
+    let count = if std::env::var_os("LEAKWATCH_FULL_SIMULATION").is_some() { count } else { count / 10 };
     let first = std::env::var("LEAKWATCH_FIRST_SEED").map_or(0, |text| text.parse().unwrap());
     first..first + count
 }
@@ -138,8 +142,9 @@ fn false_alarms(days: u64, epochs: Range<Seconds>, thresholds: Thresholds) -> us
     };
     let alarms = seeds(days).filter(raises_one).count();
     println!(
-        "epochs of {epochs:?} s, suspect after {} s: {alarms} of {days} healthy days raise a suspicion",
-        thresholds.suspect_after
+        "epochs of {epochs:?} s, suspect after {} s: {alarms} of {} healthy days raise a suspicion",
+        thresholds.suspect_after,
+        seeds(days).count()
     );
     alarms
 }
@@ -159,9 +164,11 @@ fn detection(
     allowed: f64,
     thresholds: Thresholds,
 ) -> (f64, f64) {
-    const JOBS: u64 = 200;
+    // A 95th percentile needs more than a tenth of the jobs, which only short epochs can afford.
+    let seeds = seeds(if epochs.start < HOUR { 1000 } else { 200 }).take(200);
+    let jobs = seeds.clone().count();
     let (mut delays, mut errors) = (Vec::new(), Vec::new());
-    for seed in seeds(JOBS) {
+    for seed in seeds {
         let (mut job, mut watch) = (Job::leaking(seed, epochs.clone(), leak, sawtooth), Watch::default());
         job.run(&mut watch, &thresholds, |job, watch| {
             job.leaked_epochs() > 100.0 || (job.leaked_epochs() > 0.0 && is_suspected(watch))
@@ -182,15 +189,15 @@ fn detection(
     let exact = errors.iter().filter(|error| **error <= 0.15).count();
     let (delays, errors) = (spread(delays), spread(errors));
     println!(
-        "epochs of {epochs:?} s, {leak} MiB each: {in_time} of {JOBS} suspected within {allowed}, after {delays:.1?} epochs; \
+        "epochs of {epochs:?} s, {leak} MiB each: {in_time} of {jobs} suspected within {allowed}, after {delays:.1?} epochs; \
          time to the limit within 15% for {exact}, off by {errors:.2?} (median, 95th percentile, worst)"
     );
     (delays[1], errors[1])
 }
 
 #[test]
-fn healthy_days_wake_nobody() {
-    assert!(false_alarms(1000, SHORT_EPOCHS, DEFAULTS) <= 10);
+fn healthy_days_with_short_epochs_are_seldom_suspected() {
+    assert!(false_alarms(1000, SHORT_EPOCHS, DEFAULTS) <= seeds(1000).count() / 100);
 }
 
 #[test]
