@@ -1,8 +1,13 @@
 //! The ledger of sampled GPU and pinned blocks, and of when the probes were there to see them.
 
+mod rate;
+#[cfg(test)]
+mod simulation;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use self::rate::Sample;
 use super::GpuSeries;
 use crate::analysis::blame::attribution::{Contribution, spread};
 use crate::analysis::evidence::lives::{self, Life};
@@ -16,7 +21,7 @@ const MAX_FINISHED: usize = 100_000;
 const MAX_PERIODS: usize = 4000;
 const TOTALS_POINTS: usize = 600;
 const TOTALS_INTERVAL: Seconds = 0.1;
-/// At which the level of a site's blocks is judged, within each period.
+/// At which a level of blocks is judged.
 const MOMENTS: usize = 300;
 
 #[derive(Clone)]
@@ -223,30 +228,8 @@ impl DeviceLedger {
     }
 
     fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {
-        /// Ages rest on samples.
-        const MARGIN: f64 = 1.5;
-        let mut all: Vec<_> = blocks.iter().map(|block| block.life).collect();
-        all.sort_unstable_by(|a, b| a.born.total_cmp(&b.born));
-        let born_in = |time: &Range<Seconds>| {
-            &all[all.partition_point(|life| life.born < time.start)..all.partition_point(|life| life.born < time.end)]
-        };
-        let ages = self.periods_of(pid, since).flat_map(|(time, _)| lives::ages_in_bytes(born_in(&time))).collect();
-        let surviving = all.iter().filter(|life| life.died.is_none()).map(|life| life.weight).sum();
-        let temporaries = lives::turnover(ages, surviving) * MARGIN;
-
-        let (mut gained, mut worked) = (0.0, 0.0);
-        for (time, unstalled) in self.periods_of(pid, since) {
-            // A block that was found gone in a later period says nothing about when it went.
-            let is_inside = |life: &Life| life.died.is_none_or(|died| died <= time.end + TOTALS_INTERVAL);
-            let lives: Vec<_> = born_in(&time).iter().copied().filter(is_inside).collect();
-            // A period ends in mid-step, with that step's temporaries alive.
-            let settled = time.start..lives::last_trough(&lives, temporaries, time.end);
-            if !lives.is_empty() && !settled.is_empty() {
-                gained += lives::net_rate(&lives, &moments(&settled), time.start) * (time.end - time.start);
-            }
-            worked += (time.end - time.start) * unstalled;
-        }
-        gained / worked
+        let samples = blocks.iter().map(|block| Sample { life: block.life, size: block.size as f64 }).collect();
+        rate::net_rate(samples, &self.periods_of(pid, since).collect::<Vec<_>>())
     }
 
     /// Divides `rate` among the requests that made the cache grow.
@@ -294,6 +277,23 @@ mod tests {
         }
         ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: end, ..GpuProbeReading::default() }, 0.0);
         ledger.net_rate(1, &ledger.all().collect::<Vec<_>>(), 0.0) / MIB as f64
+    }
+
+    #[test]
+    fn a_handle_of_host_memory_is_pinned_until_it_is_both_released_and_unmapped() {
+        let mut ledger = DeviceLedger::default();
+        for activity in [
+            DeviceActivity::Allocate { space: Space::HostHandle, address: 7, size: MIB, weight: MIB },
+            DeviceActivity::Map { address: 1 << 40, handle: 7 },
+            DeviceActivity::Free { space: Space::Handle, address: 7 },
+        ] {
+            ledger.observe(1, activity, None, 0.5);
+        }
+        ledger.observe(1, DeviceActivity::Unmap { range: 1 << 40..(1 << 40) + MIB }, None, 1.5);
+        ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: 2.0, ..GpuProbeReading::default() }, 0.0);
+        let level = ledger.pinned_level();
+        assert_eq!([level[MOMENTS / 2].1, level[MOMENTS].1], [MIB as f64, 0.0]);
+        assert!(ledger.series().driver.is_empty(), "none of it lies on the GPU");
     }
 
     #[test]
