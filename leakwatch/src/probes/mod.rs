@@ -8,6 +8,8 @@ mod helper;
 mod kernel_layout;
 mod point;
 mod refusal;
+#[cfg(test)]
+mod object_tests;
 mod uprobe_multi;
 mod watchpoint;
 mod uprobe_perf;
