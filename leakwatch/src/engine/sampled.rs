@@ -27,7 +27,6 @@ pub struct Sampled {
     probes: Arc<OnceLock<Option<Arc<AllocatorProbes>>>>,
     /// What the kernel was last told.
     pub published: Option<Sampling>,
-    tensor_vtables: Option<[u64; 2]>,
     knows_code: bool,
     refreshed: Seconds,
 }
@@ -41,7 +40,6 @@ impl Sampled {
             allocator: self.allocator.clone(),
             device_libraries: self.device_libraries.clone(),
             probes: self.probes.clone(),
-            tensor_vtables: self.tensor_vtables,
             knows_code: self.knows_code,
             ..Self::default()
         }
@@ -63,7 +61,6 @@ impl Sampled {
                 self.probes = Arc::default();
             }
             self.note_device_libraries();
-            self.tensor_vtables = self.tensor_vtables.or_else(|| self.find_tensor_vtables());
             self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
             (self.knows_code, self.refreshed) = (true, clock::now());
         }
@@ -73,17 +70,7 @@ impl Sampled {
     }
 
     pub fn python_heap(&self) -> Option<Heap> {
-        let mut heap = self.interpreter.as_ref()?.heap();
-        heap.tensor_vtables = self.tensor_vtables;
-        Some(heap)
-    }
-
-    fn find_tensor_vtables(&self) -> Option<[u64; 2]> {
-        /// An object points past the first two entries of its class's table.
-        const FIRST_METHOD: u64 = 16;
-        let module = self.space.modules().iter().find(|module| module.binary.name() == "libc10.so")?;
-        let vtable = |name| Some(module.binary.exported(name)?.wrapping_add(module.bias).wrapping_add(FIRST_METHOD));
-        Some([vtable("_ZTVN3c1010TensorImplE")?, vtable("_ZTVN3c1011StorageImplE")?])
+        Some(self.interpreter.as_ref()?.heap(&self.space))
     }
 
     fn note_device_libraries(&mut self) {

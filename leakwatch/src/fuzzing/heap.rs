@@ -3,11 +3,14 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::AtomicBool;
 
 use rustc_hash::FxHashMap;
 
-use crate::python::heap::{Heap, Objects};
+use crate::observation::HeapScan;
+use crate::python::heap::{Heap, Objects, ScanRequest};
 use crate::python::{Interpreter, Runtime};
 use crate::stacks::{AddressSpace, Binaries};
 use crate::target::{CachedMemory, Memory, Process, Readable};
@@ -21,13 +24,15 @@ def generate(local): yield local
 def main():
     slotted, plain, generator = Slotted(), Plain(), generate([1.5])
     slotted.member, plain.table, plain.queue = {1, 2}, {'a': [b'x']}, _collections.deque(range(300))
-    closure = lambda: plain
+    closure, plain.buffer = lambda: plain, bytearray(5000)
+    try: raise ValueError(plain)
+    except ValueError as error: plain.error = error
     print(flush=True), sys.stdin.read()
 main()
 ";
 
 struct Altered {
-    memory: CachedMemory,
+    memory: CachedMemory<'static>,
     words: FxHashMap<u64, u64>,
     /// Filled during the first scan, which alters nothing.
     read: BTreeSet<u64>,
@@ -39,10 +44,9 @@ impl Readable for Altered {
         self.memory.read_into(address, buffer)?;
         for (word, bytes) in (address..).step_by(8).zip(buffer.chunks_mut(8)) {
             self.read.extend(self.stretches.is_none().then_some(word));
-            self.words
-                .get(&word)
-                .into_iter()
-                .for_each(|value| bytes.copy_from_slice(&value.to_ne_bytes()[..bytes.len()]));
+            if let Some(value) = self.words.get(&word) {
+                bytes.copy_from_slice(&value.to_ne_bytes()[..bytes.len()]);
+            }
         }
         Some(())
     }
@@ -61,6 +65,22 @@ impl Objects for Altered {
     ) -> Vec<u64> {
         self.stretches.get_or_insert_with(|| self.memory.stretches(bytes, must_stop, is_wanted)).clone()
     }
+
+    fn is_allocatable(&self, address: u64) -> bool {
+        self.memory.is_allocatable(address)
+    }
+
+    fn resident_bytes(&mut self, buffer: Range<u64>) -> Option<u64> {
+        self.memory.resident_bytes(buffer)
+    }
+
+    /// The interpreter is idle, so no copy gets old.
+    fn refresh(&mut self, _: Option<u64>) {}
+}
+
+fn scan(heap: &Heap, memory: &mut Altered, asked: &[u64]) -> HeapScan {
+    let request = ScanRequest { is_users: &|file| file == "<string>", asked, cancelled: &AtomicBool::new(false) };
+    heap.scan_memory(memory, &request, &|| false)
 }
 
 struct Specimen {
@@ -81,18 +101,15 @@ impl Specimen {
         python.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
         let ((process, _), mut space) = (Process::open(python.id()).ok()?, AddressSpace::default());
         space.refresh(&process, &mut Binaries::default());
-        let heap = Interpreter::attach(&Runtime::find(&space)?.ok()?, &process.memory().ok()?, None)?.heap();
+        let heap = Interpreter::attach(&Runtime::find(&space)?.ok()?, &process.memory().ok()?, None)?.heap(&space);
         let mut memory = Altered {
-            memory: CachedMemory::open(&process).ok()?,
+            memory: CachedMemory::open(Box::leak(Box::new(process))).ok()?,
             words: FxHashMap::default(),
             read: BTreeSet::new(),
             stretches: None,
         };
         assert!(
-            heap.scan_memory(&mut memory, &|| false)
-                .rows
-                .iter()
-                .any(|row| row.path.ends_with("plain.queue") && row.items == 300)
+            scan(&heap, &mut memory, &[]).rows.iter().any(|row| row.path.ends_with("plain.queue") && row.items == 300)
         );
         Some(Self { _python: python, heap, addresses: memory.read.iter().copied().collect(), memory })
     }
@@ -117,7 +134,10 @@ pub fn object_graph(bytes: &[u8]) {
             };
             memory.words.insert(address(place), value);
         }
-        let scan = heap.scan_memory(memory, &|| false);
-        assert!(scan.rows.iter().all(|row| row.items > 0 && row.bytes.is_finite()));
+        let scan = scan(heap, memory, &addresses[..addresses.len().min(64)]);
+        for (index, row) in (0..).zip(&scan.rows) {
+            assert!(row.retained_bytes <= row.reached.total_bytes() && row.parent < Some(index));
+        }
+        assert!(scan.answers.iter().all(|(_, row)| (*row as usize) < scan.rows.len()));
     });
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{count, pids};
 use crate::observation::LimitKind;
-use crate::report::{Cause, Cycle, Ending, Finding, Holder, MemoryByType, Report, Suspicion, Verdict};
+use crate::report::{Cause, Cycle, Ending, Finding, Holder, MemoryByType, Payload, Report, Suspicion, Verdict};
 use crate::units;
 
 fn size(bytes: u64) -> String {
@@ -158,17 +158,27 @@ impl<'a> Section<'a> {
 
 /// What follows a holder's path.
 pub fn holder(holder: &Holder, report: &Report) -> String {
-    let (items, item_type) = (units::grouped(holder.items), holder.item_type.as_deref().unwrap_or("items"));
-    let what = match holder.containers {
-        1 if holder.container.starts_with(['A', 'E', 'I', 'O', 'a', 'e', 'i', 'o']) => {
-            format!("an {} of {items}", holder.container)
-        }
-        1 => format!("a {} of {items}", holder.container),
-        many => format!("{} × {} with {items}", units::grouped(many), holder.container),
-    };
-    let item_type = if item_type == "bytes" { "bytes objects" } else { item_type };
     let process = if holder.pid == report.pid { String::new() } else { format!(", in pid {}", holder.pid) };
-    format!("{what} {item_type}, +{} a second{process}", units::number(holder.items_per_second))
+    let (what, joint) = match holder.containers {
+        1 if holder.container.starts_with(['A', 'E', 'I', 'O', 'a', 'e', 'i', 'o']) => {
+            (format!("an {}", holder.container), "of")
+        }
+        1 => (format!("a {}", holder.container), "of"),
+        many => (format!("{} × {}", units::grouped(many), holder.container), "with"),
+    };
+    if let Some(rate) = holder.bytes_per_second.filter(|_| holder.items_per_second == 0.0) {
+        let growth = match holder.payload {
+            Some(Payload::AutogradGraph) => "whose autograd graph grows by",
+            Some(Payload::Traceback) => "whose traceback grows by",
+            Some(Payload::FillingBuffer) => "filling by",
+            _ => "growing by",
+        };
+        return format!("{what} {growth} {} a second{process}", units::bytes(rate as f64));
+    }
+    let item_type = holder.item_type.as_deref().unwrap_or("items");
+    let item_type = if item_type == "bytes" { "bytes objects" } else { item_type };
+    let (items, rate) = (units::grouped(holder.items), units::number(holder.items_per_second));
+    format!("{what} {joint} {items} {item_type}, +{rate} a second{process}")
 }
 
 pub fn growing_types(report: &Report) -> Option<String> {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::observation::{Pid, Seconds};
 
-/// A container that keeps growing, or many that grow alike.
+/// An object that keeps ever more, or many that do so alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Holder {
     pub pid: Pid,
@@ -15,8 +15,34 @@ pub struct Holder {
     pub items: u64,
     pub items_per_second: f64,
     pub item_type: Option<String>,
-    /// Of what it leads to, as far as sizes can be read: an autograd graph's cannot.
+    /// Of what it is the shortest way to, as far as sizes can be read.
     pub readable_bytes_per_second: u64,
+    /// What nothing else keeps, on the host and on devices.
+    #[serde(default)]
+    pub retained_bytes: Option<u64>,
+    /// The growth of that, and of what it keeps jointly with others as far as the job's growth bears it out.
+    #[serde(default)]
+    pub bytes_per_second: Option<u64>,
+    #[serde(default)]
+    pub payload: Option<Payload>,
+}
+
+/// What most of a holder's new bytes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Payload {
+    AutogradGraph,
+    /// Storage that is kept for a view of half of it or less.
+    TensorViews,
+    ArrayViews,
+    Tensors,
+    Arrays,
+    /// One tensor, array or string that gets longer.
+    GrowingBuffer,
+    /// A buffer that was allocated once, and becomes resident as it is written.
+    FillingBuffer,
+    Traceback,
+    Objects,
 }
 
 /// What the scans of one process found.

@@ -9,8 +9,11 @@ const CHUNK_PAGES: usize = 4;
 const CHUNK_BYTES: u64 = CHUNK_PAGES as u64 * PAGE_SIZE;
 /// 32 MiB.
 const SLOTS: u64 = 2039;
+/// Nothing is mapped in the first chunk.
+const EMPTY: (u64, [bool; CHUNK_PAGES]) = (0, [false; CHUNK_PAGES]);
 
-pub struct CachedMemory {
+pub struct CachedMemory<'a> {
+    process: &'a Process,
     pub memory: Memory,
     pub regions: Regions,
     contents: Vec<u8>,
@@ -20,11 +23,17 @@ pub struct CachedMemory {
     pub reading_seconds: Seconds,
 }
 
-impl CachedMemory {
-    pub fn open(process: &Process) -> Result<Self, TargetError> {
-        let (contents, slots) =
-            (vec![0; (SLOTS * CHUNK_BYTES) as usize], vec![(0, [false; CHUNK_PAGES]); SLOTS as usize]);
-        Ok(Self { memory: process.memory()?, regions: process.regions()?, contents, slots, reading_seconds: 0.0 })
+impl<'a> CachedMemory<'a> {
+    pub fn open(process: &'a Process) -> Result<Self, TargetError> {
+        let (contents, slots) = (vec![0; (SLOTS * CHUNK_BYTES) as usize], vec![EMPTY; SLOTS as usize]);
+        Ok(Self {
+            process,
+            memory: process.memory()?,
+            regions: process.regions()?,
+            contents,
+            slots,
+            reading_seconds: 0.0,
+        })
     }
 
     /// From `address` to the end of its page.
@@ -54,6 +63,21 @@ impl CachedMemory {
             offset += buffer.len();
         }
         self.slots[slot] = (chunk, readable);
+        self.reading_seconds += clock::now() - started;
+    }
+
+    /// Drops our copy of what lies around an address.
+    pub fn forget(&mut self, address: u64) {
+        self.slots[(address / CHUNK_BYTES % SLOTS) as usize] = EMPTY;
+    }
+
+    /// Drops all copies, and learns of the mappings that were made meanwhile.
+    pub fn forget_all(&mut self) {
+        self.slots.fill(EMPTY);
+        let started = clock::now();
+        if let Ok(regions) = self.process.regions() {
+            self.regions = regions;
+        }
         self.reading_seconds += clock::now() - started;
     }
 
@@ -88,7 +112,7 @@ pub trait Readable {
     }
 }
 
-impl Readable for CachedMemory {
+impl Readable for CachedMemory<'_> {
     #[inline]
     fn read_into(&mut self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
         while !buffer.is_empty() {

@@ -8,9 +8,11 @@ use std::thread::JoinHandle;
 use super::{Investigation, with_memory};
 use crate::analysis::blame::holders::HolderLedger;
 use crate::analysis::evidence::accounting::Accounting;
+use crate::analysis::site::is_users_python_code;
 use crate::clock;
 use crate::engine::processes::{ProcessTable, Tracked};
 use crate::observation::{HeapScan, MIB, Pid, Seconds};
+use crate::python::heap::ScanRequest;
 
 const MAX_HEAPS_SCANNED: usize = 3;
 /// Of one of our own CPUs: while someone waits for the report, and otherwise.
@@ -93,7 +95,7 @@ impl Scans {
         let flag = cancelled.clone();
         let scan = move || {
             let _turn = turn;
-            heap.scan(&process, &flag)
+            heap.scan(&process, &ScanRequest { is_users: &is_users_python_code, asked: &[], cancelled: &flag })
         };
         self.ledgers.entry(pid).or_default();
         self.running = std::thread::Builder::new().name("scan".into()).spawn(scan).ok().map(|thread| Running {
@@ -121,7 +123,8 @@ impl Investigation {
         };
         for (pid, ledger) in &mut self.scans.ledgers {
             if let Some((_, memory)) = with_python(pid) {
-                ledger.question_witnesses(|container| container.length(memory), clock::now());
+                let lengths: Vec<_> = ledger.probed().iter().map(|container| container.length(memory)).collect();
+                ledger.note_lengths(&lengths, clock::now());
             }
         }
         let mut gains: Vec<_> = self

@@ -12,11 +12,23 @@ const SET_LENGTH: u32 = 24;
 /// Empty slots that may be passed over for each item that is asked for.
 const SPARSENESS: u64 = 16;
 
-/// A key, or 0 where there is none, and a value.
-pub type Visit<'a> = &'a mut dyn FnMut(u64, u64);
+#[derive(Clone, Copy)]
+pub struct Entry {
+    /// 0 where there is none.
+    pub key: u64,
+    pub value: u64,
+    /// The address of the word that holds the value.
+    pub word: u64,
+}
+
+pub type Visit<'a> = &'a mut dyn FnMut(Entry);
+
+pub fn length_offset(shape: Shape) -> u32 {
+    if shape == Shape::Set { SET_LENGTH } else { LENGTH }
+}
 
 pub fn length(memory: &mut impl Readable, shape: Shape, address: u64) -> Option<u64> {
-    memory.word(address, if shape == Shape::Set { SET_LENGTH } else { LENGTH }).filter(|length| *length < MAX_LENGTH)
+    memory.word(address, length_offset(shape)).filter(|length| *length < MAX_LENGTH)
 }
 
 /// Roughly, of the table that holds each item.
@@ -52,16 +64,22 @@ pub fn items(
     }
 }
 
-fn words(memory: &mut impl Readable, array: u64, count: u64, visit: Visit) -> Option<()> {
-    (0..count).try_for_each(|index| memory.word(array.wrapping_add(8 * index), 0).map(|item| visit(0, item)))
+pub fn words(memory: &mut impl Readable, array: u64, count: u64, visit: Visit) -> Option<()> {
+    for word in (0..count).map(|index| array.wrapping_add(8 * index)) {
+        visit(Entry { key: 0, value: memory.word(word, 0)?, word });
+    }
+    Some(())
 }
 
 fn set_items(memory: &mut impl Readable, address: u64, count: u64, visit: Visit) -> Option<()> {
     const DELETED: u64 = u64::MAX;
     let [mask, table]: [u64; 2] = memory.field(address, 32)?;
     let entries = (0..=mask.min(SPARSENESS * (count + 8)))
-        .map_while(|index| memory.field::<[u64; 2]>(table.wrapping_add(16 * index), 0));
-    entries.filter(|[key, hash]| *key != 0 && *hash != DELETED).take(count as usize).for_each(|[key, _]| visit(0, key));
+        .map(|index| table.wrapping_add(16 * index))
+        .map_while(|word| Some((word, memory.field::<[u64; 2]>(word, 0)?)));
+    for (word, [value, _]) in entries.filter(|(_, [key, hash])| *key != 0 && *hash != DELETED).take(count as usize) {
+        visit(Entry { key: 0, value, word });
+    }
     Some(())
 }
 
@@ -99,14 +117,16 @@ fn dict_items(
     // Since 3.13 an instance has room for only as many values as its class had keys when it was made.
     let room = if values != 0 && offsets.values_items > 0 { memory.field::<u8>(values, 0)?.into() } else { used };
     let entry = |index: u64| {
-        let [key, value]: [u64; 2] = memory.field(first.wrapping_add(entry_bytes * index), key_offset)?;
-        Some((
-            key,
-            if values == 0 { value } else { memory.word(values.wrapping_add(8 * index), offsets.values_items)? },
-        ))
+        let key_word = first.wrapping_add(entry_bytes * index + key_offset);
+        let [key, value]: [u64; 2] = memory.field(key_word, 0)?;
+        if values == 0 {
+            return Some(Entry { key, value, word: key_word.wrapping_add(8) });
+        }
+        let word = values.wrapping_add(8 * index + u64::from(offsets.values_items));
+        Some(Entry { key, value: memory.word(word, 0)?, word })
     };
-    let entries = (0..used.min(room)).map_while(entry).filter(|(key, value)| *key != 0 && *value != 0);
-    entries.take(count as usize).for_each(|(key, value)| visit(key, value));
+    let entries = (0..used.min(room)).map_while(entry).filter(|entry| entry.key != 0 && entry.value != 0);
+    entries.take(count as usize).for_each(visit);
     Some(())
 }
 
@@ -114,11 +134,17 @@ pub fn look_up(memory: &mut impl Readable, offsets: &Offsets, dict: u64, name: &
     // The interpreter's own entries come first.
     const SEARCHED: u64 = 24;
     let mut entries = Vec::new();
-    items(memory, offsets, Shape::Dict, dict, SEARCHED, &mut |key, value| entries.push((key, value)))?;
-    let is_wanted = |(key, _): &(u64, u64)| {
-        memory.word(*key, LENGTH) == Some(name.len() as u64) && string(memory, offsets, *key).as_deref() == Some(name)
+    items(memory, offsets, Shape::Dict, dict, SEARCHED, &mut |entry| entries.push(entry))?;
+    find(memory, offsets, &entries, name)
+}
+
+/// The value whose key is this string.
+pub fn find(memory: &mut impl Readable, offsets: &Offsets, entries: &[Entry], name: &str) -> Option<u64> {
+    let length = name.chars().count() as u64;
+    let is_wanted = |entry: &&Entry| {
+        memory.word(entry.key, LENGTH) == Some(length) && string(memory, offsets, entry.key).as_deref() == Some(name)
     };
-    entries.into_iter().find(is_wanted).map(|(_, value)| value)
+    entries.iter().find(is_wanted).map(|entry| entry.value)
 }
 
 /// Visits the attributes that are kept without a dict, or else returns the instance's dict.

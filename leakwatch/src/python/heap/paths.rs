@@ -1,17 +1,16 @@
 //! The paths by which objects were reached. All items of a container share one, so many containers
 //! that lie alike are tallied as one row, and no index or key is ever part of a path.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use crate::observation::{ContainerId, ContainerRow, Seconds};
+use crate::observation::{ContainerId, Reach, Seconds};
 
-/// A linked list would have a path for each link.
+/// Lists within lists would have a path for each level.
 const MAX_DEPTH: u8 = 24;
-const MAX_PATHS: usize = 600_000;
+const MAX_PATHS: usize = 400_000;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Step {
@@ -34,31 +33,70 @@ pub const ANY_ATTRIBUTE: StepId = 4;
 const FURTHER: StepId = 5;
 const FIXED_STEPS: [&str; 6] = ["", "[*]", ".<key>", ".<internal>", ".*", "…"];
 
-pub struct Containers {
-    pub count: u64,
-    pub items: u64,
-    pub items_followed: u64,
-    pub largest: (u64, ContainerId),
-    pub read_at: Seconds,
+/// Whether a variable or an attribute lies behind the step.
+pub fn is_named(step: StepId) -> bool {
+    step > FURTHER
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Root {
+    Users,
+    #[default]
+    Library,
+    /// A frame's value stack.
+    Temporary,
+}
+
+/// The longest container on a path, or else its first object.
+#[derive(Clone, Copy)]
+pub struct Largest {
+    pub id: ContainerId,
+    /// `None` unless it is a container.
+    pub length: Option<u64>,
     /// Indices of types.
     pub kind: usize,
     pub item_kind: Option<usize>,
-    pub is_users: bool,
+    pub read_at: Seconds,
+}
+
+/// Of the objects that a path names, and of what they keep without a path of its own.
+#[derive(Default)]
+pub struct Tally {
+    pub objects: u64,
+    pub containers: u64,
+    pub items: u64,
+    pub items_followed: u64,
+    pub largest: Option<Largest>,
+    pub reached: Reach,
+    pub retained_bytes: u64,
+    pub grad_fn_word: Option<u64>,
+    pub is_traceback: bool,
 }
 
 #[derive(Default)]
 pub struct Path {
-    parent: PathId,
+    pub parent: PathId,
     pub step: StepId,
-    depth: u8,
-    pub bytes: u64,
-    pub opacity: u64,
-    pub containers: Option<Box<Containers>>,
+    pub depth: u8,
+    pub root: Root,
+    /// The type of its first object, if that is one which could be a link of a chain or a tree.
+    link_kind: Option<usize>,
+    pub tally: Tally,
+}
+
+/// The first word that was seen to hold a variable or an attribute.
+#[derive(Clone, Copy)]
+pub struct Binding {
+    pub word: u64,
+    pub value: u64,
+    /// 0 for a running frame.
+    pub owner: u64,
 }
 
 pub struct Paths {
     pub all: Vec<Path>,
     by_step: FxHashMap<(PathId, StepId), PathId>,
+    pub bindings: FxHashMap<(PathId, StepId), Binding>,
     pub steps: IndexSet<Step, FxBuildHasher>,
     /// Every name that some function or running frame mentions.
     pub names_in_code: FxHashSet<u64>,
@@ -66,8 +104,13 @@ pub struct Paths {
 
 impl Default for Paths {
     fn default() -> Self {
-        let steps = FIXED_STEPS.into_iter().map(|text| Step::Text(text.into())).collect();
-        Self { all: vec![Path::default()], by_step: FxHashMap::default(), steps, names_in_code: FxHashSet::default() }
+        Self {
+            all: vec![Path::default()],
+            by_step: FxHashMap::default(),
+            bindings: FxHashMap::default(),
+            steps: FIXED_STEPS.into_iter().map(|text| Step::Text(text.into())).collect(),
+            names_in_code: FxHashSet::default(),
+        }
     }
 }
 
@@ -85,71 +128,74 @@ impl Paths {
         self.step(Step::Text(text.into()))
     }
 
-    pub fn root(&mut self, label: &str) -> PathId {
+    pub fn root(&mut self, label: &str, root: Root) -> PathId {
         let step = self.text(label);
-        self.child(TOP, step)
+        let path = self.child(TOP, step);
+        // A library's function may have the name of one of the user's, and is added later.
+        if self.all[path as usize].root != Root::Users {
+            self.all[path as usize].root = root;
+        }
+        path
     }
 
-    pub fn parent(&self, path: PathId) -> PathId {
-        self.all[path as usize].parent
+    #[inline]
+    pub fn tally(&mut self, path: PathId) -> &mut Tally {
+        &mut self.all[path as usize].tally
+    }
+
+    pub fn bind(&mut self, parent: PathId, step: StepId, binding: Binding) {
+        if is_named(step) && self.bindings.len() < MAX_PATHS {
+            self.bindings.entry((parent, step)).or_insert(binding);
+        }
     }
 
     pub fn child(&mut self, parent: PathId, step: StepId) -> PathId {
-        let Path { depth, step: last, .. } = self.all[parent as usize];
+        self.link(parent, step, None)
+    }
+
+    /// The same step to the same type again leads back to the earlier path, so that a linked list
+    /// or a tree has one path for all its nodes.
+    #[inline]
+    pub fn link(&mut self, parent: PathId, step: StepId, link_kind: Option<usize>) -> PathId {
+        let Path { depth, step: last, root, .. } = self.all[parent as usize];
         if step == NOTHING || last == FURTHER {
             return parent;
         }
-        let is_full = self.all.len() >= MAX_PATHS && !self.by_step.contains_key(&(parent, step));
-        let step = if depth >= MAX_DEPTH || is_full { FURTHER } else { step };
+        if let Some(known) = self.by_step.get(&(parent, step)) {
+            return *known;
+        }
+        let mut ancestry = std::iter::successors(Some(parent), |id| Some(self.all[*id as usize].parent))
+            .take_while(|id| *id != TOP && link_kind.is_some());
+        let is_alike =
+            |id: &PathId| (self.all[*id as usize].step, self.all[*id as usize].link_kind) == (step, link_kind);
+        let earlier = ancestry.find(is_alike);
+        let is_full = self.by_step.len() >= MAX_PATHS;
+        if let Some(earlier) = earlier.filter(|_| is_full) {
+            return earlier;
+        }
+        let step = if earlier.is_none() && (depth >= MAX_DEPTH || is_full) { FURTHER } else { step };
         *self.by_step.entry((parent, step)).or_insert_with(|| {
-            self.all.push(Path { parent, step, depth: depth + 1, ..Path::default() });
-            self.all.len() as PathId - 1
+            earlier.unwrap_or_else(|| {
+                self.all.push(Path { parent, step, depth: depth + 1, root, link_kind, tally: Tally::default() });
+                self.all.len() as PathId - 1
+            })
         })
     }
+}
 
-    /// Each row's bytes include all that lies below it.
-    pub fn rows(
-        mut self,
-        mut name_at: impl FnMut(u64) -> Option<String>,
-        type_name: impl Fn(usize) -> String,
-    ) -> Vec<ContainerRow> {
-        for index in (1..self.all.len()).rev() {
-            let Path { parent, bytes, opacity, .. } = self.all[index];
-            let parent = &mut self.all[parent as usize];
-            (parent.bytes, parent.opacity) = (parent.bytes.saturating_add(bytes), parent.opacity + opacity);
-        }
-        let mut texts: FxHashMap<StepId, Rc<str>> = FxHashMap::default();
-        let mut rows: HashMap<(String, usize), ContainerRow> = HashMap::new();
-        for (id, path) in (0..).zip(&self.all) {
-            let Some(found) = &path.containers else { continue };
-            let ancestry: Vec<_> =
-                std::iter::successors(Some(id), |id| Some(self.parent(*id))).take_while(|id| *id != TOP).collect();
-            let mut text = String::new();
-            for step in ancestry.into_iter().rev().map(|id| self.all[id as usize].step) {
-                text += texts.entry(step).or_insert_with(|| match &self.steps[step as usize] {
-                    Step::Text(text) => text.clone(),
-                    Step::Variable(name) => name_at(*name).unwrap_or("?".into()).into(),
-                    Step::Attribute(name) => format!(
-                        ".{}",
-                        self.names_in_code.contains(name).then(|| name_at(*name)).flatten().as_deref().unwrap_or("*")
-                    )
-                    .into(),
-                });
-            }
-            let row = rows.entry((text.clone(), found.kind)).or_insert_with(|| ContainerRow {
-                path: text,
-                container: type_name(found.kind),
-                item_type: found.item_kind.map(&type_name),
-                largest: found.largest.1,
-                is_users: found.is_users,
-                read_at: found.read_at,
-                ..ContainerRow::default()
-            });
-            let scaled = |sum: u64| sum as f64 * found.items as f64 / found.items_followed.max(1) as f64;
-            (row.containers, row.items) = (row.containers + found.count, row.items.saturating_add(found.items));
-            (row.bytes, row.opacity) = (row.bytes + scaled(path.bytes), row.opacity + scaled(path.opacity));
-            row.is_sampled |= found.items_followed < found.items;
-        }
-        rows.into_values().collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_of_a_tree_share_one_path_but_lists_within_lists_do_not() {
+        let mut paths = Paths::default();
+        let (root, children) = (paths.root("tree", Root::Users), paths.text(".children"));
+        let list = paths.child(root, children);
+        let node = paths.link(list, ITEM, Some(7));
+        let inner_list = paths.child(node, children);
+        assert_ne!(inner_list, list);
+        assert_eq!(paths.link(inner_list, ITEM, Some(7)), node);
+        assert_ne!(paths.child(node, ITEM), node);
     }
 }

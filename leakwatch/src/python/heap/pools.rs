@@ -1,6 +1,7 @@
 //! Counts the objects in pymalloc's pools by type. That includes those to which nothing leads.
 
-use super::Objects;
+use super::blocks;
+use super::source::Objects;
 use super::walk::Walk;
 use crate::observation::PAGE_SIZE;
 use crate::target::Memory;
@@ -11,7 +12,7 @@ const STRETCH_BYTES: u64 = 128 << 10;
 
 pub fn count<M: Objects>(walk: &mut Walk<M>) {
     let offsets = walk.heap.offsets;
-    let pool_bytes = if offsets.minor <= 9 { 4 << 10 } else { 16 << 10 };
+    let pool_bytes = blocks::pool_bytes(offsets.minor);
     let has_pools = |memory: &Memory, start: u64| {
         let is_pool = |pool| {
             memory.resident_value::<PoolHeader>(pool).and_then(|header| header.block_bytes(pool_bytes)).is_some()
@@ -39,7 +40,9 @@ pub fn count<M: Objects>(walk: &mut Walk<M>) {
                         .of(walk.memory, offsets, block + before)
                         .filter(|index| walk.types.all[*index].kind.bytes_before == before)
                 });
-                found.into_iter().for_each(|index| walk.types.all[index].allocated += 1);
+                if let Some(index) = found {
+                    walk.types.all[index].allocated += 1;
+                }
             }
         }
     }

@@ -3,19 +3,28 @@
 
 use leakwatch_common::ABSENT;
 
-use super::paths::{PathId, Step};
+use super::containers::{self, Entry};
+use super::dominators::ROOT;
+use super::graph::Origin;
+use super::paths::{Binding, NOTHING, Root, Step, TOP};
+use super::source::Objects;
 use super::types::{LENGTH, Shape};
 use super::walk::Walk;
-use super::{Objects, containers};
-use crate::analysis::site::is_users_python_code;
 use crate::python::code::string;
 
 const MAX_THREADS: usize = 1024;
 const MAX_FRAMES: usize = 1024;
 const MAX_FRAMES_IN_ALL: usize = 20_000;
 const MAX_NAMES: u64 = 20_000;
+const MAX_ENTRIES: u64 = 100_000;
 /// CPython 3.14 keeps flags in the low bits of a frame's pointers.
 const POINTER_TAG: u64 = 0b11;
+
+struct Module {
+    name: String,
+    namespace: u64,
+    root: Root,
+}
 
 struct Frame {
     address: u64,
@@ -26,38 +35,50 @@ struct Frame {
 }
 
 impl<M: Objects> Walk<'_, M> {
-    pub fn visit_all(&mut self) {
-        let (modules, mut frames) = (self.modules(), self.frames());
+    pub fn visit_all(&mut self, is_users: &dyn Fn(&str) -> bool) {
+        let (modules, mut frames) = (self.modules(is_users), self.frames(is_users));
+        self.running_frames = frames.iter().map(|frame| frame.address).collect();
         frames.sort_by_key(|frame| frame.users_depth.unwrap_or(usize::MAX));
         let (users, others) = frames.split_at(frames.partition_point(|frame| frame.users_depth.is_some()));
-        modules
-            .iter()
-            .filter(|(_, _, is_users)| *is_users)
-            .for_each(|(name, namespace, _)| self.add_module(name, *namespace));
+        for module in modules.iter().filter(|module| module.root == Root::Users) {
+            self.add_module(module);
+        }
         for alike in users.chunk_by(|outer, inner| outer.users_depth == inner.users_depth) {
-            alike.iter().for_each(|frame| self.add_frame(frame));
+            alike.iter().for_each(|frame| self.add_frame(frame, Root::Users));
             self.follow();
         }
         self.follow();
-        self.is_users = false;
-        others.iter().for_each(|frame| self.add_frame(frame));
-        modules
-            .iter()
-            .filter(|(_, _, is_users)| !is_users)
-            .for_each(|(name, namespace, _)| self.add_module(name, *namespace));
-        self.follow();
-        // Last, because a value stack also has stale pointers.
-        for frame in &frames {
-            let path = self.paths.root(&format!("{}: <temporary>", frame.function));
-            self.add_value_stack(frame, path);
+        others.iter().for_each(|frame| self.add_frame(frame, Root::Library));
+        for module in modules.iter().filter(|module| module.root == Root::Library) {
+            self.add_module(module);
         }
+        self.follow_into_native_code();
+        // Last, because a value stack also has stale pointers, which keep nothing alive.
+        self.graph.keeps_edges = false;
+        for frame in &frames {
+            self.add_value_stack(frame);
+        }
+        self.graph.keeps_edges = true;
         self.follow();
         for index in 0..self.types.all.len() {
             let kind = self.types.all[index].kind.clone();
             let step = self.paths.text(&kind.name);
-            self.add(kind.address, super::paths::TOP, step);
+            self.add(Origin { node: ROOT, path: TOP }, step, kind.address);
         }
+        self.follow_into_native_code();
+    }
+
+    /// Native blocks and autograd graphs come after all that Python code can name, so that a
+    /// parameter belongs to its model, and not to a loss that was computed from it.
+    fn follow_into_native_code(&mut self) {
         self.follow();
+        // Our copies of pages may be older than the pointers that lead into them.
+        self.memory.refresh(None);
+        while !self.natives.is_empty() || !self.autograd_nodes.is_empty() {
+            self.follow_blocks();
+            self.follow_graphs();
+            self.follow();
+        }
     }
 
     /// Since 3.13 some offsets may move between patch releases, and the interpreter publishes them.
@@ -74,36 +95,43 @@ impl<M: Objects> Walk<'_, M> {
             .copied()
     }
 
-    /// The name and namespace of each, and whether it is the user's. All count as visited from here
-    /// on, so that no other path runs through them.
-    fn modules(&mut self) -> Vec<(String, u64, bool)> {
-        let (offsets, mut entries) = (self.heap.offsets, Vec::new());
-        let table = self
-            .offset(offsets.interpreter_modules, offsets.published_modules)
-            .and_then(|offset| self.memory.word(self.heap.interpreter, offset));
-        if let Some(table) = table.filter(|table| self.shape(*table) == Some(Shape::Dict)) {
-            containers::items(self.memory, offsets, Shape::Dict, table, 5 * MAX_NAMES, &mut |name, module| {
-                entries.push((name, module))
-            });
-        }
-        let mut describe = |(name, module): (u64, u64)| {
-            let namespace = (self.shape(module) == Some(Shape::Module)).then(|| self.memory.word(module, 16))??;
-            (self.is_new(module) && self.is_new(namespace)).then_some(())?;
-            let name = string(self.memory, offsets, name)?;
+    /// The entries of `sys.modules`.
+    pub fn module_table(&mut self) -> Option<Vec<Entry>> {
+        let offset = self.offset(self.heap.offsets.interpreter_modules, self.heap.offsets.published_modules)?;
+        let table = self.memory.word(self.heap.interpreter, offset)?;
+        self.entries(table, MAX_ENTRIES)
+    }
+
+    pub fn namespace_of(&mut self, module: u64) -> Option<u64> {
+        const NAMESPACE: u32 = 16;
+        (self.shape(module)? == Shape::Module).then(|| self.memory.word(module, NAMESPACE))?
+    }
+
+    /// All count as visited from here on, so that no other path runs through them.
+    fn modules(&mut self, is_users: &dyn Fn(&str) -> bool) -> Vec<Module> {
+        let (offsets, entries) = (self.heap.offsets, self.module_table().unwrap_or_default());
+        let describe = |entry: Entry| {
+            let namespace = self.namespace_of(entry.value)?;
+            (self.exclude(entry.value) && self.exclude(namespace)).then_some(())?;
+            let name = string(self.memory, offsets, entry.key)?;
             let file = containers::look_up(self.memory, offsets, namespace, "__file__")
                 .and_then(|file| string(self.memory, offsets, file));
-            let is_users = name == "__main__" || file.is_some_and(|file| is_users_python_code(&file));
-            Some((name, namespace, is_users))
+            let is_users = name == "__main__" || file.is_some_and(|file| is_users(&file));
+            Some(Module { name, namespace, root: if is_users { Root::Users } else { Root::Library } })
         };
-        entries.into_iter().filter_map(&mut describe).collect()
+        entries.into_iter().filter_map(describe).collect()
     }
 
-    fn add_module(&mut self, name: &str, namespace: u64) {
-        let path = self.paths.root(name);
-        self.add_namespace(namespace, path);
+    fn add_module(&mut self, module: &Module) -> Option<()> {
+        let path = self.paths.root(&module.name, module.root);
+        let mut entries = self.entries(module.namespace, MAX_ENTRIES)?;
+        if module.name == "__main__" {
+            self.prefer_notebook_names(&mut entries);
+        }
+        self.add_entries(Origin { node: ROOT, path }, module.namespace, &entries)
     }
 
-    fn frames(&mut self) -> Vec<Frame> {
+    fn frames(&mut self, is_users: &dyn Fn(&str) -> bool) -> Vec<Frame> {
         let (offsets, mut found) = (self.heap.offsets, Vec::new());
         let first = self.memory.word(self.heap.thread_list, 0);
         let states: Vec<_> = std::iter::successors(first, |state| self.memory.word(*state, offsets.state_next))
@@ -126,8 +154,7 @@ impl<M: Objects> Walk<'_, M> {
                         .and_then(|text| string(self.memory, offsets, text))
                         .unwrap_or_default()
                 };
-                let (function, is_users) =
-                    (text(offsets.code_name), is_users_python_code(&text(offsets.code_filename)));
+                let (function, is_users) = (text(offsets.code_name), is_users(&text(offsets.code_filename)));
                 let users_depth = is_users.then_some(depth);
                 depth += usize::from(is_users && function != "<module>");
                 found.push(Frame { address, code, function, users_depth });
@@ -145,8 +172,8 @@ impl<M: Objects> Walk<'_, M> {
         let mut names = Vec::new();
         if let Some(tuple) = (offset != ABSENT).then(|| self.memory.word(code, offset)).flatten() {
             let count = self.memory.word(tuple, LENGTH).unwrap_or(0).min(MAX_NAMES);
-            containers::items(self.memory, self.heap.offsets, Shape::Tuple, tuple, count, &mut |_, name| {
-                names.push(name)
+            containers::items(self.memory, self.heap.offsets, Shape::Tuple, tuple, count, &mut |entry| {
+                names.push(entry.value)
             });
         }
         names
@@ -166,31 +193,32 @@ impl<M: Objects> Walk<'_, M> {
             .collect()
     }
 
-    fn add_frame(&mut self, frame: &Frame) {
-        let path = self.paths.root(&format!("{}: ", frame.function));
-        self.add_locals(frame.address, path);
+    fn add_frame(&mut self, frame: &Frame, root: Root) {
+        let path = self.paths.root(&format!("{}: ", frame.function), root);
+        self.add_locals(Origin { node: ROOT, path }, frame.address, 0);
     }
 
-    pub fn add_locals(&mut self, frame: u64, path: PathId) -> Option<()> {
+    /// `owner` is the object in which the frame lies, or 0.
+    pub fn add_locals(&mut self, from: Origin, frame: u64, owner: u64) -> Option<()> {
         let code = self.code_of(frame)?;
         self.note_names(code);
         for (slot, name) in (0..).zip(self.variables(code)) {
-            let (value, step) = (
-                self.memory.word(frame, self.heap.offsets.frame_locals + 8 * slot)?,
-                self.paths.step(Step::Variable(name)),
-            );
-            self.add(value & !POINTER_TAG, path, step);
+            let word = frame + u64::from(self.heap.offsets.frame_locals + 8 * slot);
+            let value = self.memory.word(word, 0)? & !POINTER_TAG;
+            let step = self.paths.step(Step::Variable(name));
+            self.add_bound(from, step, Binding { word, value, owner });
         }
         Some(())
     }
 
     /// A generator that a `for` loop drives has no variable.
-    fn add_value_stack(&mut self, frame: &Frame, path: PathId) -> Option<()> {
+    fn add_value_stack(&mut self, frame: &Frame) -> Option<()> {
         const MAX_SLOTS: u32 = 64;
+        let path = self.paths.root(&format!("{}: <temporary>", frame.function), Root::Temporary);
         let (first, offsets) = (self.variables(frame.code).len() as u32, self.heap.offsets);
         for slot in first..first + self.memory.field::<u32>(frame.code, offsets.code_stack_size)?.min(MAX_SLOTS) {
             let value = self.memory.word(frame.address, offsets.frame_locals + 8 * slot)?;
-            self.add(value & !POINTER_TAG, path, super::paths::NOTHING);
+            self.add(Origin { node: ROOT, path }, NOTHING, value & !POINTER_TAG);
         }
         Some(())
     }

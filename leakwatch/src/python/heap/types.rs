@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Objects, containers};
+use super::containers;
+use super::source::Objects;
 use crate::python::code::string;
 use crate::python::version::Offsets;
 
@@ -15,12 +16,15 @@ pub mod flag {
     pub const HEAP_TYPE: u64 = 1 << 9;
     pub const READY: u64 = 1 << 12;
     pub const COLLECTED: u64 = 1 << 14;
+    pub const IS_EXCEPTION: u64 = 1 << 30;
     pub const IS_METATYPE: u64 = 1 << 31;
 }
 
 pub const TYPE_OF: u32 = 8;
 /// Of any object with items, and of a dict.
 pub const LENGTH: u32 = 16;
+/// No real buffer is larger.
+pub const MAX_BYTES: u64 = 1 << 44;
 const MAX_KNOWN: usize = 400_000;
 const MAX_TYPES: usize = 100_000;
 const MAX_BASES: usize = 64;
@@ -31,6 +35,8 @@ pub enum Shape {
     Leaf,
     Text,
     ByteArray,
+    /// An `mmap.mmap`.
+    Mapping,
     Array,
     Tensor,
     List,
@@ -44,7 +50,7 @@ pub enum Shape {
     Code,
     Cell,
     Generator,
-    /// It holds much, but is not followed.
+    Traceback,
     Frame,
     /// Its class is written in Python, and derives from no native one.
     Instance,
@@ -62,6 +68,8 @@ pub struct Type {
     /// The collector's header and a managed dict's pointers lie before the object.
     pub bytes_before: u64,
     pub dict_offset: Option<u32>,
+    /// It comes from an extension module, and its words may point to blocks that it owns.
+    pub may_own_blocks: bool,
     /// Slots with their step in a path, and without one the words of a native layout.
     pub members: Vec<(u32, Option<Rc<str>>)>,
 }
@@ -127,7 +135,11 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
     // The last base is `object`.
     let root = bases[bases.len().saturating_sub(2)];
     let root_name = c_string(memory, root, offsets.type_name)?;
-    let is_pythons = memory.word(root, offsets.type_flags)? & flag::HEAP_TYPE != 0 && !root_name.contains('.');
+    let is_heap_type = memory.word(root, offsets.type_flags)? & flag::HEAP_TYPE != 0;
+    // A class statement adds no fields but its slots, a dict and a list of weak references.
+    let most_bytes = 32 + 8 * slots(memory, offsets, root).len() as u64;
+    let is_pythons =
+        is_heap_type && !root_name.contains('.') && memory.word(root, offsets.type_basic_size)? <= most_bytes;
     let shape = if is_pythons { Shape::Instance } else { shape_of(&root_name) };
     let offset = |offset: u64| (16..basic_bytes).contains(&offset).then_some(offset as u32);
     let dict_offset = offset(memory.word(address, offsets.type_dict_offset)?);
@@ -141,6 +153,7 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
             | Shape::Code
             | Shape::Cell
             | Shape::Generator
+            | Shape::Traceback
             | Shape::Frame
     ) {
         members.extend(
@@ -149,6 +162,12 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
                 .flat_map(|base| slots(memory, offsets, *base))
                 .filter_map(|(at, name)| Some((offset(at)?, Some(format!(".{name}").into())))),
         );
+    }
+    if flags & flag::IS_EXCEPTION != 0 {
+        // They follow the dict and the arguments, and since 3.11 the notes.
+        let first = if offsets.minor <= 10 { 32 } else { 40 };
+        let names = [".__traceback__", ".__context__", ".__cause__"];
+        members.extend((first..).step_by(8).zip(names.map(|name| Some(name.into()))));
     }
     if shape == Shape::Native
         && (flags & flag::COLLECTED != 0 || ["functools._lru_list_elem", "_thread._localdummy"].contains(&&*root_name))
@@ -175,6 +194,7 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
         item_bytes: memory.word(address, offsets.type_item_size)?.min(1 << 16),
         bytes_before: 16 * (u64::from(flags & flag::COLLECTED != 0) + u64::from(managed != 0)),
         dict_offset,
+        may_own_blocks: shape == Shape::Native && (is_heap_type || root_name.contains('.') || root_name == "PyCapsule"),
         members,
     })
 }
@@ -196,10 +216,16 @@ fn shape_of(native_base: &str) -> Shape {
         "code" => Shape::Code,
         "cell" => Shape::Cell,
         "generator" | "coroutine" | "async_generator" => Shape::Generator,
-        "frame" | "traceback" => Shape::Frame,
+        "traceback" => Shape::Traceback,
+        "frame" => Shape::Frame,
+        "mmap.mmap" => Shape::Mapping,
         "object" | "NoneType" | "int" | "float" | "complex" | "bytes" | "range" | "numpy.generic"
         | "decimal.Decimal" => Shape::Leaf,
-        name if name.starts_with("weak") || name.starts_with("datetime.") || name.ends_with("_descriptor") => {
+        name if name.starts_with("weak")
+            || name.starts_with("numpy.dtype")
+            || name.starts_with("datetime.")
+            || name.ends_with("_descriptor") =>
+        {
             Shape::Leaf
         }
         _ => Shape::Native,

@@ -1,58 +1,36 @@
-//! The breadth-first walk over the objects. Each level is visited in order of address, so that
-//! memory is read nearly in sequence.
+//! The state of the breadth-first walk over the objects, and its bookkeeping.
 
-use leakwatch_common::ABSENT;
-use rustc_hash::FxHashMap;
+use std::ops::Range;
 
-use super::paths::{ANY_ATTRIBUTE, Containers, INTERNAL, ITEM, KEY, NOTHING, PathId, Paths, Step, StepId};
-use super::types::{LENGTH, Shape, Type, Types, flag};
-use super::{Heap, MAX_OBJECTS, Objects, containers, payload};
+use rustc_hash::FxHashSet;
+
+use super::dominators::{NodeId, ROOT};
+use super::graph::{Graph, Origin};
+use super::layout::Heap;
+use super::paths::{Binding, Largest, PathId, Paths, StepId};
+use super::source::Objects;
+use super::torch::NodeClasses;
+use super::types::{Shape, Types};
 use crate::clock;
-use crate::observation::{ContainerId, HeapScan, PAGE_SIZE, TypeCount};
-use crate::python::code::string;
+use crate::observation::{ContainerId, Content, LengthWord, PAGE_SIZE};
 
-/// Containers up to this size are followed whole even past the cap, up to a quarter more.
-const SMALL: u64 = 1000;
-const SAMPLE: u64 = 100_000;
-/// A namespace with more entries is used as a table, and is tallied as one.
-const LARGE_NAMESPACE: u64 = 256;
-/// A tensor that autograd tracks may hold far more than one that it does not.
-const HISTORY_OPACITY: u64 = 8;
+const MAX_ANSWERS: usize = 200_000;
 
 #[derive(Clone, Copy)]
-struct Pending {
-    address: u64,
-    parent: PathId,
-    step: StepId,
+pub struct Pending {
+    pub address: u64,
+    pub from: Origin,
+    pub step: StepId,
+    /// It is the base of a view of half of it or less.
+    pub is_mostly_unused: bool,
 }
 
-#[derive(Default)]
-struct Queue {
-    /// A bit for each word of a page.
-    visited: FxHashMap<u64, [u64; 8]>,
-    next: Vec<Pending>,
-    total: u64,
-}
-
-impl Queue {
-    #[inline]
-    fn is_new(&mut self, address: u64) -> bool {
-        if !address.is_multiple_of(8) || !(0x1_0000..1 << 47).contains(&address) || self.total >= MAX_OBJECTS / 4 * 5 {
-            return false;
-        }
-        let word = address % PAGE_SIZE / 8;
-        let (bits, bit) =
-            (&mut self.visited.entry(address / PAGE_SIZE).or_default()[word as usize / 64], 1 << (word % 64));
-        std::mem::replace(bits, *bits | bit) & bit == 0
-    }
-
-    #[inline]
-    fn add(&mut self, address: u64, parent: PathId, step: StepId) {
-        if self.is_new(address) {
-            self.total += 1;
-            self.next.push(Pending { address, parent, step });
-        }
-    }
+/// A container, as it was found.
+pub struct Items {
+    pub length: u64,
+    pub followed: u64,
+    pub length_word: LengthWord,
+    pub item_kind: Option<usize>,
 }
 
 pub struct Walk<'a, M> {
@@ -61,28 +39,68 @@ pub struct Walk<'a, M> {
     pub must_stop: &'a dyn Fn() -> bool,
     pub types: Types,
     pub paths: Paths,
-    /// Whether the roots so far are the user's own.
-    pub is_users: bool,
-    queue: Queue,
-    is_capped: bool,
-    scratch: Vec<(u64, u64)>,
+    pub graph: Graph,
+    pub queue: Vec<Pending>,
+    /// Objects whose native blocks are yet to be scanned, and autograd nodes yet to be visited.
+    pub natives: Vec<Origin>,
+    pub autograd_nodes: Vec<(u64, Origin)>,
+    pub node_classes: NodeClasses,
+    pub running_frames: FxHashSet<u64>,
+    pub is_capped: bool,
+    asked: &'a [u64],
+    pub answers: FxHashSet<(u64, PathId)>,
 }
 
 impl<'a, M: Objects> Walk<'a, M> {
-    pub fn new(heap: Heap, memory: &'a mut M, must_stop: &'a dyn Fn() -> bool) -> Self {
-        let (types, paths, queue, scratch) = Default::default();
-        Self { heap, memory, must_stop, types, paths, is_users: true, queue, is_capped: false, scratch }
+    pub fn new(heap: Heap, memory: &'a mut M, asked: &'a [u64], must_stop: &'a dyn Fn() -> bool) -> Self {
+        Self {
+            heap,
+            memory,
+            must_stop,
+            types: Types::default(),
+            paths: Paths::default(),
+            graph: Graph::default(),
+            queue: Vec::new(),
+            natives: Vec::new(),
+            autograd_nodes: Vec::new(),
+            node_classes: NodeClasses::default(),
+            running_frames: FxHashSet::default(),
+            is_capped: false,
+            asked,
+            answers: FxHashSet::default(),
+        }
     }
 
-    pub fn is_new(&mut self, address: u64) -> bool {
-        self.queue.is_new(address)
+    #[inline]
+    pub fn add(&mut self, from: Origin, step: StepId, address: u64) {
+        if self.graph.link(from.node, address) {
+            self.queue.push(Pending { address, from, step, is_mostly_unused: false });
+        }
     }
 
-    pub fn add(&mut self, address: u64, parent: PathId, step: StepId) {
-        self.queue.add(address, parent, step);
+    /// Adds the value of a variable or an attribute.
+    pub fn add_bound(&mut self, from: Origin, step: StepId, binding: Binding) {
+        if self.graph.link(from.node, binding.value) {
+            self.paths.bind(from.path, step, binding);
+            self.queue.push(Pending { address: binding.value, from, step, is_mostly_unused: false });
+        }
     }
 
-    fn type_of(&mut self, address: u64) -> Option<usize> {
+    /// Keeps the walk away from an address. Returns whether it was new.
+    pub fn exclude(&mut self, address: u64) -> bool {
+        let is_new = self.graph.link(ROOT, address);
+        if is_new {
+            self.graph.close(address);
+        }
+        is_new
+    }
+
+    /// A node on the path of what leads to it, unless the address has one already.
+    pub fn add_part(&mut self, from: Origin, address: u64) -> Option<Origin> {
+        self.graph.link(from.node, address).then(|| self.graph.add_node(address, from.node, from.path))
+    }
+
+    pub fn type_of(&mut self, address: u64) -> Option<usize> {
         self.types.of(self.memory, self.heap.offsets, address)
     }
 
@@ -90,214 +108,61 @@ impl<'a, M: Objects> Walk<'a, M> {
         self.type_of(address).map(|index| self.types.all[index].kind.shape)
     }
 
-    /// Visits all that has been added, and all that it leads to.
-    pub fn follow(&mut self) {
-        while !self.queue.next.is_empty() {
-            let mut level = std::mem::take(&mut self.queue.next);
-            level.sort_unstable_by_key(|pending| pending.address);
-            for batch in level.chunks(1024).take_while(|_| !(self.must_stop)()) {
-                batch.iter().for_each(|pending| _ = self.visit(*pending));
+    /// Counts bytes as reached by a path, and as a node's own.
+    #[inline]
+    pub fn charge(&mut self, to: Origin, content: Content, bytes: u64) {
+        let sum = &mut self.paths.tally(to.path).reached.bytes[content as usize];
+        *sum = sum.saturating_add(bytes);
+        self.graph.add_bytes(to.node, bytes);
+    }
+
+    /// Counts the resident part of a buffer.
+    pub fn charge_buffer(&mut self, to: Origin, content: Content, start: u64, bytes: u64) {
+        let Some(end) = start.checked_add(bytes) else { return };
+        let Some(resident) = self.memory.resident_bytes(start..end) else { return };
+        self.charge(to, content, resident);
+        let untouched = &mut self.paths.tally(to.path).reached.untouched_bytes;
+        *untouched = untouched.saturating_add(bytes - resident);
+        self.answer(to.path, start..end);
+    }
+
+    /// Notes the addresses that were asked about and lie in the range, or whose pages reach into it.
+    #[inline]
+    pub fn answer(&mut self, path: PathId, range: Range<u64>) {
+        let page = range.start / PAGE_SIZE * PAGE_SIZE;
+        let near = &self.asked[self.asked.partition_point(|asked| *asked < page)..];
+        for asked in near.iter().take_while(|asked| **asked < range.end) {
+            if (*asked == page || *asked >= range.start) && self.answers.len() < MAX_ANSWERS {
+                self.answers.insert((*asked, path));
             }
         }
     }
 
-    fn visit(&mut self, Pending { address, parent, step }: Pending) -> Option<()> {
-        let (index, offsets) = (self.type_of(address)?, self.heap.offsets);
-        self.types.all[index].reached += 1;
-        let kind = self.types.all[index].kind.clone();
-        let length = if kind.item_bytes > 0 { self.memory.word(address, LENGTH)?.min(1 << 40) } else { 0 };
-        // An int's length also holds its sign, and nearly all have one digit.
-        let mut bytes =
-            kind.bytes_before + kind.basic_bytes + if kind.item_bytes == 4 { 8 } else { kind.item_bytes * length };
-        let has_references =
-            !matches!(kind.shape, Shape::Leaf | Shape::Text | Shape::ByteArray | Shape::Code | Shape::Frame);
-        let path = if has_references { self.paths.child(parent, step) } else { parent };
-        let mut opacity = 0;
-        match kind.shape {
-            Shape::Leaf | Shape::Instance => {}
-            Shape::Text => bytes = payload::text(self.memory, offsets, address)?,
-            Shape::ByteArray => bytes += containers::length(self.memory, kind.shape, address)?,
-            Shape::Array => {
-                let (owned, base) = payload::array(self.memory, address)?;
-                bytes += owned;
-                self.add(base, path, INTERNAL);
-            }
-            Shape::Tensor => {
-                let tensor =
-                    self.heap.tensor_vtables.and_then(|vtables| payload::tensor(self.memory, vtables, address));
-                opacity = if tensor.as_ref().is_some_and(|tensor| tensor.has_history) { HISTORY_OPACITY } else { 1 };
-                bytes += tensor.filter(|tensor| self.is_new(tensor.storage)).map_or(0, |tensor| tensor.bytes);
-            }
-            Shape::List | Shape::Tuple | Shape::Dict | Shape::Set | Shape::Deque => {
-                bytes += self.add_items(address, index, path).unwrap_or(0)
-            }
-            Shape::Class if self.memory.word(address, offsets.type_flags)? & flag::HEAP_TYPE == 0 => return None,
-            Shape::Module | Shape::Class => {}
-            Shape::Function => _ = self.add_function(address, path),
-            Shape::Code => self.note_names(address),
-            Shape::Cell => self.queue.add(self.memory.word(address, 16)?, path, NOTHING),
-            Shape::Generator => _ = self.add_generator(address, path),
-            Shape::Frame | Shape::Native => opacity = 1,
-        }
-        if has_references {
-            self.add_attributes(address, &kind, path);
-        }
-        let tally = &mut self.paths.all[path as usize];
-        (tally.bytes, tally.opacity) = (tally.bytes.saturating_add(bytes), tally.opacity + opacity);
-        Some(())
-    }
-
-    /// Returns the size of the container's table.
-    fn add_items(&mut self, address: u64, index: usize, path: PathId) -> Option<u64> {
-        let (shape, offsets) = (self.types.all[index].kind.shape, self.heap.offsets);
-        let length = containers::length(self.memory, shape, address).filter(|length| *length > 0)?;
-        if shape == Shape::Dict && length <= LARGE_NAMESPACE && self.holds_submodules(path) {
-            self.add_namespace(address, self.paths.parent(path));
-            return None;
-        }
-        let wanted = if shape == Shape::Dict { 2 * length } else { length };
-        let room = MAX_OBJECTS.saturating_sub(self.queue.total);
-        let count = if wanted <= room { length } else { (room / 4).clamp(SMALL, SAMPLE).min(length) };
-        self.is_capped |= count < length;
-        let mut ends = [0; 2];
-        containers::items(self.memory, offsets, shape, address, count, &mut |key, value| {
-            self.queue.add(key, path, KEY);
-            self.queue.add(value, path, ITEM);
-            ends = [if ends[0] == 0 { value } else { ends[0] }, value];
-        });
-        if shape != Shape::Tuple {
-            // The newest item may be younger than our copy of its page.
-            let sample = if self.type_of(ends[1]).is_some() { ends[1] } else { ends[0] };
-            self.tally(path, (address, index), (length, count), sample);
-        }
-        Some(count * containers::slot_bytes(shape))
-    }
-
-    /// PyTorch keeps a module's submodules in a dict, but people know them as attributes.
-    fn holds_submodules(&mut self, path: PathId) -> bool {
-        const NAME: &str = "_modules";
-        let Step::Attribute(name) = self.paths.steps[self.paths.all[path as usize].step as usize] else { return false };
-        self.memory.word(name, LENGTH) == Some(NAME.len() as u64)
-            && string(self.memory, self.heap.offsets, name).as_deref() == Some(NAME)
-    }
-
-    fn tally(&mut self, path: PathId, (address, kind): (u64, usize), (length, followed): (u64, u64), last_item: u64) {
-        let mut found = self.paths.all[path as usize].containers.take().unwrap_or_else(|| {
-            let largest = (0, ContainerId::default());
-            Box::new(Containers {
-                count: 0,
-                items: 0,
-                items_followed: 0,
-                largest,
-                read_at: clock::now(),
-                kind,
-                item_kind: None,
-                is_users: self.is_users,
-            })
-        });
-        (found.count, found.items, found.items_followed) =
-            (found.count + 1, found.items + length, found.items_followed + followed);
-        if length > found.largest.0 {
-            let Type { address: type_address, shape, .. } = *self.types.all[kind].kind;
-            found.largest = (length, ContainerId { address, type_address, is_set: shape == Shape::Set });
-            (found.kind, found.item_kind) = (kind, self.type_of(last_item));
-        }
-        self.paths.all[path as usize].containers = Some(found);
-    }
-
-    fn add_attributes(&mut self, address: u64, kind: &Type, path: PathId) {
-        for (offset, name) in &kind.members {
-            let step = name.as_ref().map_or(INTERNAL, |name| self.paths.step(Step::Text(name.clone())));
-            self.queue.add(self.memory.word(address, *offset).unwrap_or(0), path, step);
-        }
-        let dict = containers::attributes(self.memory, self.heap.offsets, kind, address, &mut |name, value| {
-            self.queue.add(value, path, self.paths.step(Step::Attribute(name)));
-        });
-        // `self.__dict__ = self` makes a table's keys its attributes.
-        if let Some(dict) = dict.filter(|dict| self.is_new(*dict)) {
-            self.add_namespace(dict, path);
-        }
-    }
-
-    pub fn add_namespace(&mut self, dict: u64, path: PathId) -> Option<()> {
-        let index = self.type_of(dict).filter(|index| self.types.all[*index].kind.shape == Shape::Dict)?;
-        self.types.all[index].reached += 1;
-        let (length, mut entries) =
-            (containers::length(self.memory, Shape::Dict, dict)?, std::mem::take(&mut self.scratch));
-        containers::items(self.memory, self.heap.offsets, Shape::Dict, dict, length.min(SAMPLE), &mut |name, value| {
-            entries.push((name, value))
-        });
-        if length > LARGE_NAMESPACE {
-            let step = self.paths.text(".__dict__");
-            let own = self.paths.child(path, step);
-            self.tally(own, (dict, index), (length, length), entries.last().map_or(0, |entry| entry.1));
-            self.paths.all[own as usize].opacity += length;
-        }
-        for (name, value) in entries.drain(..) {
-            let step = if length < SAMPLE / 10 { self.paths.step(Step::Attribute(name)) } else { ANY_ATTRIBUTE };
-            self.add(value, path, step);
-        }
-        self.scratch = entries;
-        Some(())
-    }
-
-    /// Its globals are not followed: they are a root of their own.
-    fn add_function(&mut self, address: u64, path: PathId) -> Option<()> {
-        let offsets = self.heap.offsets;
-        let code = self.memory.word(address, offsets.function_code)?;
-        self.add(code, path, NOTHING);
-        for (offset, name) in
-            [(offsets.function_defaults, ".__defaults__"), (offsets.function_keyword_defaults, ".__kwdefaults__")]
-        {
-            if let Some(defaults) = self.memory.word(address, offset).filter(|defaults| *defaults != 0) {
-                let step = self.paths.text(name);
-                self.add(defaults, path, step);
-            }
-        }
-        let closure = self.memory.word(address, offsets.function_closure).filter(|closure| *closure != 0)?;
-        let (names, count, step) =
-            (self.variables(code), self.memory.word(closure, LENGTH)?, self.paths.text(".<closure>."));
-        let inside = self.paths.child(path, step);
-        for (slot, name) in (0..).zip(names.get(names.len().checked_sub(count as usize)?..)?) {
-            let (cell, step) =
-                (self.memory.word(closure, offsets.tuple_items + 8 * slot)?, self.paths.step(Step::Variable(*name)));
-            self.add(cell, inside, step);
-        }
-        Some(())
-    }
-
-    fn add_generator(&mut self, address: u64, path: PathId) -> Option<()> {
-        let offsets = self.heap.offsets;
-        let frame = match offsets.generator_state {
-            ABSENT => self.memory.word(address, offsets.generator_frame)?,
-            // Above zero, it has finished and its slots are stale.
-            state if self.memory.field::<i8>(address, state)? <= 0 => address + u64::from(offsets.generator_frame),
-            _ => return None,
+    fn largest(&self, node: NodeId, kind: usize, length_word: LengthWord) -> Largest {
+        let id = ContainerId {
+            address: self.graph.address(node),
+            type_address: self.types.all[kind].kind.address,
+            length_word,
         };
-        let step = self.paths.text(".<locals>.");
-        let inside = self.paths.child(path, step);
-        self.add_locals(frame, inside)
+        Largest { id, length: None, kind, item_kind: None, read_at: clock::now() }
     }
 
-    pub fn finish(mut self) -> HeapScan {
-        let (collector_enabled, offsets) = (self.is_collector_enabled(), self.heap.offsets);
-        let is_capped = self.is_capped || self.queue.total >= MAX_OBJECTS || (self.must_stop)();
-        drop(self.queue);
-        let types = &self.types.all;
-        let rows = self.paths.rows(|name| string(self.memory, offsets, name), |index| types[index].kind.name.clone());
-        let count = |counted: &super::types::Counted| TypeCount {
-            name: counted.kind.name.clone(),
-            reached: counted.reached,
-            allocated: counted.allocated,
-        };
-        let objects = types.iter().map(|counted| counted.reached.max(counted.allocated)).sum();
-        HeapScan {
-            rows,
-            types: types.iter().map(count).collect(),
-            objects,
-            is_capped,
-            collector_enabled,
-            ..HeapScan::default()
+    pub fn tally_object(&mut self, object: Origin, kind: usize, length_word: LengthWord) {
+        if self.paths.tally(object.path).largest.is_none() {
+            self.paths.tally(object.path).largest = Some(self.largest(object.node, kind, length_word));
         }
+        self.paths.tally(object.path).objects += 1;
+    }
+
+    pub fn tally_items(&mut self, container: Origin, kind: usize, items: Items) {
+        let length = Some(items.length);
+        if self.paths.tally(container.path).largest.is_none_or(|largest| largest.length < length) {
+            let largest = self.largest(container.node, kind, items.length_word);
+            self.paths.tally(container.path).largest = Some(Largest { length, item_kind: items.item_kind, ..largest });
+        }
+        let tally = self.paths.tally(container.path);
+        tally.containers += u64::from(items.length > 0);
+        tally.items += items.length;
+        tally.items_followed += items.followed;
     }
 }

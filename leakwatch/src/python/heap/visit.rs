@@ -1,0 +1,339 @@
+//! What each kind of Python object refers to, and what it weighs. Each level of the walk is visited
+//! in order of address, so that memory is read nearly in sequence.
+
+use leakwatch_common::ABSENT;
+
+use super::containers::{self, Entry};
+use super::dominators::ROOT;
+use super::graph::{MAX_OBJECTS, Origin};
+use super::paths::{ANY_ATTRIBUTE, Binding, INTERNAL, ITEM, KEY, NOTHING, Root, Step};
+use super::source::Objects;
+use super::types::{LENGTH, MAX_BYTES, Shape, Type, flag};
+use super::walk::{Items, Pending, Walk};
+use crate::observation::{Content, LengthWord, PAGE_SIZE};
+use crate::python::code::string;
+
+/// Containers up to this size are followed whole even past the cap, up to a quarter more.
+const SMALL: u64 = 1000;
+const SAMPLE: u64 = 100_000;
+/// A namespace with more entries is used as a table, and is tallied as one.
+const LARGE_NAMESPACE: u64 = 256;
+/// A small object with more references, such as a name or `None`, is taken to be everyone's.
+const MAX_PRIVATE_REFERENCES: u32 = 8;
+/// Both allocators round up to this.
+const ALIGNMENT: u64 = 16;
+/// The field that follows the object header in a cell and a traceback, and the one after it.
+const FIRST_FIELD: u32 = 16;
+const SECOND_FIELD: u32 = 24;
+
+impl<M: Objects> Walk<'_, M> {
+    /// Visits all that has been added, and all the Python objects that it leads to.
+    pub fn follow(&mut self) {
+        while !self.queue.is_empty() {
+            let mut level = std::mem::take(&mut self.queue);
+            level.sort_unstable_by_key(|pending| pending.address);
+            for batch in level.chunks(1024).take_while(|_| !(self.must_stop)()) {
+                for pending in batch {
+                    match self.type_of(pending.address) {
+                        Some(index) => _ = self.visit(*pending, index),
+                        None => _ = self.read_again(*pending),
+                    }
+                }
+            }
+        }
+    }
+
+    /// A variable of the user's may have been rebound since it was read, or point to an object that
+    /// is younger than our copy of its page.
+    fn read_again(&mut self, pending: Pending) -> Option<()> {
+        self.graph.unlink(pending.address);
+        let place = (pending.from.path, pending.step);
+        let is_users = self.paths.all[pending.from.path as usize].root == Root::Users;
+        let binding =
+            *self.paths.bindings.get(&place).filter(|binding| is_users && binding.value == pending.address)?;
+        self.memory.refresh(Some(binding.word));
+        let address = self.memory.word(binding.word, 0)? & !7;
+        self.memory.refresh(Some(address));
+        let index = self.type_of(address)?;
+        self.graph.link(pending.from.node, address).then(|| self.visit(Pending { address, ..pending }, index))?
+    }
+
+    fn visit(&mut self, pending: Pending, index: usize) -> Option<()> {
+        let Pending { address, from, step, .. } = pending;
+        self.types.all[index].reached += 1;
+        let kind = self.types.all[index].kind.clone();
+        let bytes = self.own_bytes(address, &kind)?;
+        let extent = address - kind.bytes_before..address + bytes;
+        let bytes = (kind.bytes_before + bytes).next_multiple_of(ALIGNMENT);
+        let is_leaf = matches!(kind.shape, Shape::Leaf | Shape::Text | Shape::Code);
+        let is_static = kind.shape == Shape::Class
+            && self.memory.word(address, self.heap.offsets.type_flags)? & flag::HEAP_TYPE == 0;
+        if kind.shape == Shape::Code {
+            self.note_names(address);
+        }
+        if is_static {
+            self.graph.close(address);
+            return None;
+        }
+        if is_leaf && (bytes < PAGE_SIZE || kind.shape == Shape::Code) {
+            self.answer(from.path, extent);
+            return self.add_small_leaf(address, from, bytes);
+        }
+        if kind.shape == Shape::Cell {
+            return self.add_cell(pending, bytes);
+        }
+        let is_link = matches!(kind.shape, Shape::Instance | Shape::Native);
+        let path = self.paths.link(from.path, step, is_link.then_some(index));
+        let object = self.graph.add_node(address, from.node, path);
+        // A bytearray grows in place, and its length is where a list's is.
+        let is_resized = kind.shape == Shape::ByteArray;
+        let length_word = if is_resized { LengthWord::Count(address + u64::from(LENGTH)) } else { LengthWord::Unknown };
+        self.tally_object(object, index, length_word);
+        self.paths.tally(path).reached.objects += 1;
+        if is_leaf {
+            self.charge_buffer(object, Content::Buffers, extent.start, bytes);
+            return None;
+        }
+        self.charge(object, Content::Objects, bytes);
+        self.answer(path, extent);
+        match kind.shape {
+            Shape::ByteArray => _ = self.add_bytearray(object, address),
+            Shape::Mapping => _ = self.add_mapping(object, address),
+            Shape::Array => _ = self.add_array(object, address, pending.is_mostly_unused),
+            Shape::Tensor => _ = self.add_tensor(object, address),
+            Shape::List | Shape::Tuple | Shape::Dict | Shape::Set | Shape::Deque => {
+                _ = self.add_items(object, from, index)
+            }
+            Shape::Function => _ = self.add_function(object, address),
+            Shape::Generator => _ = self.add_generator(object, address),
+            Shape::Traceback => _ = self.add_traceback(object, address),
+            Shape::Frame => _ = self.add_frame_object(object, address),
+            Shape::Native if kind.may_own_blocks => {
+                self.paths.tally(path).reached.opaque_objects += 1;
+                self.natives.push(object);
+            }
+            _ => {}
+        }
+        self.add_attributes(object, address, &kind);
+        Some(())
+    }
+
+    fn own_bytes(&mut self, address: u64, kind: &Type) -> Option<u64> {
+        let offsets = self.heap.offsets;
+        Some(match (kind.shape, kind.item_bytes) {
+            (Shape::Text, _) => {
+                let width = self.memory.field::<u8>(address, offsets.string_state)? >> 2 & 7;
+                let length = self.memory.word(address, LENGTH).filter(|length| *length < MAX_BYTES)?;
+                u64::from(offsets.string_ascii_data) + length * u64::from(width)
+            }
+            // These have items, but something else where others have their length.
+            (Shape::Generator | Shape::Frame, _) | (_, 0) => kind.basic_bytes,
+            // An int's length also holds its sign, and nearly all have one digit.
+            (_, 4) => kind.basic_bytes + 8,
+            (_, item_bytes) => {
+                let length = self.memory.word(address, LENGTH).filter(|length| *length < containers::MAX_LENGTH);
+                kind.basic_bytes + item_bytes * length.unwrap_or(0)
+            }
+        })
+    }
+
+    /// Most are their one owner's alone, and need no node.
+    fn add_small_leaf(&mut self, address: u64, from: Origin, bytes: u64) -> Option<()> {
+        let node = match self.memory.field::<u32>(address, 0)? {
+            1 => from.node,
+            2..=MAX_PRIVATE_REFERENCES => self.graph.add_node(address, from.node, from.path).node,
+            _ => {
+                self.graph.close(address);
+                ROOT
+            }
+        };
+        self.paths.tally(from.path).reached.objects += 1;
+        self.charge(Origin { node, ..from }, Content::Objects, bytes);
+        Some(())
+    }
+
+    /// Its content is the variable's value, and the word that is written when that is rebound.
+    fn add_cell(&mut self, Pending { address, from, step, .. }: Pending, bytes: u64) -> Option<()> {
+        let cell = self.graph.add_node(address, from.node, from.path);
+        self.charge(cell, Content::Objects, bytes);
+        if self.paths.bindings.get(&(from.path, step)).is_some_and(|binding| binding.value == address) {
+            self.paths.bindings.remove(&(from.path, step));
+        }
+        let value = self.memory.word(address, FIRST_FIELD)?;
+        self.add_bound(cell, step, Binding { word: address + u64::from(FIRST_FIELD), value, owner: address });
+        Some(())
+    }
+
+    fn add_items(&mut self, container: Origin, owner: Origin, index: usize) -> Option<()> {
+        let (shape, offsets) = (self.types.all[index].kind.shape, self.heap.offsets);
+        let address = self.graph.address(container.node);
+        let length = containers::length(self.memory, shape, address)?;
+        if shape == Shape::Dict && (1..=LARGE_NAMESPACE).contains(&length) && self.holds_submodules(container) {
+            return self.add_namespace(owner, address);
+        }
+        let wanted = if shape == Shape::Dict { 2 * length } else { length };
+        let room = MAX_OBJECTS.saturating_sub(self.graph.seen);
+        let count = if wanted <= room { length } else { (room / 4).clamp(SMALL, SAMPLE).min(length) };
+        self.is_capped |= count < length;
+        let mut ends: Option<[Entry; 2]> = None;
+        if count > 0 {
+            containers::items(self.memory, offsets, shape, address, count, &mut |entry| {
+                for (address, step) in [(entry.key, KEY), (entry.value, ITEM)] {
+                    if self.graph.link(container.node, address) {
+                        self.queue.push(Pending { address, from: container, step, is_mostly_unused: false });
+                    }
+                }
+                ends = Some([ends.map_or(entry, |[first, _]| first), entry]);
+            });
+        }
+        if shape == Shape::Tuple {
+            return None;
+        }
+        self.charge(container, Content::Objects, count * containers::slot_bytes(shape));
+        if let Some([first, last]) = ends.filter(|_| shape != Shape::Deque) {
+            self.answer(container.path, first.word..last.word.saturating_add(8));
+        }
+        // The newest item may be younger than our copy of its page.
+        let item_kind = ends.and_then(|[first, last]| self.type_of(last.value).or_else(|| self.type_of(first.value)));
+        let length_word = LengthWord::Count(address + u64::from(containers::length_offset(shape)));
+        self.tally_items(container, index, Items { length, followed: count, length_word, item_kind });
+        Some(())
+    }
+
+    /// PyTorch keeps a module's submodules in a dict, but people know them as attributes.
+    fn holds_submodules(&mut self, dict: Origin) -> bool {
+        const NAME: &str = "_modules";
+        let step = self.paths.all[dict.path as usize].step;
+        let Step::Attribute(name) = self.paths.steps[step as usize] else { return false };
+        self.memory.word(name, LENGTH) == Some(NAME.len() as u64)
+            && string(self.memory, self.heap.offsets, name).as_deref() == Some(NAME)
+    }
+
+    fn add_attributes(&mut self, object: Origin, address: u64, kind: &Type) {
+        for (offset, name) in &kind.members {
+            let value = self.memory.word(address, *offset).unwrap_or(0);
+            if value != 0 {
+                let step = name.as_ref().map_or(INTERNAL, |name| self.paths.step(Step::Text(name.clone())));
+                self.add_bound(object, step, Binding { word: address + u64::from(*offset), value, owner: address });
+            }
+        }
+        let mut count = 0;
+        let dict = containers::attributes(self.memory, self.heap.offsets, kind, address, &mut |entry| {
+            count += 1;
+            if self.graph.link(object.node, entry.value) {
+                let step = self.paths.step(Step::Attribute(entry.key));
+                self.paths.bind(object.path, step, Binding { word: entry.word, value: entry.value, owner: address });
+                self.queue.push(Pending { address: entry.value, from: object, step, is_mostly_unused: false });
+            }
+        });
+        self.charge(object, Content::Objects, 8 * count);
+        // `self.__dict__ = self` makes a table's keys its attributes.
+        if let Some(dict) = dict.filter(|dict| self.graph.link(object.node, *dict)) {
+            self.graph.close(dict);
+            self.add_namespace(object, dict);
+        }
+    }
+
+    pub fn add_namespace(&mut self, owner: Origin, dict: u64) -> Option<()> {
+        let entries = self.entries(dict, SAMPLE)?;
+        self.add_entries(owner, dict, &entries)
+    }
+
+    /// The first `most` entries, if there is a dict at the address.
+    pub fn entries(&mut self, dict: u64, most: u64) -> Option<Vec<Entry>> {
+        self.shape(dict).filter(|shape| *shape == Shape::Dict)?;
+        let count = containers::length(self.memory, Shape::Dict, dict)?.min(most);
+        let mut entries = Vec::with_capacity(count.min(SMALL) as usize);
+        containers::items(self.memory, self.heap.offsets, Shape::Dict, dict, count, &mut |entry| entries.push(entry));
+        Some(entries)
+    }
+
+    pub fn add_entries(&mut self, owner: Origin, dict: u64, entries: &[Entry]) -> Option<()> {
+        let (index, length) = (self.type_of(dict)?, containers::length(self.memory, Shape::Dict, dict)?);
+        self.types.all[index].reached += 1;
+        let table_bytes = entries.len() as u64 * containers::slot_bytes(Shape::Dict);
+        self.charge(owner, Content::Objects, self.types.all[index].kind.basic_bytes + table_bytes);
+        if length > LARGE_NAMESPACE {
+            let step = self.paths.text(".__dict__");
+            let path = self.paths.child(owner.path, step);
+            let table = self.graph.add_node(dict, owner.node, path);
+            let length_word = LengthWord::Count(dict + u64::from(LENGTH));
+            let item_kind = entries.last().and_then(|entry| self.type_of(entry.value));
+            self.tally_object(table, index, length_word);
+            self.tally_items(table, index, Items { length, followed: length, length_word, item_kind });
+            // The values have paths of their own, so what this one weighs is unknown.
+            self.paths.tally(path).reached.opaque_objects += length;
+        }
+        for entry in entries {
+            let step = if length < SAMPLE / 10 { self.paths.step(Step::Attribute(entry.key)) } else { ANY_ATTRIBUTE };
+            self.add_bound(owner, step, Binding { word: entry.word, value: entry.value, owner: dict });
+        }
+        Some(())
+    }
+
+    fn inside(&mut self, object: Origin, label: &str) -> Origin {
+        let step = self.paths.text(label);
+        Origin { path: self.paths.child(object.path, step), ..object }
+    }
+
+    /// Its globals are not followed: they are a root of their own.
+    fn add_function(&mut self, function: Origin, address: u64) -> Option<()> {
+        let offsets = self.heap.offsets;
+        let code = self.memory.word(address, offsets.function_code)?;
+        self.add(function, NOTHING, code);
+        for (offset, name) in
+            [(offsets.function_defaults, ".__defaults__"), (offsets.function_keyword_defaults, ".__kwdefaults__")]
+        {
+            if let Some(defaults) = self.memory.word(address, offset).filter(|defaults| *defaults != 0) {
+                let step = self.paths.text(name);
+                self.add(function, step, defaults);
+            }
+        }
+        let closure = self.memory.word(address, offsets.function_closure).filter(|closure| *closure != 0)?;
+        let (names, count) = (self.variables(code), self.memory.word(closure, LENGTH)?);
+        let inside = self.inside(function, ".<closure>.");
+        for (slot, name) in (0..).zip(names.get(names.len().checked_sub(count as usize)?..)?) {
+            let cell = self.memory.word(closure, offsets.tuple_items + 8 * slot)?;
+            let step = self.paths.step(Step::Variable(*name));
+            self.add(inside, step, cell);
+        }
+        Some(())
+    }
+
+    fn add_generator(&mut self, generator: Origin, address: u64) -> Option<()> {
+        let offsets = self.heap.offsets;
+        let frame = match offsets.generator_state {
+            ABSENT => self.memory.word(address, offsets.generator_frame)?,
+            // Above zero, it has finished and its slots are stale.
+            state if self.memory.field::<i8>(address, state)? <= 0 => address + u64::from(offsets.generator_frame),
+            _ => return None,
+        };
+        let inside = self.inside(generator, ".<locals>.");
+        self.add_locals(inside, frame, address)
+    }
+
+    /// A whole chain of tracebacks and their frames share one path.
+    fn add_traceback(&mut self, traceback: Origin, address: u64) -> Option<()> {
+        self.paths.tally(traceback.path).is_traceback = true;
+        for next_or_frame in self.memory.field::<[u64; 2]>(address, FIRST_FIELD)? {
+            self.add(traceback, NOTHING, next_or_frame);
+        }
+        Some(())
+    }
+
+    fn add_frame_object(&mut self, object: Origin, address: u64) -> Option<()> {
+        // Since 3.11 the object points to its caller's, and then to the frame proper.
+        let (caller, frame) = match self.heap.offsets.minor {
+            ..=10 => (self.heap.offsets.frame_previous, address),
+            _ => (FIRST_FIELD, self.memory.word(address, SECOND_FIELD)?),
+        };
+        // A running frame is a root, and its variables go by its function's name.
+        if self.running_frames.contains(&frame) {
+            return None;
+        }
+        let caller = self.memory.word(address, caller)?;
+        self.add(object, NOTHING, caller);
+        let inside = self.inside(object, ".<locals>.");
+        self.add_locals(inside, frame, address)
+    }
+}
