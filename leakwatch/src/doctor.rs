@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
 use crate::gpu::{self, GpuMonitor};
-use crate::probes::{Family, Probes, Tracer};
+use crate::probes::{Family, Probes, Tracer, WatchpointProgram};
 use crate::target::{Process, cgroup, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let mut checks = Vec::new();
     match Probes::load() {
-        Ok((probes, mut tracer)) => {
+        Ok((mut probes, mut tracer)) => {
             checks.push(check(
                 Grade::Works,
                 "kernel",
@@ -39,6 +39,7 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
             ));
             checks.extend(probes.statuses.iter().map(|(family, status)| probe_family(*family, status)));
             checks.extend(traps(&mut tracer));
+            checks.push(watchpoints(&mut probes));
         }
         Err(error) => checks.push(check(Grade::Broken, "kernel", format!("Linux {}: {error}", release.trim()))),
     }
@@ -58,6 +59,20 @@ fn probe_family(family: Family, status: &Result<String, String>) -> Check {
     match status {
         Ok(method) => check(Grade::Works, &topic, format!("by {method}")),
         Err(cause) => check(Grade::Limited, &topic, format!("{cause}; {loss}. Use a kernel built with {option}")),
+    }
+}
+
+/// On a word of our own that nothing writes.
+fn watchpoints(probes: &mut Probes) -> Check {
+    static WORD: u64 = 0;
+    let watch = |id| WatchpointProgram::by_id(id)?.watch(std::process::id(), &raw const WORD as u64);
+    match probes.watchpoint_program().and_then(|id| watch(id).map_err(|error| error.to_string())) {
+        Ok(_) => check(Grade::Works, "watchpoints", "debug registers can be set"),
+        Err(cause) => check(
+            Grade::Limited,
+            "watchpoints",
+            format!("{cause}; the lines that store into holders stay unknown. Use a host or a VM with debug registers"),
+        ),
     }
 }
 

@@ -10,9 +10,9 @@ mod config;
 mod daemon;
 mod doctor;
 mod engine;
+mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod framing;
 mod gpu;
 mod health;
 mod metrics;

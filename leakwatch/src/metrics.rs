@@ -85,7 +85,11 @@ fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
         ("events_lost_total", "Events, stacks and processes that did not fit a kernel buffer.", snapshot.events_lost),
         ("jobs_omitted", "Jobs that have no series because of the cap.", snapshot.jobs_left_out as u64),
         ("jobs_waiting", "Growing jobs that wait for their turn to be sampled.", snapshot.jobs_waiting as u64),
-        ("worker_failures_total", "Investigations whose worker crashed or stopped answering.", snapshot.worker_failures),
+        (
+            "worker_failures_total",
+            "Investigations whose worker crashed or stopped answering.",
+            snapshot.worker_failures,
+        ),
         ("store_up", "Whether reports can be saved.", store.is_up().into()),
         ("reports_lost_total", "Reports that were dropped because they could not be saved.", store.reports_lost()),
     ] {
@@ -93,7 +97,11 @@ fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
     }
     let failures = ReadFailure::LABELS.iter().zip(snapshot.health.read_failures);
     let failures = failures.map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
-    families.add("read_failures_total", "Reads of watched jobs that failed, which is routine for some reasons.", failures);
+    families.add(
+        "read_failures_total",
+        "Reads of watched jobs that failed, which is routine for some reasons.",
+        failures,
+    );
     let stages = Stage::LABELS.iter().zip(snapshot.health.stage_seconds);
     let stages = stages.map(|(stage, seconds)| (vec![("stage", stage.to_string())], seconds));
     families.add("stage_seconds_total", "Time that the daemon and its workers spent in each stage.", stages);
@@ -140,7 +148,11 @@ fn add_jobs(families: &mut Families, jobs: &[JobView]) {
         let labels = parts.into_iter().map(|(name, value)| (name, value.clone().unwrap_or_default()));
         ([("job_id", job.job_id.clone())].into_iter().chain(labels).collect(), 1.0)
     });
-    families.add("job_answer_info", "The variable that keeps a job's growth, its storing line and the confirmed allocating line.", answers);
+    families.add(
+        "job_answer_info",
+        "The variable that keeps a job's growth, its storing line and the confirmed allocating line.",
+        answers,
+    );
     let help = "When a growing job will reach its tightest limit.";
     families.add_for_jobs("job_seconds_to_limit", help, jobs, |job| Some(job.summary.seconds_to_limit? as f64));
     let help = "The share of a job's time that leakwatch takes, estimated from counted events.";

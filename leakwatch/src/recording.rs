@@ -21,7 +21,9 @@ pub const VERSION: u32 = 1;
 pub enum RecordingError {
     #[error("it is not a leakwatch recording: make one with `leakwatch inspect PID --record FILE`")]
     Foreign,
-    #[error("it is a recording of version {0}, and this leakwatch reads version {VERSION}: replay it with the release that made it")]
+    #[error(
+        "it is a recording of version {0}, and this leakwatch reads version {VERSION}: replay it with the release that made it"
+    )]
     Version(u32),
     #[error("it ends, or is damaged, before its first record: record the job again")]
     Empty,
@@ -78,7 +80,8 @@ pub fn replay(file: impl Read) -> Result<Report, RecordingError> {
     // Reading past the last record checks the stream's checksum.
     if !is_whole || !matches!(stream.read(&mut [0]), Ok(0)) {
         let seconds = units::duration(report.observed_seconds);
-        let message = format!("The recording is cut off or damaged: this report covers the {seconds} that could be read.");
+        let message =
+            format!("The recording is cut off or damaged: this report covers the {seconds} that could be read.");
         report.gaps.push(Gap::new(GapCode::RecordingCutOff, message));
     }
     Ok(report)

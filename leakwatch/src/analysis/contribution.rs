@@ -31,7 +31,7 @@ impl Contribution {
             stack,
             rate,
             samples: 1,
-may_be_reused: evidence == Evidence::FirstTouch && matches!(kind, Kind::Heap | Kind::PythonObjects),
+            may_be_reused: evidence == Evidence::FirstTouch && matches!(kind, Kind::Heap | Kind::PythonObjects),
             blocks_per_second,
             block_bytes,
             started_per_second,
@@ -58,4 +58,3 @@ pub struct Fragmentation {
     pub pinned_by: Option<Site>,
     pub temporary_bytes: Option<u64>,
 }
-

@@ -88,8 +88,12 @@ impl NamedStack {
             .or_else(|| first(&|frame| frame.language == Language::Python && frame.line.is_some()))
             .or_else(|| first(&|frame| frame.user_code && !is_plumbing(frame)))
             .or_else(|| first(&|frame| !is_plumbing(frame)));
-        let site =
-            frame.map(|frame| Site { file: frame.file.clone(), line: frame.line, function: frame.function.clone(), cell: None });
+        let site = frame.map(|frame| Site {
+            file: frame.file.clone(),
+            line: frame.line,
+            function: frame.function.clone(),
+            cell: None,
+        });
         // In a stripped program the address is all there is to tell its call sites apart.
         let site = site.or_else(|| {
             let frame = first(&|frame| frame.user_code)?;

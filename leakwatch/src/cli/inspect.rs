@@ -10,11 +10,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::output::Output;
 use super::replay::Evidence;
+use crate::analysis::policy::patience::{self, LONGEST};
 use crate::api::client::Client;
 use crate::api::{Answer, DEFAULT_BUDGET, Query};
 use crate::config::DEFAULT_MIN_GROWTH;
 use crate::engine::{Engine, Inspection, Scope, Terms};
-use crate::analysis::policy::patience::{self, LONGEST};
 use crate::gpu::GpuMonitor;
 use crate::observation::{Pid, ROOT, Seconds};
 use crate::report::Report;
@@ -75,8 +75,17 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
         progress.iter().for_each(Progress::update);
         !interrupted.load(Ordering::Relaxed)
     };
-    let answer =
-        client.ask(&Query::Inspect { pid, seconds, since_unix_seconds: since, budget, min_growth, own_code: arguments.evidence.own_code.clone() }, keep_waiting)?;
+    let answer = client.ask(
+        &Query::Inspect {
+            pid,
+            seconds,
+            since_unix_seconds: since,
+            budget,
+            min_growth,
+            own_code: arguments.evidence.own_code.clone(),
+        },
+        keep_waiting,
+    )?;
     drop(progress);
     match answer {
         Answer::Report(report) => Ok(Some(*report)),
@@ -121,7 +130,8 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
             finish_early.fetch_or(patience::is_sure(&report), Ordering::Relaxed);
         }
         // Also for a worker that has failed, and sends no more reports.
-        finish_early.fetch_or(seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST, Ordering::Relaxed);
+        finish_early
+            .fetch_or(seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST, Ordering::Relaxed);
         progress.update();
     }
 }

@@ -49,7 +49,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     arguments.output.check()?;
     let (caller, descriptors) = (sudo_caller(), getrlimit(Resource::Nofile));
     let mut engine = Engine::start(
-        Scope::Only { pids: Vec::new(), cgroups: Vec::new() }, GpuMonitor::start(arguments.nvml.library)?)?;
+        Scope::Only { pids: Vec::new(), cgroups: Vec::new() },
+        GpuMonitor::start(arguments.nvml.library)?,
+    )?;
     let recording = arguments.evidence.create_recording()?;
     let (sender, delivered) = mpsc::channel();
     let finish_early = Arc::new(AtomicBool::new(false));
@@ -106,8 +108,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
-
-
 
 /// The child waits before its exec until `watch` has returned, so that nothing it does is missed.
 fn start(

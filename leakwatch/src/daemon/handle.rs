@@ -41,7 +41,12 @@ impl EngineHandle {
     /// The receiver completes when the engine has stopped, for whatever reason.
     pub fn start(settings: &Settings) -> Result<(Self, oneshot::Receiver<()>)> {
         let gpus = GpuMonitor::start(settings.nvml_library.clone())?;
-        let mut engine = Engine::start_daemon(settings.scope.clone(), settings.policy.clone(), settings.own_code.clone(), gpus.clone())?;
+        let mut engine = Engine::start_daemon(
+            settings.scope.clone(),
+            settings.policy.clone(),
+            settings.own_code.clone(),
+            gpus.clone(),
+        )?;
         let store = Store::start(settings.state_dir.clone(), settings.retention)?;
         // The store's thread says why, if this fails.
         for (job_id, past, report) in store.with(|database| database.resume(&engine.job_starts())).unwrap_or_default() {
@@ -97,7 +102,14 @@ impl Shared {
     }
 }
 
-fn drive(mut engine: Engine, queue: &mpsc::Receiver<Request>, shared: &Shared, store: &Store, terms: Terms, own_code: &[PathBuf]) {
+fn drive(
+    mut engine: Engine,
+    queue: &mpsc::Receiver<Request>,
+    shared: &Shared,
+    store: &Store,
+    terms: Terms,
+    own_code: &[PathBuf],
+) {
     let mut published = clock::now();
     while !shared.stopping.load(Ordering::Relaxed) {
         engine.step(Some(shared.wake.as_fd()));

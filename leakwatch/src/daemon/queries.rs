@@ -38,7 +38,12 @@ pub fn answer(engine: &mut Engine, request: Request, terms: Terms, own_code: &[P
 }
 
 /// `None` if the answer comes later.
-fn carry_out(engine: &mut Engine, request: Request, terms: Terms, own_code: &[PathBuf]) -> Result<Option<Answer>, EngineError> {
+fn carry_out(
+    engine: &mut Engine,
+    request: Request,
+    terms: Terms,
+    own_code: &[PathBuf],
+) -> Result<Option<Answer>, EngineError> {
     let Request { viewer, query, finish_early, reply } = request;
     let deliver = Box::new(move |report| drop(reply.try_send(Answer::Report(Box::new(report)))));
     Ok(Some(match query {

@@ -58,7 +58,9 @@ impl Dispatch<'_> {
                 set.uses_gpu |= uses_gpu;
                 set.record(clock::now(), fact.clone());
             });
-            if let Some(set) = owner.filter(|_| self.roster.processes.get(pid).is_none()).and_then(|id| self.roster.sets.get_mut(&id)) {
+            if let Some(set) =
+                owner.filter(|_| self.roster.processes.get(pid).is_none()).and_then(|id| self.roster.sets.get_mut(&id))
+            {
                 set.record(clock::now(), fact);
             }
         }
@@ -84,8 +86,11 @@ impl Dispatch<'_> {
         // Rollups and heap walks wait for a moment without a window, so they go first.
         let is_quiet_wanted = is_tick_due
             && self.roster.sets.iter().any(|(other, set)| {
-                let Some(found) = set.investigation.as_ref().filter(|found| found.phase == Phase::Running) else { return false };
-                set.meter.wants_rollups(&set.usage, now) || (*other != id && found.standing.awaits_quiet && !found.is_slow())
+                let Some(found) = set.investigation.as_ref().filter(|found| found.phase == Phase::Running) else {
+                    return false;
+                };
+                set.meter.wants_rollups(&set.usage, now)
+                    || (*other != id && found.standing.awaits_quiet && !found.is_slow())
             });
         let readiness = self.tracing.readiness();
         let Roster { sets, processes, heard_until, .. } = &mut *self.roster;
@@ -121,14 +126,17 @@ impl Dispatch<'_> {
                 may_walk: self.tracing.is_quiet(),
                 may_scan: self.tracing.scan_turn == Some(id),
                 window_tail: self.tracing.window_tail().filter(|_| can_probe && !is_quiet_wanted),
-                gpu_probed: can_probe.then(|| set.usage.pids().filter(|pid| self.tracing.has_gpu_probes(*pid)).collect()),
+                gpu_probed: can_probe
+                    .then(|| set.usage.pids().filter(|pid| self.tracing.has_gpu_probes(*pid)).collect()),
                 is_last: false,
             });
         }
     }
 
     fn listen(&mut self, id: SetId, outcome: &mut Outcome) {
-        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else { return };
+        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else {
+            return;
+        };
         investigation.flush();
         let was_over = investigation.phase == Phase::Over;
         for news in investigation.poll() {
@@ -148,7 +156,9 @@ impl Dispatch<'_> {
                 }
             }
         }
-        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else { return };
+        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else {
+            return;
+        };
         investigation.flush();
         if !investigation.holds_scan_turn() {
             self.tracing.scan_turn.take_if(|holder| *holder == id);

@@ -12,7 +12,10 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
     let mut gaps = Vec::from_iter(set.failure.clone());
     for (family, status) in &probes.statuses {
         if let Err(cause) = status {
-            gaps.push(Gap::new(GapCode::ProbeFailed, format!("The {} probes are not attached: {cause}", family.name())));
+            gaps.push(Gap::new(
+                GapCode::ProbeFailed,
+                format!("The {} probes are not attached: {cause}", family.name()),
+            ));
         }
     }
     if set.meter.hangs(clock::now()) {
@@ -20,7 +23,8 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
         gaps.push(Gap::new(GapCode::ReadHangs, message));
     }
     if processes.largest(set.usage.pids()).is_some_and(|tracked| limits::unreadable_cgroup(&tracked.process)) {
-        let message = "The job's cgroup is out of sight, so its limit is unknown: in a container, pass --cgroupns=host.";
+        let message =
+            "The job's cgroup is out of sight, so its limit is unknown: in a container, pass --cgroupns=host.";
         gaps.push(Gap::new(GapCode::LimitUnreadable, message));
     }
     gaps.extend(of_sampling(set, processes, probes));
@@ -30,15 +34,23 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
 
 fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> Vec<Gap> {
     let Some(investigation) = &set.investigation else {
-        return vec![Gap::new(GapCode::NotSampled, "The job is not being sampled at present: add --for 20s to sample it.")];
+        return vec![Gap::new(
+            GapCode::NotSampled,
+            "The job is not being sampled at present: add --for 20s to sample it.",
+        )];
     };
     let (now, before, dropped) = (probes.counters(), &investigation.losses_before, investigation.dropped);
-    let events = (now.samples_lost + now.lifecycle_lost) - (before.samples_lost + before.lifecycle_lost) + dropped.events;
+    let events =
+        (now.samples_lost + now.lifecycle_lost) - (before.samples_lost + before.lifecycle_lost) + dropped.events;
     let stacks = now.stacks_lost - before.stacks_lost + dropped.stacks;
     let unsampled = set.usage.pids().filter(|pid| processes.get(*pid).is_some_and(|tracked| tracked.is_unsampled));
     let unsampled = now.processes_lost - before.processes_lost + unsampled.count() as u64;
     let losses = [
-        (events, GapCode::EventsLost, "events were lost to a full buffer; the growth that they stood for is unexplained"),
+        (
+            events,
+            GapCode::EventsLost,
+            "events were lost to a full buffer; the growth that they stood for is unexplained",
+        ),
         (stacks, GapCode::StacksLost, "samples have no stack; the growth that they stand for is unexplained"),
         (unsampled, GapCode::ProcessesLost, "processes were not sampled because the kernel's table was full"),
     ];
@@ -49,7 +61,8 @@ fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> V
 fn of_nvml(gpus: &GpuMonitor, is_used: bool) -> Option<Gap> {
     match gpus.answer() {
         Some(Ok(reading)) => {
-            let lost: Vec<_> = reading.devices.iter().filter(|gpu| gpu.processes.is_none()).map(|gpu| &gpu.name).collect();
+            let lost: Vec<_> =
+                reading.devices.iter().filter(|gpu| gpu.processes.is_none()).map(|gpu| &gpu.name).collect();
             let message = format!("GPU {} does not answer, so what the job has there is unknown.", listed(&lost));
             (!lost.is_empty()).then(|| Gap::new(GapCode::GpuLost, message))
         }

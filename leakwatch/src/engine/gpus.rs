@@ -44,7 +44,8 @@ impl Gpus {
                     continue;
                 };
                 tracked.gpus.push((device.name.clone(), bytes));
-                let share = GpuShare { pid: tracked.process.pid(), gpu: device.name.clone(), bytes, capacity: device.memory };
+                let share =
+                    GpuShare { pid: tracked.process.pid(), gpu: device.name.clone(), bytes, capacity: device.memory };
                 for id in &tracked.sets {
                     shares.entry(*id).or_default().push(share.clone());
                 }

@@ -67,7 +67,8 @@ impl Link {
 
     /// A worker that has gone ends with [`Reply::Failed`].
     pub fn receive(&mut self) -> Vec<Reply> {
-        let is_open = self.socket.read_to_end(&mut self.inbox).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_open =
+            self.socket.read_to_end(&mut self.inbox).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         let (mut replies, mut rest) = (Vec::new(), &self.inbox[..]);
         while let Some(reply) = framing::split_off(&mut rest).transpose() {
             let is_garbled = reply.is_err();

@@ -161,7 +161,8 @@ impl Meter {
             let Some(tracked) = processes.get_mut(pid) else { continue };
             // Another set may have read it meanwhile.
             let is_fresh = !pace.is_thorough && !tracked.is_reading_due(started);
-            let counters = if is_fresh { Some(tracked.counters) } else { Stage::Counters.time(|| tracked.read(probes)) };
+            let counters =
+                if is_fresh { Some(tracked.counters) } else { Stage::Counters.time(|| tracked.read(probes)) };
             found.extend(counters.map(|counters| Measurement::Counters { pid, counters }));
             found.extend((member.role != tracked.role).then_some(Measurement::Role { pid, role: tracked.role }));
             wanted = wanted.min(tracked.reading_interval());

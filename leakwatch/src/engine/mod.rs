@@ -30,7 +30,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use self::dispatch::Dispatch;
 use self::gpus::Gpus;
 use self::monitor::Monitor;
-pub use self::monitor::{OomKill, Policy};
+pub use self::monitor::Policy;
 use self::processes::SetId;
 pub use self::requests::{EngineError, Inspection, Question};
 pub use self::roster::Scope;
@@ -85,7 +85,12 @@ impl Engine {
     }
 
     /// Everything in scope is grouped into jobs and followed, inspected or not.
-    pub fn start_daemon(scope: Scope, policy: Policy, own_code: Vec<PathBuf>, gpus: GpuMonitor) -> Result<Self, EngineError> {
+    pub fn start_daemon(
+        scope: Scope,
+        policy: Policy,
+        own_code: Vec<PathBuf>,
+        gpus: GpuMonitor,
+    ) -> Result<Self, EngineError> {
         Self::with_monitor(scope, Some(Monitor::new(policy, own_code)), gpus)
     }
 
@@ -95,7 +100,9 @@ impl Engine {
         }
         raise_descriptor_limit();
         let (mut probes, tracer) = Probes::load()?;
-        let grouping = monitor.as_ref().map(|Monitor { policy, .. }| Grouping { rules: policy.rules.clone(), budget: policy.budget });
+        let grouping = monitor
+            .as_ref()
+            .map(|Monitor { policy, .. }| Grouping { rules: policy.rules.clone(), budget: policy.budget });
         let roster = Roster::new(scope, grouping, &mut probes);
         health::release_freed_memory();
         Ok(Self {
@@ -112,7 +119,12 @@ impl Engine {
     }
 
     fn dispatch(&mut self) -> Dispatch<'_> {
-        Dispatch { roster: &mut self.roster, tracing: &mut self.tracing, probes: &mut self.probes, gpus: &self.gpus.monitor }
+        Dispatch {
+            roster: &mut self.roster,
+            tracing: &mut self.tracing,
+            probes: &mut self.probes,
+            gpus: &self.gpus.monitor,
+        }
     }
 
     /// Adds a process to the scope, with whatever it starts from now on.
@@ -152,7 +164,10 @@ impl Engine {
 
     /// A worker is still opening binaries, and observes nothing yet.
     pub fn is_preparing(&self) -> bool {
-        self.roster.sets.values().any(|set| set.investigation.as_ref().is_some_and(|found| found.phase == Phase::Preparing))
+        self.roster
+            .sets
+            .values()
+            .any(|set| set.investigation.as_ref().is_some_and(|found| found.phase == Phase::Preparing))
     }
 
     /// Answers from the job's history and findings, once those are fresh.
@@ -161,10 +176,13 @@ impl Engine {
         self.require(pid, viewer)?;
         let Roster { processes, sets, .. } = &mut self.roster;
         // A shell is a job of its own, but whoever names it means what it has started.
-        let tree = if processes.get(pid).is_some_and(|tracked| tracked.starts_jobs) { processes.tree(pid) } else { vec![pid] };
+        let tree =
+            if processes.get(pid).is_some_and(|tracked| tracked.starts_jobs) { processes.tree(pid) } else { vec![pid] };
         let rank = |id: &SetId| {
             let set = sets.get(id)?;
-            set.job.as_ref().map(|job| (may_see(viewer, job.owner), job.fastest_rate().map(|rate| rate as u64), set.usage.held()))
+            set.job
+                .as_ref()
+                .map(|job| (may_see(viewer, job.owner), job.fastest_rate().map(|rate| rate as u64), set.usage.held()))
         };
         let foremost = tree.into_iter().filter_map(|pid| processes.get(pid)?.job).max_by_key(rank);
         let (id, set) = foremost.and_then(|id| Some((id, sets.get_mut(&id)?))).ok_or(EngineError::OutOfScope(pid))?;
@@ -179,8 +197,11 @@ impl Engine {
     fn answer_questions(&mut self) {
         let Some(monitor) = &self.monitor else { return };
         let Roster { sets, processes, .. } = &mut self.roster;
-        let is_waiting = |id: &SetId| sets.get(id).and_then(|set| set.investigation.as_ref()).is_some_and(|found| found.is_report_out());
-        let due: Vec<_> = self.questions.extract_if(.., |(id, latest, _)| clock::now() >= *latest || !is_waiting(id)).collect();
+        let is_waiting = |id: &SetId| {
+            sets.get(id).and_then(|set| set.investigation.as_ref()).is_some_and(|found| found.is_report_out())
+        };
+        let due: Vec<_> =
+            self.questions.extract_if(.., |(id, latest, _)| clock::now() >= *latest || !is_waiting(id)).collect();
         for (id, _, question) in due {
             let Some(set) = sets.get_mut(&id) else { continue };
             set.read_limits(processes);
@@ -216,7 +237,10 @@ impl Engine {
         self.answer_questions();
         self.conclude();
         self.take_turns();
-        if self.is_sampling && self.tracing.is_idle() && self.roster.sets.values().all(|set| set.investigation.is_none()) {
+        if self.is_sampling
+            && self.tracing.is_idle()
+            && self.roster.sets.values().all(|set| set.investigation.is_none())
+        {
             self.is_sampling = false;
             self.probes.end_sampling();
             health::release_freed_memory();
@@ -226,7 +250,8 @@ impl Engine {
     fn nap(&self, wake: Option<BorrowedFd>) {
         let sets = self.roster.sets.values();
         let next_reading = sets.clone().map(|set| set.meter.next_reading()).fold(Seconds::INFINITY, f64::min);
-        let nap = if self.is_sampling { BUSY_NAP } else { (next_reading - clock::now()).clamp(IDLE_NAP.start, IDLE_NAP.end) };
+        let nap =
+            if self.is_sampling { BUSY_NAP } else { (next_reading - clock::now()).clamp(IDLE_NAP.start, IDLE_NAP.end) };
         let rings = self.probes.rings().chain(wake).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let mut waits: Vec<_> = rings.chain(sets.filter_map(|set| set.investigation.as_ref()?.poll_fd())).collect();
         // A signal only ends the nap early.
@@ -234,7 +259,9 @@ impl Engine {
     }
 
     fn follow_gpus(&mut self) {
-        let Some((time, mut shares)) = self.gpus.shares(&mut self.roster.processes, self.probes.is_in_namespace) else { return };
+        let Some((time, mut shares)) = self.gpus.shares(&mut self.roster.processes, self.probes.is_in_namespace) else {
+            return;
+        };
         for (id, set) in &mut self.roster.sets {
             let shares = shares.remove(id).unwrap_or_default();
             if shares.is_empty() && set.usage.gpu.is_none() {
@@ -278,7 +305,9 @@ impl Engine {
         let now = clock::now();
         for (id, (inspection, _)) in &self.inspections {
             let Some(set) = self.roster.sets.get_mut(id) else { continue };
-            let Some(investigation) = set.investigation.as_mut().filter(|found| found.phase == Phase::Running) else { continue };
+            let Some(investigation) = set.investigation.as_mut().filter(|found| found.phase == Phase::Running) else {
+                continue;
+            };
             if investigation.is_past_deadline(now) || inspection.finish_early.load(Ordering::Relaxed) {
                 investigation.stop();
                 if !set.has_ended() {
@@ -344,7 +373,8 @@ impl Engine {
     fn take_turns(&mut self) {
         let Some(monitor) = &self.monitor else { return };
         let placed = monitor.take_turns(&mut self.roster.sets);
-        let starts: Vec<_> = placed.into_iter().filter_map(|id| Some((id, monitor.terms_for(self.roster.sets.get(&id)?)?))).collect();
+        let starts: Vec<_> =
+            placed.into_iter().filter_map(|id| Some((id, monitor.terms_for(self.roster.sets.get(&id)?)?))).collect();
         for (id, terms) in starts {
             self.is_sampling = true;
             if let Err(error) = self.dispatch().start(id, terms, None) {
@@ -386,7 +416,8 @@ impl Engine {
     /// Each job's id, and the Unix time at which it started.
     pub fn job_starts(&self) -> Vec<(String, Seconds)> {
         let sets = self.roster.sets.values();
-        sets.filter_map(|set| Some((set.usage.job_id.clone(), set.job.as_ref()?.started + clock::unix_offset()))).collect()
+        sets.filter_map(|set| Some((set.usage.job_id.clone(), set.job.as_ref()?.started + clock::unix_offset())))
+            .collect()
     }
 
     /// Takes up a job where an earlier daemon left it.

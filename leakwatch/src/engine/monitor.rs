@@ -87,7 +87,11 @@ impl Monitor {
         self.oom_kill_count += 1;
         self.oom_kills.retain(|earlier| earlier.job_id != job_id);
         self.oom_kills.truncate(MAX_OOM_KILLS_SHOWN - 1);
-        self.oom_kills.push_front(OomKill { job_id, site: findings.and_then(Report::top_site), unix_seconds: clock::unix_now() });
+        self.oom_kills.push_front(OomKill {
+            job_id,
+            site: findings.and_then(Report::top_site),
+            unix_seconds: clock::unix_now(),
+        });
     }
 
     /// After each reading of a job.

@@ -187,7 +187,8 @@ impl ProcessSet {
     pub fn report_without_worker(&mut self, min_growth: u64, earlier: Option<&Report>) -> Report {
         self.usage.rewind_teardown();
         let (usage, unix_offset) = (&self.usage, clock::unix_offset());
-        let circumstances = Circumstances { usage, readings: usage.accounting.series.points(), min_growth, unix_offset };
+        let circumstances =
+            Circumstances { usage, readings: usage.accounting.series.points(), min_growth, unix_offset };
         let mut report = job_report::of_counters(&circumstances, circumstances.trend().as_ref());
         if let Some(earlier) = earlier.filter(|_| report.is_growing()) {
             report.take_findings_from(earlier);

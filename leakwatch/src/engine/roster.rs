@@ -60,7 +60,8 @@ pub struct Roster {
 impl Roster {
     pub fn new(scope: Scope, grouping: Option<Grouping>, probes: &mut Probes) -> Self {
         let (processes, sets, jobs, oom_kills, heard_until, rescans, last_set, pending) = Default::default();
-        let mut roster = Self { scope, processes, sets, jobs, oom_kills, heard_until, rescans, grouping, last_set, pending };
+        let mut roster =
+            Self { scope, processes, sets, jobs, oom_kills, heard_until, rescans, grouping, last_set, pending };
         if let Scope::Only { pids, .. } = roster.scope.clone() {
             // From the moment that a process is watched the kernel adds its forks, so this settles.
             let mut known = HashSet::new();
@@ -109,8 +110,9 @@ impl Roster {
     pub fn for_viewers_of(&mut self, pid: Pid, mut visit: impl FnMut(&mut ProcessSet)) {
         let Some(tracked) = self.processes.get(pid) else { return };
         for id in &tracked.sets {
-            let is_viewer =
-                |set: &&mut ProcessSet| set.investigation.as_ref().is_some_and(|found| tracked.is_open_to(found.terms.viewer));
+            let is_viewer = |set: &&mut ProcessSet| {
+                set.investigation.as_ref().is_some_and(|found| tracked.is_open_to(found.terms.viewer))
+            };
             if let Some(set) = self.sets.get_mut(id).filter(is_viewer) {
                 visit(set);
             }
@@ -214,7 +216,8 @@ impl Roster {
                 sampling.python = bytemuck::Zeroable::zeroed();
             }
             let investigation = self.sets.get(id).and_then(|set| set.investigation.as_ref());
-            ids.contains(id) && investigation.is_some_and(|found| crate::observation::may_see(found.terms.viewer, owner))
+            ids.contains(id)
+                && investigation.is_some_and(|found| crate::observation::may_see(found.terms.viewer, owner))
         });
         tracked.publish_sampling(probes);
     }
@@ -225,7 +228,8 @@ impl Roster {
         let inherited = parent.as_ref().map(|parent| (parent.job_id.clone(), parent.job.is_some()));
         // An editor's terminal and a batch system's step are no part of the program that started them.
         let breaks_away = |parent: &Tracked| {
-            (is_launcher && tracked.stat.leads_terminal) || (parent.owner == ROOT && tracked.owner != ROOT && !tracked.stat.is_fork)
+            (is_launcher && tracked.stat.leads_terminal)
+                || (parent.owner == ROOT && tracked.owner != ROOT && !tracked.stat.is_fork)
         };
         let parent = parent.map(|parent| Parent {
             job_id: &parent.job_id,
@@ -233,7 +237,8 @@ impl Roster {
             enclosure: parent.enclosure.as_ref(),
         });
         let parents_job = parent.as_ref().map(|parent| parent.job_id);
-        let (program, start_ticks, enclosure) = (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());
+        let (program, start_ticks, enclosure) =
+            (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());
         let job_id = jobs::job_id(&Newcomer { pid, program, is_launcher, start_ticks, enclosure, parent });
         tracked.starts_jobs = is_launcher && parents_job != Some(&job_id);
         let stays = std::mem::replace(&mut tracked.job_id, job_id) == tracked.job_id;
@@ -329,7 +334,9 @@ impl Roster {
             self.sets.entry(*id).and_modify(|set| set.leave(pid, Some(ending), time));
         }
         // We may have written the entry just after the kernel removed it.
-        if self.processes.remove(pid).is_some_and(|tracked| !tracked.demands.is_empty()) && probes.watched(pid).is_none() {
+        if self.processes.remove(pid).is_some_and(|tracked| !tracked.demands.is_empty())
+            && probes.watched(pid).is_none()
+        {
             probes.set_sampling(pid, None);
         }
     }

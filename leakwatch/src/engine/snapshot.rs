@@ -72,15 +72,19 @@ fn ranked_jobs(roster: &Roster) -> Vec<&ProcessSet> {
 impl Snapshot {
     pub(super) fn of(roster: &Roster, monitor: Option<&Monitor>, probes: &Probes) -> Self {
         let (ranked, counters, mut room) = (ranked_jobs(roster), probes.counters(), MAX_PROCESSES);
-        let is_waiting =
-            |set: &&&ProcessSet| set.investigation.is_none() && set.job.as_ref().is_some_and(|job| job.grown_for().is_some());
+        let is_waiting = |set: &&&ProcessSet| {
+            set.investigation.is_none() && set.job.as_ref().is_some_and(|job| job.grown_for().is_some())
+        };
         Self {
             taken: clock::now(),
             jobs: ranked.iter().take(MAX_JOBS).filter_map(|set| view(set, &roster.processes, &mut room)).collect(),
             jobs_left_out: ranked.len().saturating_sub(MAX_JOBS),
             jobs_waiting: ranked.iter().filter(is_waiting).count(),
             probes: probes.statuses.clone().into_iter().collect(),
-            events_lost: counters.lifecycle_lost + counters.samples_lost + counters.stacks_lost + counters.processes_lost,
+            events_lost: counters.lifecycle_lost
+                + counters.samples_lost
+                + counters.stacks_lost
+                + counters.processes_lost,
             oom_kill_count: monitor.map_or(0, |monitor| monitor.oom_kill_count),
             oom_kills: monitor.map(Monitor::recent_oom_kills).unwrap_or_default(),
             health: Health::now(),
@@ -106,7 +110,9 @@ fn view(set: &ProcessSet, processes: &ProcessTable, room: &mut usize) -> Option<
     let job = set.job.as_ref()?;
     let mut lasting: Vec<_> = set.usage.pids().filter_map(|pid| processes.get(pid)).collect();
     lasting.retain(|tracked| tracked.age() >= MIN_PROCESS_AGE);
-    lasting.sort_by_key(|tracked| Reverse((!tracked.gpus.is_empty(), tracked.counters.anonymous + tracked.counters.shared)));
+    lasting.sort_by_key(|tracked| {
+        Reverse((!tracked.gpus.is_empty(), tracked.counters.anonymous + tracked.counters.shared))
+    });
     lasting.first()?;
     let process = |tracked: &&Tracked| ProcessView {
         pid: tracked.process.pid(),
@@ -128,7 +134,10 @@ fn view(set: &ProcessSet, processes: &ProcessTable, room: &mut usize) -> Option<
     }
     Some(JobView {
         summary: summary(set)?,
-        overhead_ratio: set.investigation.as_ref().map_or_else(|| job.overhead(clock::now()), |found| found.standing.overhead_ratio),
+        overhead_ratio: set
+            .investigation
+            .as_ref()
+            .map_or_else(|| job.overhead(clock::now()), |found| found.standing.overhead_ratio),
         sites,
         processes: lasting[..shown].iter().map(process).collect(),
         processes_left_out: lasting.len() - shown,

@@ -164,7 +164,8 @@ impl Supervisor {
     }
 
     pub fn route(&mut self, activity: &[u8]) {
-        let Some(link) = self.link.as_mut().filter(|_| Phase::Preparing < self.phase && self.phase < Phase::Reporting) else {
+        let Some(link) = self.link.as_mut().filter(|_| Phase::Preparing < self.phase && self.phase < Phase::Reporting)
+        else {
             return;
         };
         let bytes = match link.backlog() {
@@ -188,7 +189,8 @@ impl Supervisor {
     }
 
     pub fn is_tick_due(&self, now: Seconds) -> bool {
-        !self.is_tick_out && (self.phase == Phase::Stopping || (self.phase == Phase::Running && now - self.ticked >= TICK_INTERVAL))
+        !self.is_tick_out
+            && (self.phase == Phase::Stopping || (self.phase == Phase::Running && now - self.ticked >= TICK_INTERVAL))
     }
 
     pub fn tick(&mut self, tick: Tick) {
@@ -256,7 +258,9 @@ impl Supervisor {
             }
         }
         if self.phase != Phase::Over && (self.unanswered_for > PATIENCE || is_swamped) {
-            news.push(self.give_up("it stopped answering, as when a file of the job lies on a mount that hangs".into()));
+            news.push(
+                self.give_up("it stopped answering, as when a file of the job lies on a mount that hangs".into()),
+            );
         }
         news
     }

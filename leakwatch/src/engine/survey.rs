@@ -67,7 +67,8 @@ pub struct Rollups {
 
 pub fn roll_up(processes: Vec<Arc<Process>>) -> Rollups {
     let started = clock::now();
-    let in_time = processes.iter().enumerate().take_while(|(index, _)| *index == 0 || clock::now() - started < MAX_ROLLUP_SLICE);
+    let in_time =
+        processes.iter().enumerate().take_while(|(index, _)| *index == 0 || clock::now() - started < MAX_ROLLUP_SLICE);
     let read = |process: &Process| {
         let rollup = Stage::Rollup.time(|| process.rollup()).ok()?;
         Some((process.counters().ok()?, rollup))

@@ -77,7 +77,9 @@ impl Tracing {
 
     /// An order that the host has no room for is dropped, and the worker asks again.
     pub fn carry_out(&mut self, id: SetId, worker: Pid, orders: Orders, processes: &ProcessTable, may_attach: bool) {
-        let process = |pid| processes.get(pid).filter(|tracked| tracked.sets.contains(&id)).map(|tracked| tracked.process.clone());
+        let process = |pid| {
+            processes.get(pid).filter(|tracked| tracked.sets.contains(&id)).map(|tracked| tracked.process.clone())
+        };
         if let Some((pid, order, plan)) = orders.window.filter(|_| may_attach && !self.tracer.is_busy())
             && let (Some(process), Ok(probes)) = (process(pid), order.accept(worker))
         {
@@ -93,7 +95,8 @@ impl Tracing {
                 && let Ok(libraries) = libraries.into_iter().map(accept).collect()
                 && let Ok(probes) = prober.open(process, libraries, *calibration, allowance)
             {
-                let open = OpenGpuProbes { probes, allowances: BTreeMap::new(), last_reading: 0.0, has_told_refusal: false };
+                let open =
+                    OpenGpuProbes { probes, allowances: BTreeMap::new(), last_reading: 0.0, has_told_refusal: false };
                 self.gpu_probes.insert(pid, open);
             }
         }
@@ -128,7 +131,9 @@ impl Tracing {
             match &outcome {
                 Some(Ok(())) => facts.push((pid, None, Fact::GpuProbesClosed)),
                 Some(Err(Refusal::Ended)) | None => {}
-                Some(Err(refusal)) => facts.push((pid, None, Fact::GpuProbesRefused { pid: Some(pid), cause: refusal.to_string() })),
+                Some(Err(refusal)) => {
+                    facts.push((pid, None, Fact::GpuProbesRefused { pid: Some(pid), cause: refusal.to_string() }))
+                }
             }
             outcome.is_none()
         });

@@ -11,8 +11,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::analysis::site::NamedStack;
 use crate::arch::UnwindCache;
 use crate::observation::PAGE_SIZE;
-use crate::python::PythonStack;
-use crate::stacks::{self, AddressSpace, Binary, StackTable, Symbolizer};
+
+use crate::stacks::{self, AddressSpace, Binary, Symbolizer};
 use crate::target::Regions;
 
 const LOADED_AT: u64 = 0x7f00_0000_0000;
@@ -44,11 +44,12 @@ pub(super) fn named_stacks(bytes: &[u8]) -> Option<Vec<NamedStack>> {
         *word = code(index * 13).to_ne_bytes();
     }
     let mut cache = UnwindCache::default();
-    let mut table = StackTable::default();
-    let mut ids = Vec::new();
-    for offset in (0..CODE_BYTES).step_by(5) {
+    let mut symbolizer = Symbolizer::default();
+    let name = |offset| {
         capture.instruction_pointer = code(offset);
-        ids.extend(table.intern(&stacks::unwind(&space, &capture, &mut cache), &PythonStack::default()));
-    }
-    Some(table.name(ids, &mut Symbolizer::new(None, Vec::new())).into_values().collect())
+        let unwound = stacks::unwind(&space, &capture, &mut cache);
+        let frames = unwound.frames.iter().flat_map(|(binary, address)| symbolizer.frames(binary, *address));
+        NamedStack::new(frames.map(Arc::new).collect(), !unwound.reached_the_end)
+    };
+    Some((0..CODE_BYTES).step_by(5).map(name).collect())
 }

@@ -24,7 +24,7 @@ pub fn line_tables(bytes: &[u8]) {
 pub fn proc_text(bytes: &[u8]) {
     let table = Table(bytes.to_vec());
     let _ = (Stat::parse(bytes), table.counters(), proc_text::mounts(bytes));
-    assert!(table.rollup().is_none_or(|rollup| rollup.private <= rollup.procontributional));
+    assert!(table.rollup().is_none_or(|rollup| rollup.private <= rollup.proportional));
     let regions = Regions::parse(bytes);
     for region in regions.iter() {
         assert!(!region.range.is_empty());

@@ -72,19 +72,46 @@ pub enum Lifecycle {
 /// Reported for sampled processes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Activity {
-    Map { range: Range<u64>, purpose: MapPurpose },
-    Unmap { range: Range<u64> },
-    Remap { from: Range<u64>, to: Range<u64> },
-    Page { range: Range<u64>, rank: u32, copied: bool },
-    FileWrite { file: FileId },
-    ThreadStart { thread: ThreadId },
+    Map {
+        range: Range<u64>,
+        purpose: MapPurpose,
+    },
+    Unmap {
+        range: Range<u64>,
+    },
+    Remap {
+        from: Range<u64>,
+        to: Range<u64>,
+    },
+    Page {
+        range: Range<u64>,
+        rank: u32,
+        copied: bool,
+    },
+    FileWrite {
+        file: FileId,
+    },
+    ThreadStart {
+        thread: ThreadId,
+    },
     ThreadEnd,
-    ProcessStart { child: Pid },
-    Allocate { address: u64, size: u64, weight: u64 },
-    Free { address: u64 },
+    ProcessStart {
+        child: Pid,
+    },
+    Allocate {
+        address: u64,
+        size: u64,
+        weight: u64,
+    },
+    Free {
+        address: u64,
+    },
     Device(DeviceActivity),
     /// A watchpoint was hit. `length` is the word's new value if it is a container's length, else 0.
-    Store { word: u64, length: u64 },
+    Store {
+        word: u64,
+        length: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -116,7 +143,7 @@ pub struct Counters {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Rollup {
     /// With each shared page divided among those who map it.
-    pub procontributional: u64,
+    pub proportional: u64,
     pub private: u64,
 }
 

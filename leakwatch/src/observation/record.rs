@@ -36,33 +36,77 @@ pub struct Setup {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fact {
     Measured(Measurement),
-    Activity { pid: Pid, thread: ThreadId, what: Activity, stack: Option<StackId> },
+    Activity {
+        pid: Pid,
+        thread: ThreadId,
+        what: Activity,
+        stack: Option<StackId>,
+    },
     /// Each frame is named once; stacks refer to frames by their order here.
     Frame(Frame),
-    Stack { id: StackId, frames: Vec<u32>, truncated: bool, searched: bool },
+    Stack {
+        id: StackId,
+        frames: Vec<u32>,
+        truncated: bool,
+        searched: bool,
+    },
     /// The text of a line, and the number of its cell if it lies in a notebook.
-    Source { file: String, line: u32, text: String, cell: Option<u32> },
+    Source {
+        file: String,
+        line: u32,
+        text: String,
+        cell: Option<u32>,
+    },
     /// A page was touched by an import.
     Importing,
-    Software { pid: Pid, software: Software },
+    Software {
+        pid: Pid,
+        software: Software,
+    },
     PageThreshold(u32),
     /// `heard_until` is the time up to which all events were known when the questions were chosen.
-    Check { heard_until: Seconds, answers: Vec<Answers> },
+    Check {
+        heard_until: Seconds,
+        answers: Vec<Answers>,
+    },
     /// `None` if the walk was given up.
-    HeapWalk { pid: Pid, walk: Option<HeapWalk> },
-    Scan { pid: Pid, scan: Box<HeapScan> },
+    HeapWalk {
+        pid: Pid,
+        walk: Option<HeapWalk>,
+    },
+    Scan {
+        pid: Pid,
+        scan: Box<HeapScan>,
+    },
     /// Of containers, by address. `None` if something else lies there now.
-    Lengths { pid: Pid, lengths: Vec<(u64, Option<u64>)> },
+    Lengths {
+        pid: Pid,
+        lengths: Vec<(u64, Option<u64>)>,
+    },
     Window(Box<WindowOutcome>),
-    WindowRefused { pid: Pid, cause: String },
+    WindowRefused {
+        pid: Pid,
+        cause: String,
+    },
     GpuProbes(GpuProbeReading),
     GpuProbesClosed,
     /// With no `pid`, only the driver's functions were left alone.
-    GpuProbesRefused { pid: Option<Pid>, cause: String },
+    GpuProbesRefused {
+        pid: Option<Pid>,
+        cause: String,
+    },
     /// `length` is the word's value just before.
-    WatchpointSet { pid: Pid, target: WatchTarget, length: u64 },
+    WatchpointSet {
+        pid: Pid,
+        target: WatchTarget,
+        length: u64,
+    },
     /// Hits count only if the object `is_intact`: its address may have passed to another.
-    WatchpointCleared { pid: Pid, word: u64, is_intact: bool },
+    WatchpointCleared {
+        pid: Pid,
+        word: u64,
+        is_intact: bool,
+    },
     /// Time that the job ran for and lost.
     Stall(Seconds),
     /// How much of the CPU time that it wanted the job has been getting.
@@ -79,13 +123,29 @@ pub enum Measurement {
     /// Also after an exec.
     Join(Joiner),
     /// With no ending, the process has moved to another job.
-    Leave { pid: Pid, ending: Option<Ending> },
+    Leave {
+        pid: Pid,
+        ending: Option<Ending>,
+    },
     /// Another process now stands for the job.
-    Root { pid: Pid, name: String },
-    Role { pid: Pid, role: Role },
-    Counters { pid: Pid, counters: Counters },
+    Root {
+        pid: Pid,
+        name: String,
+    },
+    Role {
+        pid: Pid,
+        role: Role,
+    },
+    Counters {
+        pid: Pid,
+        counters: Counters,
+    },
     /// With the counters of the same moment.
-    Rollup { pid: Pid, counters: Counters, rollup: Rollup },
+    Rollup {
+        pid: Pid,
+        counters: Counters,
+        rollup: Rollup,
+    },
     RoundAbandoned,
     RoundComplete,
     Segments(Vec<Segment>),

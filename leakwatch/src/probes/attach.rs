@@ -95,7 +95,10 @@ pub struct ProbeSet {
 impl ProbeOrder {
     pub fn accept(self, worker: Pid) -> std::io::Result<ProbeSet> {
         let path = format!("/proc/{worker}/fd/{}", self.descriptor);
-        Ok(ProbeSet { file: rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?, points: self.points })
+        Ok(ProbeSet {
+            file: rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+            points: self.points,
+        })
     }
 }
 

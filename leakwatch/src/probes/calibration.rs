@@ -9,9 +9,9 @@ use leakwatch_common::arch::syscall;
 use leakwatch_common::{Counters, cookie};
 
 use super::attach::{Handler, close_in};
+use super::helper::Link;
 use super::point::Point;
 use super::refusal::Refusal;
-use super::helper::Link;
 use crate::arch::specimen;
 use crate::clock;
 use crate::observation::{Pid, Seconds};
@@ -84,7 +84,7 @@ fn specimen_points() -> Option<(Binary, Vec<Point>)> {
     let point =
         |(address, cookie): (u64, u64)| Point { file_offset: address - region.range.start + region.offset, cookie };
     let points = addresses.into_iter().zip([cookie::FREE, cookie::FREE, cookie::MALLOC]).map(point).collect();
-    Some((Binary::open(us.mapped_file(region).ok()?, region.path())?, points))
+    Some((us.with_mapped_file(region, |file| Binary::open(file, "leakwatch")).ok()?, points))
 }
 
 struct Child {

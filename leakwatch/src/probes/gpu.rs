@@ -79,20 +79,16 @@ impl GpuProber {
     pub fn open(
         self: &Arc<Self>,
         process: Arc<Process>,
-        libraries: Vec<ProbeSet>, calibration: Calibration, allowance: Seconds,
+        libraries: Vec<ProbeSet>,
+        calibration: Calibration,
+        allowance: Seconds,
     ) -> std::io::Result<GpuProbes> {
         let shared = Arc::new(Shared {
             allowance: AtomicU64::new(allowance.to_bits()),
             latest: Mutex::default(),
             blind_to_driver: OnceLock::new(),
         });
-        let session = Session {
-            gpu_prober: self.clone(),
-            process,
-            libraries,
-            calibration,
-            shared: shared.clone(),
-        };
+        let session = Session { gpu_prober: self.clone(), process, libraries, calibration, shared: shared.clone() };
         let thread = std::thread::Builder::new().name("gpu_probes".into()).spawn(move || session.run())?;
         Ok(GpuProbes { shared, thread: Some(thread) })
     }
@@ -106,7 +102,6 @@ struct Shared {
 }
 
 pub struct GpuProbes {
-    
     shared: Arc<Shared>,
     thread: Option<JoinHandle<Result<(), Refusal>>>,
 }
@@ -174,7 +169,9 @@ impl Session {
     fn attach(&self) -> Result<Vec<Link>, Refusal> {
         let (pid, mut links) = (self.process.pid(), Vec::new());
         for library in &self.libraries {
-            let returning: Vec<_> = library.points.iter()
+            let returning: Vec<_> = library
+                .points
+                .iter()
                 .copied()
                 .filter(|point| [ALLOCATE, REGISTER].contains(&(point.cookie & MASK)))
                 .collect();
@@ -182,7 +179,8 @@ impl Session {
                 let _ = self.shared.blind_to_driver.set(reason);
                 continue;
             }
-            for (handler, points) in [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, &library.points[..])]
+            for (handler, points) in
+                [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, &library.points[..])]
             {
                 if !points.is_empty() {
                     let attached = self.gpu_prober.method.attach(library.file.as_raw_fd(), points, pid, handler);

@@ -6,13 +6,13 @@ pub mod events;
 mod gpu;
 mod helper;
 mod kernel_layout;
-mod point;
-mod refusal;
 #[cfg(test)]
 mod object_tests;
+mod point;
+mod refusal;
 mod uprobe_multi;
-mod watchpoint;
 mod uprobe_perf;
+mod watchpoint;
 mod window;
 
 use std::collections::BTreeMap;
@@ -281,7 +281,8 @@ impl Probes {
     pub fn watchpoint_program(&mut self) -> Result<u32, String> {
         let mut load = || -> anyhow::Result<_> {
             anyhow::ensure!(!is_disabled("watchpoints"), "turned off in {DISABLE_VARIABLE}");
-            let program: &mut PerfEvent = self.programs.program_mut("on_store").context("no such program")?.try_into()?;
+            let program: &mut PerfEvent =
+                self.programs.program_mut("on_store").context("no such program")?.try_into()?;
             if program.fd().is_err() {
                 program.load()?;
             }

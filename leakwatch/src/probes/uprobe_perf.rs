@@ -10,8 +10,8 @@ use aya::Ebpf;
 use aya::programs::{ProgramFd, UProbe};
 use aya_obj::generated::{bpf_attach_type, perf_event_attr};
 
-use super::point::Point;
 use super::helper::Link;
+use super::point::Point;
 use crate::observation::Pid;
 
 const EVENT_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";

@@ -55,7 +55,14 @@ impl WatchpointProgram {
         // SAFETY: the attributes outlive the call, which returns a descriptor.
         let event = unsafe {
             let attributes = &raw const attributes;
-            descriptor(libc::syscall(libc::SYS_perf_event_open, attributes, thread, any_cpu, no_group, FLAG_CLOSE_ON_EXEC))
+            descriptor(libc::syscall(
+                libc::SYS_perf_event_open,
+                attributes,
+                thread,
+                any_cpu,
+                no_group,
+                FLAG_CLOSE_ON_EXEC,
+            ))
         }?;
         for (request, argument) in [(IOC_SET_BPF, self.0.as_raw_fd()), (IOC_REFRESH, WATCHPOINT_HITS as i32)] {
             // SAFETY: both requests take an integer.

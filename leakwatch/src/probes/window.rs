@@ -29,8 +29,6 @@ pub struct WindowRequest {
     pub plan: WindowPlan,
 }
 
-
-
 enum Job {
     Calibrate,
     Open(WindowRequest),
@@ -148,7 +146,9 @@ impl Worker {
                 (Job::Open(request), Some(calibration)) => {
                     // Unwinding closes the window's links.
                     let traced = std::panic::catch_unwind(AssertUnwindSafe(|| self.trace(&request, calibration)));
-                    Done::Closed(Box::new(traced.unwrap_or_else(|_| Err(anyhow::anyhow!("the window's thread panicked").into()))))
+                    Done::Closed(Box::new(
+                        traced.unwrap_or_else(|_| Err(anyhow::anyhow!("the window's thread panicked").into())),
+                    ))
                 }
                 _ => {
                     let measured = self.calibrate().map_err(|error| super::summary(&error));
@@ -255,7 +255,8 @@ mod tests {
     fn a_dead_window_thread_does_not_stay_busy() {
         let (_, done) = mpsc::channel();
         let (gpu_prober, jobs, thread, hurry, calibration) = Default::default();
-        let mut tracer = Tracer { gpu_prober, jobs, done, thread, hurry, busy: true, closes_at_once: true, calibration };
+        let mut tracer =
+            Tracer { gpu_prober, jobs, done, thread, hurry, busy: true, closes_at_once: true, calibration };
         assert!(tracer.poll().is_some_and(|window| window.is_err()) && !tracer.is_busy());
         assert!(tracer.calibration().is_some_and(Result::is_err));
     }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::{Style, count, pids, printable, wrap};
 use crate::analysis::site::is_plumbing;
-use crate::report::{Evidence, Finding, Frame, Kind, Language, Site, Stack};
+use crate::report::{Evidence, Finding, Frame, Kind, Language, Report, Site, Stack};
 use crate::units;
 
 const INDENT: &str = "      ";
@@ -19,22 +19,27 @@ pub fn location(site: &Site) -> String {
     printable(&format!("{site}{}", function.unwrap_or_default()))
 }
 
+/// Follows a site that only first touch speaks for.
+pub fn caveat(finding: &Finding) -> &'static str {
+    if finding.confirmed == Some(false) { " (unconfirmed)" } else { "" }
+}
+
+pub fn place(finding: &Finding) -> String {
+    finding.site.as_ref().map_or("(no line is known)".into(), |site| location(site) + caveat(finding))
+}
+
 pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
     if out.lines().next_back().is_none_or(|line| line.get(3..4) != Some("%")) {
         out.push('\n');
     }
     let site = finding.site.as_ref().map(|site| printable(site.to_string().rsplit('/').next().unwrap_or_default()));
     let site = site.map(|site| format!("  {}", style.bold(&site))).unwrap_or_default();
-    let _ = writeln!(out, "{}  {}{site}", heading(finding, share), finding.title);
+    let _ = writeln!(out, "{}  {}{site}{}", heading(finding, share), finding.title, caveat(finding));
 }
 
-pub fn detailed(out: &mut String, finding: &Finding, share: f64, with_advice: bool, style: Style) {
+pub fn detailed(out: &mut String, report: &Report, finding: &Finding, share: f64, with_advice: bool, style: Style) {
     let _ = writeln!(out, "{}", style.bold(&format!("{}  {}", heading(finding, share), finding.title)));
-    let _ = writeln!(
-        out,
-        "{INDENT}{}",
-        style.paint("1;36", &finding.site.as_ref().map_or("(no line is known)".into(), location))
-    );
+    let _ = writeln!(out, "{INDENT}{}", style.paint("1;36", &place(finding)));
     if let Some(source) = &finding.source {
         let _ = writeln!(out, "{INDENT}    {}", printable(source));
     }
@@ -43,7 +48,7 @@ pub fn detailed(out: &mut String, finding: &Finding, share: f64, with_advice: bo
     {
         let _ = writeln!(out, "{INDENT}{}", style.dim(&printable(&line)));
     }
-    wrap(out, INDENT, &evidence(finding).join("; "));
+    wrap(out, INDENT, &evidence(finding, report).join("; "));
     if with_advice {
         wrap(out, &format!("{INDENT}Fix: "), &finding.advice);
     }
@@ -102,7 +107,7 @@ pub fn stack_lines(stack: &Stack, site: Option<&Site>, full: bool) -> Vec<String
     lines.into_iter().chain(cut).collect()
 }
 
-pub fn evidence(finding: &Finding) -> Vec<String> {
+pub fn evidence(finding: &Finding, report: &Report) -> Vec<String> {
     let size = |bytes: u64| units::bytes(bytes as f64);
     let noun = match finding.kind {
         Kind::SharedMemory => "segments",
@@ -124,6 +129,10 @@ pub fn evidence(finding: &Finding) -> Vec<String> {
             in_all.unwrap_or_default(),
             size(bytes)
         ));
+    }
+    parts.extend(finding.library_function.as_ref().map(|function| format!("allocated by {function}")));
+    if finding.confirmed == Some(false) {
+        parts.push("this line touched the pages first, but may only have made temporaries".into());
     }
     if let Some(started) = finding.started_per_second {
         parts.push(format!("{} more a second", units::number(started)));
@@ -148,9 +157,10 @@ pub fn evidence(finding: &Finding) -> Vec<String> {
             shared
                 .creator
                 .as_ref()
-                .map(|site| format!("created by {} at {}", pids(&shared.creator_pids), location(site))),
+                .map(|site| format!("created by {} at {}", pids(&shared.creator_pids, report), location(site))),
         );
-        parts.extend((!shared.holder_pids.is_empty()).then(|| format!("held by {}", pids(&shared.holder_pids))));
+        parts
+            .extend((!shared.holder_pids.is_empty()).then(|| format!("held by {}", pids(&shared.holder_pids, report))));
         parts.extend(
             shared
                 .orphaned_paths
@@ -158,8 +168,8 @@ pub fn evidence(finding: &Finding) -> Vec<String> {
                 .map(|path| format!("{} mapped by no process, such as {path}", shared.orphaned)),
         );
     }
-    if finding.pids.len() > 1 || finding.kind == Kind::CopyOnWrite {
-        parts.push(format!("in {}", pids(&finding.pids)));
+    if finding.pids != [report.pid] || finding.kind == Kind::CopyOnWrite {
+        parts.push(format!("in {}", pids(&finding.pids, report)));
     }
     let method = match finding.evidence {
         Evidence::Malloc => "traced malloc calls",

@@ -13,8 +13,10 @@ use std::fmt::Write;
 pub use self::html::html;
 pub use self::pprof::pprof;
 pub use self::profile::folded;
+pub use self::sentences::known_so_far;
 pub use self::summary::text;
 use crate::doctor::{Check, Grade};
+use crate::report::Report;
 
 const WIDTH: usize = 100;
 
@@ -78,8 +80,9 @@ fn count(number: usize, singular: &str, plural: &str) -> String {
     format!("{number} {}", if number == 1 { singular } else { plural })
 }
 
-fn pids(pids: &[u32]) -> String {
-    let shown: Vec<_> = pids.iter().take(4).map(u32::to_string).collect();
+fn pids(pids: &[u32], report: &Report) -> String {
+    let with_role = |pid: &u32| report.role_of(*pid).map_or(pid.to_string(), |role| format!("{pid} [{role}]"));
+    let shown: Vec<_> = pids.iter().take(4).map(with_role).collect();
     let more = if pids.len() > shown.len() { format!(" and {} more", pids.len() - shown.len()) } else { String::new() };
     format!("{} {}{more}", if pids.len() == 1 { "pid" } else { "pids" }, shown.join(", "))
 }

@@ -104,7 +104,8 @@ pub fn pprof(report: &Report) -> std::io::Result<Vec<u8>> {
         samples.push(Sample { location_id, value: vec![sample.blocks, sample.bytes], label: labels });
     }
     let headline = format!("{}: {}", sentences::verdict(report).1, sentences::subject(report));
-    let notes = [&headline].into_iter().chain(report.gaps.iter().map(|gap| &gap.message));
+    let answer = sentences::known_so_far(report);
+    let notes = [&headline, &answer].into_iter().chain(report.gaps.iter().map(|gap| &gap.message));
     let profile = Profile {
         sample_type: vec![strings.pair("inuse_objects", "count"), strings.pair("inuse_space", "bytes")],
         sample: samples,

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use super::{count, pids};
 use crate::observation::LimitKind;
-use crate::report::{Cause, Cycle, Ending, Finding, Holder, MemoryByType, Payload, Report, Suspicion, Verdict};
+use crate::report::{
+    Answer, Cause, Cycle, Ending, Finding, Holder, Line, MemoryByType, Payload, ProcessGrowth, Report, Suspicion,
+    Verdict,
+};
 use crate::units;
 
 fn size(bytes: u64) -> String {
@@ -32,7 +35,26 @@ pub fn verdict(report: &Report) -> (Verdict, String) {
 
 pub fn subject(report: &Report) -> String {
     let held = report.memory_bytes.map(|bytes| format!(", {}", size(bytes))).unwrap_or_default();
-    format!("{} (pid {}){held}", report.name, report.pid)
+    format!("{} ({}){held}", report.name, pids(&[report.pid], report))
+}
+
+pub fn lines_of(answer: &Answer) -> impl Iterator<Item = (&'static str, &Line)> {
+    let is_same = answer.kept_at.as_ref().zip(answer.allocated_at.as_ref()).is_some_and(|(a, b)| a.site == b.site);
+    let lines = match is_same {
+        true => [("Allocated and stored at", &answer.kept_at), ("", &None)],
+        false => [("Stored at", &answer.kept_at), ("Allocated at", &answer.allocated_at)],
+    };
+    lines.into_iter().filter_map(|(verb, line)| Some((verb, line.as_ref()?)))
+}
+
+/// The answer in a line, without figures.
+pub fn known_so_far(report: &Report) -> String {
+    let mut parts = vec![crate::report::label(&verdict(report).0)];
+    if let Some(answer) = &report.answer {
+        parts.extend(answer.holder.as_ref().map(|holder| format!("held by `{holder}`")));
+        parts.extend(lines_of(answer).map(|(verb, line)| format!("{} {}", verb.to_lowercase(), line.site)));
+    }
+    parts.join(", ")
 }
 
 /// What follows the verdict.
@@ -125,6 +147,7 @@ pub fn how_it_ended(ending: &Ending) -> String {
 pub struct Section<'a> {
     pub findings: &'a [Finding],
     pub is_gpu: bool,
+    pub report: &'a Report,
     growth: f64,
 }
 
@@ -134,6 +157,7 @@ impl<'a> Section<'a> {
             (verdict == Verdict::Growing || !findings.is_empty()).then_some(Self {
                 findings,
                 is_gpu,
+                report,
                 growth: rate?.max(1) as f64,
             })
         };
@@ -158,7 +182,8 @@ impl<'a> Section<'a> {
 
 /// What follows a holder's path.
 pub fn holder(holder: &Holder, report: &Report) -> String {
-    let process = if holder.pid == report.pid { String::new() } else { format!(", in pid {}", holder.pid) };
+    let process =
+        if holder.pid == report.pid { String::new() } else { format!(", in {}", pids(&[holder.pid], report)) };
     let (what, joint) = match holder.containers {
         1 if holder.container.starts_with(['A', 'E', 'I', 'O', 'a', 'e', 'i', 'o']) => {
             (format!("an {}", holder.container), "of")
@@ -178,7 +203,9 @@ pub fn holder(holder: &Holder, report: &Report) -> String {
     let item_type = holder.item_type.as_deref().unwrap_or("items");
     let item_type = if item_type == "bytes" { "bytes objects" } else { item_type };
     let (items, rate) = (units::grouped(holder.items), units::number(holder.items_per_second));
-    format!("{what} {joint} {items} {item_type}, +{rate} a second{process}")
+    let bytes =
+        holder.bytes_per_second.filter(|bytes| *bytes > 0).map(|bytes| format!(" ({})", units::rate(bytes as f64)));
+    format!("{what} {joint} {items} {item_type}, +{rate} a second{}{process}", bytes.unwrap_or_default())
 }
 
 pub fn growing_types(report: &Report) -> Option<String> {
@@ -188,20 +215,30 @@ pub fn growing_types(report: &Report) -> Option<String> {
     (!listed.is_empty()).then(|| format!("Objects gained a second: {}.", listed.join(", ")))
 }
 
-/// A rate and a name for each group of like workers, which share a parent and a name.
+/// A rate and a name for each group of processes that share a parent and a name, and grow alike.
 pub fn process_groups(report: &Report) -> Vec<(String, String)> {
-    let mut groups: BTreeMap<_, (Vec<u32>, i64)> = BTreeMap::new();
+    let rate = |process: &&ProcessGrowth| process.growth_bytes_per_second.unwrap_or(0);
+    // Differences of a twentieth of the largest rate are noise.
+    let noise = report.processes.iter().map(|process| rate(&process).abs()).max().unwrap_or(0) / 20 + (16 << 10);
+    let mut siblings: BTreeMap<_, Vec<&ProcessGrowth>> = BTreeMap::new();
     for process in report.processes.iter().filter(|_| report.processes.len() > 1) {
-        let (members, growth) = groups.entry((process.parent, &process.name)).or_default();
-        members.push(process.pid);
-        *growth += process.growth_bytes_per_second.unwrap_or(0);
+        siblings.entry((process.parent, &process.name)).or_default().push(process);
     }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|(_, (_, growth))| std::cmp::Reverse(*growth));
-    let line = |((_, name), (mut members, growth)): ((_, &String), (Vec<u32>, i64))| {
+    let mut groups: Vec<Vec<&ProcessGrowth>> = Vec::new();
+    for mut processes in siblings.into_values() {
+        processes.sort_by_key(|process| std::cmp::Reverse(rate(process)));
+        while let Some(fastest) = processes.first().map(rate) {
+            let alike = processes.partition_point(|process| fastest - rate(process) <= noise.max(fastest / 2));
+            groups.push(processes.drain(..alike).collect());
+        }
+    }
+    groups.sort_by_key(|group| std::cmp::Reverse(group.iter().map(rate).sum::<i64>()));
+    let line = |group: Vec<&ProcessGrowth>| {
+        let mut members: Vec<_> = group.iter().map(|process| process.pid).collect();
         members.sort_unstable();
         let times = if members.len() > 1 { format!("{} × ", members.len()) } else { String::new() };
-        (units::rate(growth as f64), format!("{times}{name} ({})", pids(&members)))
+        let total: i64 = group.iter().map(rate).sum();
+        (units::rate(total as f64), format!("{times}{} ({})", group[0].name, pids(&members, report)))
     };
     groups.into_iter().take(8).map(line).collect()
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::sentences::{self, Section};
 use super::{Style, finding, printable, wrap};
-use crate::report::{Report, Verdict};
+use crate::report::{Holder, Line, Report, Verdict};
 
 /// Further findings get a line each.
 const DETAILED_FINDINGS: usize = 3;
@@ -19,8 +19,11 @@ pub fn text(report: &Report, style: Style) -> String {
         Verdict::Undecided => "1;33",
     };
     let mut out = format!("{}: {}\n", style.paint(color, &headline), printable(&sentences::subject(report)));
-    sentences::situation(report).iter().for_each(|line| wrap(&mut out, "", line));
-    holders(&mut out, report, style);
+    answer(&mut out, report, style);
+    for line in sentences::situation(report) {
+        wrap(&mut out, "", &line);
+    }
+    other_holders(&mut out, report, style);
     for (index, section) in Section::all_of(report).enumerate() {
         out.push_str(if index > 0 { "\n" } else { "" });
         findings(&mut out, &section, style);
@@ -29,20 +32,47 @@ pub fn text(report: &Report, style: Style) -> String {
         let _ = writeln!(out, "{}  {rate:>12}  {}", if index == 0 { "\nProcesses:\n" } else { "" }, printable(&name));
     }
     out.push('\n');
-    sentences::growing_types(report).iter().for_each(|line| wrap(&mut out, "", line));
+    if let Some(line) = sentences::growing_types(report) {
+        wrap(&mut out, "", &line);
+    }
     report.gaps.iter().for_each(|gap| wrap(&mut out, "Not seen: ", &gap.message));
     let _ = writeln!(out, "{}", style.dim(&sentences::footer(report)));
     out
 }
 
-fn holders(out: &mut String, report: &Report, style: Style) {
-    for (index, holder) in report.holders.iter().enumerate().take(if style.full { usize::MAX } else { LISTED_HOLDERS })
-    {
-        let (lead, path) =
-            (if index == 0 { "Held by" } else { "Also growing:" }, style.paint("1;35", &printable(&holder.path)));
-        let _ = writeln!(out, "{lead} `{path}`, {}.", printable(&sentences::holder(holder, report)));
+fn holder(out: &mut String, lead: &str, holder: &Holder, report: &Report, style: Style) {
+    let path = style.paint("1;35", &printable(&holder.path));
+    let _ = writeln!(out, "{lead} `{path}`, {}.", printable(&sentences::holder(holder, report)));
+}
+
+fn line(out: &mut String, verb: &str, line: &Line, style: Style) {
+    let _ = writeln!(out, "  {verb} {}", style.paint("1;36", &finding::location(&line.site)));
+    if let Some(source) = &line.source {
+        let _ = writeln!(out, "      {}", printable(source));
     }
-    report.holders_note.iter().for_each(|note| wrap(out, "", note));
+}
+
+fn answer(out: &mut String, report: &Report, style: Style) {
+    if let Some(first) = report.holders.first() {
+        holder(out, "Held by", first, report, style);
+    }
+    let Some(answer) = &report.answer else { return };
+    for (verb, found) in sentences::lines_of(answer) {
+        line(out, verb, found, style);
+    }
+    wrap(out, "  Fix: ", &answer.fix);
+}
+
+fn other_holders(out: &mut String, report: &Report, style: Style) {
+    for other in report.holders.iter().take(if style.full { usize::MAX } else { LISTED_HOLDERS }).skip(1) {
+        holder(out, "Also growing:", other, report, style);
+        if let Some(kept_at) = other.kept_at.first() {
+            line(out, "Stored at", kept_at, style);
+        }
+    }
+    if let Some(note) = &report.holders_note {
+        wrap(out, "", note);
+    }
 }
 
 fn findings(out: &mut String, section: &Section, style: Style) {
@@ -51,10 +81,11 @@ fn findings(out: &mut String, section: &Section, style: Style) {
     let listed = if style.full { all.len() } else { LISTED_FINDINGS.min(all.len()) };
     for (index, found) in all[..listed].iter().enumerate() {
         let share = section.percent(found.bytes_per_second);
-        let is_new_advice = all[..index].iter().all(|earlier| earlier.title != found.title);
+        let is_new_advice = all[..index].iter().all(|earlier| earlier.title != found.title)
+            && section.report.answer.as_ref().is_none_or(|answer| answer.fix != found.advice);
         if style.full || index == 0 || (index < DETAILED_FINDINGS && share >= 5.0) {
             out.push('\n');
-            finding::detailed(out, found, share, is_new_advice, style);
+            finding::detailed(out, section.report, found, share, is_new_advice, style);
         } else {
             finding::brief(out, found, share, style);
         }

@@ -5,6 +5,8 @@ use crate::summary::{JobSummary, ReportSummary};
 use crate::units;
 
 const SPARKLINE_WIDTH: usize = 12;
+/// These columns are left out where no row has anything for them.
+const OPTIONAL: [&str; 3] = ["ROLE", "HELD BY", "STORED AT"];
 const UNKNOWN: &str = "-";
 
 pub struct Column<Row> {
@@ -52,14 +54,13 @@ fn sparkline(values: &[u64]) -> Option<String> {
 }
 
 fn state(job: &JobSummary) -> Option<String> {
-    let state = if job.is_suspected() {
-        "LEAK?"
-    } else if job.is_growing() {
-        "growing"
-    } else {
-        "steady"
+    let state = match job.verdict {
+        _ if job.limit_alert => "ALERT",
+        _ if job.is_suspected() => "LEAK?",
+        _ if job.is_growing() => "growing",
+        verdict => return verdict.map(|verdict| crate::report::label(&verdict)),
     };
-    job.growth_bytes_per_second.map(|_| state.to_owned())
+    Some(state.to_owned())
 }
 
 fn soonest_limit(job: &JobSummary) -> Option<String> {
@@ -73,6 +74,7 @@ pub fn job_columns(jobs: &[JobSummary]) -> Vec<Column<JobSummary>> {
     let mut columns: Vec<Column<JobSummary>> = vec![
         Column::number("PID", 0, |job| Some(job.pid.to_string())),
         Column::text("NAME", 2, |job| Some(job.name.clone())),
+        Column::text("ROLE", 7, |job| job.role.clone()),
         Column::text("JOB", 9, |job| Some(job.job_id.clone())),
         Column::text("STATE", 5, state),
         Column::number("MEMORY", 3, |job| Some(units::bytes(job.memory_bytes? as f64))),
@@ -81,8 +83,11 @@ pub fn job_columns(jobs: &[JobSummary]) -> Vec<Column<JobSummary>> {
         Column::number("LIMIT IN", 4, soonest_limit),
         Column::number("GPU", 6, |job| Some(units::bytes(job.gpu.as_ref()?.memory_bytes as f64))),
         Column::number("GPU GROWTH", 8, |job| growth(job.gpu.as_ref()?.growth_bytes_per_second)),
+        Column::text("HELD BY", 4, |job| job.holder.clone()),
+        Column::text("STORED AT", 2, |job| short_site(&job.kept_at)),
         Column::text("TOP LINE", 1, |job| short_site(&job.top_site)),
     ];
+    columns.retain(|column| !OPTIONAL.contains(&column.title) || jobs.iter().any(|job| (column.cell)(job).is_some()));
     columns.retain(|column| !column.title.starts_with("GPU") || jobs.iter().any(|job| job.gpu.is_some()));
     columns
 }
@@ -118,10 +123,13 @@ pub fn saved_reports(reports: &[ReportSummary]) -> String {
         Column::number("MEMORY", 0, |report| Some(units::bytes(report.memory_bytes? as f64))),
         Column::number("GROWTH", 0, |report| growth(report.growth_bytes_per_second)),
         Column::number("GPU GROWTH", 0, |report| growth(report.gpu_growth_bytes_per_second)),
+        Column::text("HELD BY", 0, |report| report.holder.clone()),
+        Column::text("STORED AT", 0, |report| short_site(&report.kept_at)),
         Column::text("TOP LINE", 0, |report| short_site(&report.top_site)),
     ];
     columns.retain(|column| {
-        !column.title.starts_with("GPU") || reports.iter().any(|report| (column.cell)(report).is_some())
+        !(column.title.starts_with("GPU") || OPTIONAL.contains(&column.title))
+            || reports.iter().any(|report| (column.cell)(report).is_some())
     });
     plain(&columns, reports)
 }

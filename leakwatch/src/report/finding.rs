@@ -137,4 +137,3 @@ pub struct Stack {
     pub searched: bool,
     pub frames: Vec<Frame>,
 }
-

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::answer::Line;
 use crate::observation::{Pid, Seconds};
 
 /// An object that keeps ever more, or many that do so alike.
@@ -25,6 +26,9 @@ pub struct Holder {
     pub bytes_per_second: Option<u64>,
     #[serde(default)]
     pub payload: Option<Payload>,
+    /// The lines that were seen to store into it, most often first.
+    #[serde(default)]
+    pub kept_at: Vec<Line>,
 }
 
 /// What most of a holder's new bytes are.

@@ -86,7 +86,8 @@ impl Report {
     /// The line that allocates, but never an unconfirmed one.
     pub fn top_site(&self) -> Option<String> {
         let largest = self.all_findings().find(|finding| finding.site.is_some());
-        let confirmed = largest.filter(|finding| finding.confirmed != Some(false)).and_then(|found| found.site.as_ref());
+        let confirmed =
+            largest.filter(|finding| finding.confirmed != Some(false)).and_then(|found| found.site.as_ref());
         let answered = self.answer.as_ref().and_then(|answer| answer.allocated_at.as_ref());
         confirmed.or(answered.map(|line| &line.site)).map(Site::to_string)
     }
@@ -173,8 +174,6 @@ pub struct Limit {
     pub seconds_left: Option<u64>,
 }
 
-
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TimelinePoint {
     pub unix_seconds: Seconds,
@@ -217,8 +216,6 @@ pub struct Overhead {
     pub budget_ratio: f64,
     pub windows: u32,
 }
-
-
 
 /// The name that an enum of the report has in JSON.
 pub fn label(value: &impl Serialize) -> String {

@@ -9,8 +9,8 @@ use framehop::ExplicitModuleSectionInfo;
 use object::read::elf::ElfFile64;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
-use crate::health::ReadFailure;
 use super::truncation::MappedFile;
+use crate::health::ReadFailure;
 use crate::observation::FileId;
 use crate::target::{FileError, Process, Region};
 
@@ -190,7 +190,7 @@ mod tests {
         let copy = tempfile::NamedTempFile::new().unwrap();
         std::fs::copy("/bin/true", &copy).unwrap();
         // SAFETY: the mapping is never read.
-        let map = unsafe { Mmap::map(copy.as_file()) }.unwrap();
+        let map = unsafe { memmap2::Mmap::map(copy.as_file()) }.unwrap();
         let (us, mut binaries) = (Process::open(std::process::id()).unwrap().0, Binaries::default());
         let region = us.regions().unwrap().containing(map.as_ptr() as u64).unwrap().clone();
         let old = binaries.get(&us, &region).unwrap().unwrap();

@@ -44,7 +44,8 @@ impl AddressSpace {
         let current: Vec<_> = code
             .filter_map(|region| {
                 let opened = binaries.get(process, region)?;
-                let binary = opened.inspect_err(|error| self.unreadable.push((region.path().to_owned(), *error))).ok()?;
+                let binary =
+                    opened.inspect_err(|error| self.unreadable.push((region.path().to_owned(), *error))).ok()?;
                 Some(Module { range: region.range.clone(), bias: binary.bias(region)?, binary })
             })
             .collect();
@@ -72,7 +73,7 @@ impl AddressSpace {
         let mut unwinder = Unwinder::default();
         let base = bias.wrapping_add(binary.base_address());
         unwinder.add_module(UnwindModule::new(String::new(), range.clone(), base, binary.unwind_sections()));
-        Some(Self { modules: vec![Module { range, bias, binary }], unwinder })
+        Some(Self { modules: vec![Module { range, bias, binary }], unwinder, unreadable: Vec::new() })
     }
 
     pub fn modules(&self) -> &[Module] {

@@ -55,7 +55,9 @@ impl Symbolizer {
         };
         let mut frames = Vec::new();
         if let Some(Ok(mut inlined)) = tables.lines.as_ref().map(|lines| lines.find_frames(address).skip_all_loads()) {
-            while frames.len() < MAX_INLINED_FRAMES && let Ok(Some(found)) = inlined.next() {
+            while frames.len() < MAX_INLINED_FRAMES
+                && let Ok(Some(found)) = inlined.next()
+            {
                 let name = found.function.and_then(|function| Some(function.raw_name().ok()?.into_owned()));
                 let (file, line) = found.location.map_or((None, None), |location| (location.file, location.line));
                 frames.push(frame(name.or_else(|| tables.function_at(address)), file, line));

@@ -15,8 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::StoreError;
-use crate::clock;
 use crate::analysis::policy::job::History;
+use crate::clock;
 use crate::observation::{Seconds, Uid};
 use crate::report::{Ending, Gap, GapCode, Report};
 use crate::summary::ReportSummary;
@@ -208,7 +208,8 @@ impl Database {
             }
             report.ended = Some(Ending { unix_seconds: saved, exit_code: None, signal: None, oom_killed: false });
             report.limit.iter_mut().for_each(|limit| limit.seconds_left = None);
-            report.gaps.push(Gap::new(GapCode::EndNotSeen,
+            report.gaps.push(Gap::new(
+                GapCode::EndNotSeen,
                 "The job ended, or left the daemon's scope, while no daemon ran: when and how is unknown.",
             ));
             // On a full disk it stays open until the next start, which must not cost the others their history.

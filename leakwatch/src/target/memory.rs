@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::health::ReadFailure;
 use super::MemorySource;
+use crate::health::ReadFailure;
 use crate::observation::{BlockState, PAGE_SIZE, PageState};
 
 const PRESENT: u64 = 1 << 63;
@@ -66,7 +66,9 @@ impl Memory {
     fn entries(&self, range: &Range<u64>) -> io::Result<Vec<u64>> {
         let first = range.start / PAGE_SIZE;
         let mut entries = vec![0_u64; (range.end.div_ceil(PAGE_SIZE) - first) as usize];
-        self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).inspect_err(|_| ReadFailure::PageTable.count())?;
+        self.page_table
+            .read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8)
+            .inspect_err(|_| ReadFailure::PageTable.count())?;
         Ok(entries)
     }
 

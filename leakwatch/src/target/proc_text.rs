@@ -86,10 +86,10 @@ impl Table {
 
     pub fn rollup(&self) -> Option<Rollup> {
         let swap = self.bytes("SwapPss")?;
-        let procontributional = self.bytes("Pss_Anon")?.checked_add(swap)?;
+        let proportional = self.bytes("Pss_Anon")?.checked_add(swap)?;
         // Shared memory that only this process maps is among its private pages too.
         let private = self.bytes("Private_Dirty")?.saturating_sub(self.bytes("Pss_Shmem")?).saturating_add(swap);
-        Some(Rollup { procontributional, private: private.min(procontributional) })
+        Some(Rollup { proportional, private: private.min(proportional) })
     }
 }
 

@@ -9,10 +9,10 @@ use std::sync::atomic::AtomicUsize;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx};
 
 use super::files::{self, Credentials, FileError};
-use crate::health::ReadFailure;
 use super::proc_text::{self, Mount, Table};
 use super::{Filesystem, Memory, Region, Regions, Stat, TargetError, cgroup};
 use crate::clock;
+use crate::health::ReadFailure;
 use crate::observation::{Counters, Pid, ROOT, Role, Rollup, Scheduling, Uid};
 
 type Result<T> = std::result::Result<T, TargetError>;
@@ -153,7 +153,9 @@ impl Process {
     /// This reads the process's memory, and so can hang with it.
     pub fn role(&self) -> Result<Role> {
         let (stat, arguments) = (self.stat()?, self.parse("cmdline", Some)?);
-        self.parse("environ", |environment| Some(super::role::parse(&environment, &arguments, &stat.name, stat.is_fork)))
+        self.parse("environ", |environment| {
+            Some(super::role::parse(&environment, &arguments, &stat.name, stat.is_fork))
+        })
     }
 
     pub(super) fn mount_namespace(&self) -> Result<String> {
@@ -218,7 +220,9 @@ impl Process {
 
     /// The size of the mapped file and the time of its last change, as far as the kernel has them at hand.
     pub fn mapped_version(&self, region: &Region) -> Option<(u64, i64, u32)> {
-        let by_name = || self.linked_metadata(&format!("root{}", region.path())).filter(|_| !rustix::process::geteuid().is_root());
+        let by_name = || {
+            self.linked_metadata(&format!("root{}", region.path())).filter(|_| !rustix::process::geteuid().is_root())
+        };
         let metadata = self.linked_metadata(&region.link_name()).or_else(by_name)?;
         Some((metadata.stx_size, metadata.stx_mtime.tv_sec, metadata.stx_mtime.tv_nsec))
     }
@@ -235,7 +239,8 @@ impl Process {
             // Only root may follow these links. Others can reach the file by its name, if that still leads to it.
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
                 let handle = files::resolve(&self.open_entry("root", OFlags::PATH)?, region.path(), OFlags::PATH)?;
-                let is_same = region.file.is_some_and(|file| rustix::fs::fstat(&handle).is_ok_and(|is| is.st_ino == file.inode));
+                let is_same =
+                    region.file.is_some_and(|file| rustix::fs::fstat(&handle).is_ok_and(|is| is.st_ino == file.inode));
                 is_same.then_some(handle).ok_or(FileError::Unreadable)?
             }
             handle => handle?,
@@ -243,7 +248,9 @@ impl Process {
         let credentials = self.credentials().map_err(|_| FileError::Unreadable)?;
         files::within_time(&STUCK, move || {
             let file = match files::reopen_regular(&handle) {
-                Err(FileError::Denied) => credentials.assume_on_this_thread().and_then(|()| files::reopen_regular(&handle)),
+                Err(FileError::Denied) => {
+                    credentials.assume_on_this_thread().and_then(|()| files::reopen_regular(&handle))
+                }
                 opened => opened,
             };
             read(file?).ok_or(FileError::Unreadable)

@@ -55,7 +55,7 @@ impl Naming {
     fn is_import(&self, stack: &PythonStack) -> bool {
         let files = || stack.frames.iter().filter_map(|frame| Some(&*frame.location.function.as_ref()?.file));
         let importer = files().position(|file| file.starts_with("<frozen importlib"));
-        importer.is_some_and(|depth| !files().take(depth).any(|file| self.own_code.has_python(file)))
+        !stack.borrowed && importer.is_some_and(|depth| !files().take(depth).any(|file| self.own_code.has_python(file)))
     }
 
     pub fn name_stacks(&mut self, journal: &mut Journal) {
@@ -84,7 +84,8 @@ impl Naming {
             }
         }
         if self.own_code.filesystem.as_ref().is_some_and(|filesystem| filesystem.has_hung()) {
-            journal.note_gap(GapCode::ReadHangs, "A filesystem of the job does not answer, so source lines are missing.");
+            journal
+                .note_gap(GapCode::ReadHangs, "A filesystem of the job does not answer, so source lines are missing.");
         }
     }
 
@@ -95,6 +96,8 @@ impl Naming {
             let (cell, lines) = own.interpreter.as_ref()?.heap(&own.space).cell_sources(own.process.as_ref()?, file)?;
             Some((cell, lines.into_iter().nth(index)?))
         };
-        in_notebook().or_else(|| Some((None, self.own_code.filesystem.as_ref()?.with_lines(file, move |lines| lines.nth(index))??)))
+        in_notebook().or_else(|| {
+            Some((None, self.own_code.filesystem.as_ref()?.with_lines(file, move |lines| lines.nth(index))??))
+        })
     }
 }

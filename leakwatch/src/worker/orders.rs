@@ -30,7 +30,9 @@ type Search = (Arc<Binary>, Arc<OnceLock<Option<Located>>>);
 impl Orders {
     pub fn for_malloc(&mut self, sampled: &Sampled) -> Verdict {
         match &sampled.allocator {
-            Some(Allocator::Glibc(library) | Allocator::Other(library)) => self.judge(sampled, library, Located::allocator),
+            Some(Allocator::Glibc(library) | Allocator::Other(library)) => {
+                self.judge(sampled, library, Located::allocator)
+            }
             _ => Verdict::NotYet,
         }
     }
@@ -44,7 +46,12 @@ impl Orders {
         sampled.gpu_libraries().map(|module| &module.binary).map(judge).collect()
     }
 
-    fn judge(&mut self, sampled: &Sampled, library: &Arc<Binary>, locate: fn(Arc<Binary>) -> Option<Located>) -> Verdict {
+    fn judge(
+        &mut self,
+        sampled: &Sampled,
+        library: &Arc<Binary>,
+        locate: fn(Arc<Binary>) -> Option<Located>,
+    ) -> Verdict {
         let (_, found) = self.0.entry(Arc::as_ptr(library) as usize).or_insert_with(|| {
             let found = Arc::new(OnceLock::new());
             let (result, binary) = (found.clone(), library.clone());
@@ -78,7 +85,8 @@ fn compare(sampled: &Sampled, located: &Located) -> Option<Verdict> {
     // The kernel probes every mapping of the file.
     for module in sampled.space.modules().iter().filter(|module| Arc::ptr_eq(&module.binary, library)) {
         for (function, code) in &located.prologues {
-            let length = (1..=(code.end - code.start) as usize).rfind(|length| library.bytes_at(code.start, *length).is_some())?;
+            let length = (1..=(code.end - code.start) as usize)
+                .rfind(|length| library.bytes_at(code.start, *length).is_some())?;
             let (start, expected) = (code.start.wrapping_add(module.bias), library.bytes_at(code.start, length)?);
             // Only a private copy can differ from the file, and reading any other page could fault it in.
             let pages = memory.page_states(&[start, start.checked_add(length as u64 - 1)?]).ok()?;
@@ -91,7 +99,9 @@ fn compare(sampled: &Sampled, located: &Located) -> Option<Verdict> {
             has_traps |= changed.peek().is_some();
             if changed.any(|byte| byte != TRAP) {
                 let library = library.name();
-                return Some(Verdict::Unsafe(format!("the job has patched {function} in {library}, where a probe could crash it")));
+                return Some(Verdict::Unsafe(format!(
+                    "the job has patched {function} in {library}, where a probe could crash it"
+                )));
             }
         }
     }

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::analysis::site::{ALLOCATOR_MODULES, RUNTIME_MODULES};
 use crate::target::Filesystem;
 
-const PACKAGE_FOLDERS: [&str; 5] = ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "/lib/pypy"];
+const PACKAGE_FOLDERS: [&str; 5] =
+    ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "/lib/pypy"];
 const SYSTEM_FOLDERS: [&str; 9] = [
     "/lib/",
     "/lib64/",
@@ -88,8 +89,12 @@ fn installed_in(filesystem: &Filesystem, folder: &str) -> HashSet<String> {
     let top_names = |lines: &mut dyn Iterator<Item = String>| -> HashSet<String> {
         lines.filter_map(|line| Some(line.split([',', '/']).next()?.to_owned())).collect()
     };
-    let distributions = filesystem.names_in(folder).unwrap_or_default().into_iter().filter(|name| name.ends_with(".dist-info"));
-    distributions.filter_map(|name| filesystem.with_lines(&format!("{folder}/{name}/RECORD"), top_names)).flatten().collect()
+    let distributions =
+        filesystem.names_in(folder).unwrap_or_default().into_iter().filter(|name| name.ends_with(".dist-info"));
+    distributions
+        .filter_map(|name| filesystem.with_lines(&format!("{folder}/{name}/RECORD"), top_names))
+        .flatten()
+        .collect()
 }
 
 #[cfg(test)]

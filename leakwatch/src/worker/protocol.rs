@@ -19,7 +19,9 @@ pub enum Request {
     /// Answered by [`Reply::Status`].
     Tick(Tick),
     /// Answered by [`Reply::Report`]. After the last, the worker exits.
-    Report { is_last: bool },
+    Report {
+        is_last: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,7 +55,10 @@ pub struct Tick {
 pub enum Reply {
     Status(Box<Status>),
     /// As JSON.
-    Report { json: serde_bytes::ByteBuf, is_last: bool },
+    Report {
+        json: serde_bytes::ByteBuf,
+        is_last: bool,
+    },
     Failed(String),
 }
 

@@ -109,13 +109,11 @@ impl SampledSet {
         let mut sampled = parent.map(|parent| parent.fork(joiner.parent)).unwrap_or_default();
         sampled.knows_code = parent.is_some_and(|parent| parent.knows_code);
         sampled.process = opened.map(|(process, _)| Arc::new(process));
-        
+
         sampled.refresh(&mut self.binaries);
         self.by_pid.insert(joiner.pid, sampled);
         true
     }
-
-    
 
     pub fn readable(&self, pid: Pid) -> Option<(&Arc<Process>, &Memory)> {
         self.by_pid.get(&pid)?.readable()

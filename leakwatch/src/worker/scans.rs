@@ -63,7 +63,8 @@ impl Scans {
     }
 
     pub fn collect(&mut self, journal: &mut Journal) {
-        let Some(Running { pid, cancelled, thread }) = self.running.take_if(|running| running.thread.is_finished()) else {
+        let Some(Running { pid, cancelled, thread }) = self.running.take_if(|running| running.thread.is_finished())
+        else {
             return;
         };
         match thread.join() {
@@ -75,7 +76,8 @@ impl Scans {
             Ok(None) => ReadFailure::PythonScan.count(),
             Err(panic) => {
                 ReadFailure::PythonScan.count();
-                let message = format!("A scan of the Python objects of pid {pid} panicked: {}.", panic_message(&*panic));
+                let message =
+                    format!("A scan of the Python objects of pid {pid} panicked: {}.", panic_message(&*panic));
                 journal.note_gap(GapCode::InvestigationFailed, message);
             }
         }

@@ -56,7 +56,9 @@ pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
                 continue;
             }
             Request::Tick(tick) => Reply::Status(Box::new(session.tick(&tick))),
-            Request::Report { is_last } => Reply::Report { json: serde_json::to_vec(&session.report(is_last))?.into(), is_last },
+            Request::Report { is_last } => {
+                Reply::Report { json: serde_json::to_vec(&session.report(is_last))?.into(), is_last }
+            }
             Request::Prepare(_) | Request::Begin(_) => bail!("the engine began it twice"),
         };
         replies.write_all(&framing::encode(&reply)?)?;
@@ -112,7 +114,11 @@ impl Session {
             planner: Planner::default(),
             viewer: preparation.viewer,
             sampled,
-            prepared: preparation.members.into_iter().map(|member| (member.pid, member.start_ticks, member.name)).collect(),
+            prepared: preparation
+                .members
+                .into_iter()
+                .map(|member| (member.pid, member.start_ticks, member.name))
+                .collect(),
             naming: Naming::new(OwnCode::declaring(preparation.own_code)),
             capture: Box::new(bytemuck::Zeroable::zeroed()),
             pending_check: None,
@@ -170,14 +176,17 @@ impl Session {
     }
 
     fn file_activity(&mut self, bytes: &[u8]) {
-        let Some((Event { time, pid, thread, mut what }, has_stack)) = events::activity(bytes, &mut self.capture) else {
+        let Some((Event { time, pid, thread, mut what }, has_stack)) = events::activity(bytes, &mut self.capture)
+        else {
             return;
         };
         let Some(own) = self.sampled.by_pid.get_mut(&pid) else { return };
         match &mut what {
             Activity::Map { purpose: MapPurpose::Code, .. } => own.note_new_code(),
             // Any other word holds the job's data.
-            Activity::Store { word, length } if !self.journal.state().ledgers.stores.is_length(pid, *word) => *length = 0,
+            Activity::Store { word, length } if !self.journal.state().ledgers.stores.is_length(pid, *word) => {
+                *length = 0
+            }
             _ => {}
         }
         self.file_check_before(time);
@@ -188,7 +197,8 @@ impl Session {
                 self.journal.note_at(time, Fact::Importing);
             }
             Some(None) if self.naming.is_full() => {
-                self.journal.note_gap(GapCode::StacksLost, "The job has too many distinct stacks: later ones were not kept.");
+                self.journal
+                    .note_gap(GapCode::StacksLost, "The job has too many distinct stacks: later ones were not kept.");
             }
             _ => {}
         }
@@ -207,7 +217,8 @@ impl Session {
         self.note_software();
         self.look(tick);
         let now = clock::now();
-        let to_scan = (!tick.is_last && self.scans.is_ready(now)).then(|| self.planner.heap_to_scan(self.journal.state(), now));
+        let to_scan =
+            (!tick.is_last && self.scans.is_ready(now)).then(|| self.planner.heap_to_scan(self.journal.state(), now));
         if let Some(pid) = to_scan.flatten().filter(|_| tick.may_scan) {
             self.scans.begin(pid, self.journal.state(), &self.sampled, &self.naming.own_code);
         }
@@ -248,9 +259,11 @@ impl Session {
             }
             let of_process = |pid: &Pid| checks::answers(self.journal.state(), &self.sampled, *pid, started);
             let answers = Stage::Check.time(|| self.sampled.by_pid.keys().filter_map(of_process).collect());
-            self.pending_check = Some(Record { time: started, fact: Fact::Check { heard_until: tick.heard_until, answers } });
+            self.pending_check =
+                Some(Record { time: started, fact: Fact::Check { heard_until: tick.heard_until, answers } });
             scans::read_lengths(&mut self.journal, &self.sampled);
-            let wanted = if tick.is_last { Vec::new() } else { self.planner.watchpoints(self.journal.state(), started) };
+            let wanted =
+                if tick.is_last { Vec::new() } else { self.planner.watchpoints(self.journal.state(), started) };
             self.watchpoints.tend(&wanted, &mut self.journal, &self.sampled);
             self.planner.checked(self.journal.state(), started, clock::now());
         }
@@ -258,7 +271,9 @@ impl Session {
         let is_walking = tick.is_last || (tick.may_walk && self.planner.wants_heap_walk(started));
         if is_walking {
             for pid in self.planner.heaps_to_walk(self.journal.state()) {
-                if let Some(fact) = Stage::HeapWalk.time(|| self.heap_walks.walk(self.journal.state(), &self.sampled, pid)) {
+                if let Some(fact) =
+                    Stage::HeapWalk.time(|| self.heap_walks.walk(self.journal.state(), &self.sampled, pid))
+                {
                     self.journal.note(fact);
                 }
             }
@@ -294,7 +309,8 @@ impl Session {
         }
         // The largest process's view, since a job's root may be a launcher outside its container.
         let members = self.journal.state().usage.accounting.members.iter();
-        let readable = members.filter_map(|(pid, member)| Some((member.last.anonymous, self.sampled.readable(*pid)?.0)));
+        let readable =
+            members.filter_map(|(pid, member)| Some((member.last.anonymous, self.sampled.readable(*pid)?.0)));
         if let Some((_, process)) = readable.max_by_key(|(bytes, _)| *bytes)
             && process.pid() != self.viewed_through
             && let Ok(filesystem) = process.filesystem()
@@ -336,7 +352,8 @@ impl Session {
                 continue;
             }
             if !causes.is_empty() {
-                self.journal.note(Fact::GpuProbesRefused { pid: safe.is_empty().then_some(pid), cause: listed(causes) });
+                self.journal
+                    .note(Fact::GpuProbesRefused { pid: safe.is_empty().then_some(pid), cause: listed(causes) });
             }
             if !safe.is_empty() {
                 self.gpu_libraries.insert(pid, orders::gpu_libraries_of(own));

@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::merge::merge;
 use super::own_code::OwnCode;
+use crate::analysis::autograd;
 use crate::observation::{Fact, Frame, Language, StackId};
 use crate::python::{PythonLocation, PythonStack};
 use crate::stacks::{Binary, Symbolizer, Unwound};
@@ -24,6 +25,8 @@ struct Stack {
     python: Box<[(u32, bool)]>,
     truncated: bool,
     searched: bool,
+    /// Set if the Python frames are another thread's: whether the stack is truncated without them.
+    borrowed: Option<bool>,
 }
 
 #[derive(Default)]
@@ -43,7 +46,10 @@ impl StackTable {
     pub fn intern(&mut self, native: &Unwound, python: &PythonStack) -> Option<StackId> {
         let is_full = self.native.len() + self.python.len() >= MAX_FRAMES;
         let is_known = || {
-            native.frames.iter().all(|(binary, address)| self.native.contains_key(&(Arc::as_ptr(binary) as usize, *address)))
+            native
+                .frames
+                .iter()
+                .all(|(binary, address)| self.native.contains_key(&(Arc::as_ptr(binary) as usize, *address)))
                 && python.frames.iter().all(|frame| self.python.contains(&frame.location))
         };
         if (native.frames.is_empty() && python.frames.is_empty()) || (is_full && !is_known()) {
@@ -64,6 +70,7 @@ impl StackTable {
             // Native frames beyond the copied stack are no loss where Python's go on to the root.
             truncated: python.truncated || (python.frames.is_empty() && !native.reached_the_end),
             searched: native.searched,
+            borrowed: python.borrowed.then_some(!native.reached_the_end),
         };
         let room = self.stacks.len() < MAX_STACKS;
         let index = if room { self.stacks.insert_full(stack).0 } else { self.stacks.get_index_of(&stack)? };
@@ -79,7 +86,8 @@ impl StackTable {
         let Some(stack) = self.stacks.get_index(id.0 as usize) else { return Vec::new() };
         for &index in &stack.native {
             self.native_names.entry(index).or_insert_with(|| {
-                let ((_, address), binary) = self.native.get_index(index as usize).expect("indices come from this table");
+                let ((_, address), binary) =
+                    self.native.get_index(index as usize).expect("indices come from this table");
                 let classify = |frame: Frame| {
                     let user_code = own_code.has_native(&binary.path, frame.file.as_deref());
                     Arc::new(Frame { user_code, ..frame })
@@ -91,16 +99,22 @@ impl StackTable {
             let name = || Arc::new(python_frame(&self.python[index as usize], own_code));
             (self.python_names.entry(index).or_insert_with(name).clone(), called_from_native)
         });
-        let native = stack.native.iter().flat_map(|index| self.native_names[index].iter().cloned());
+        let python: Vec<_> = python.collect();
+        let native = || stack.native.iter().flat_map(|index| self.native_names[index].iter().cloned());
+        let is_waited_for = || python.first().is_some_and(|(frame, _)| autograd::waits_for(frame, native()));
+        let (python, truncated) = match stack.borrowed {
+            Some(truncated) if !is_waited_for() => (Vec::new(), truncated),
+            _ => (python, stack.truncated),
+        };
         let (mut facts, mut frames) = (Vec::new(), Vec::new());
-        for frame in merge(native, python.collect(), stack.truncated) {
+        for frame in merge(native(), python, truncated) {
             let next = self.recorded.len() as u32;
             frames.push(*self.recorded.entry(Arc::as_ptr(&frame) as usize).or_insert_with(|| {
                 facts.push(Fact::Frame(Frame::clone(&frame)));
                 next
             }));
         }
-        facts.push(Fact::Stack { id, frames, truncated: stack.truncated, searched: stack.searched });
+        facts.push(Fact::Stack { id, frames, truncated, searched: stack.searched });
         facts
     }
 }

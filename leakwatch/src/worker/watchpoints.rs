@@ -64,7 +64,9 @@ impl Watchpoints {
         for &(pid, target) in wanted {
             if let Err(cause) = self.arm(pid, target, journal, sampled) {
                 ReadFailure::Watchpoint.count();
-                let message = format!("No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown.");
+                let message = format!(
+                    "No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown."
+                );
                 journal.note_gap(GapCode::NoWatchpoints, message);
             }
         }
@@ -75,7 +77,9 @@ impl Watchpoints {
         for ((pid, _), armed) in &mut self.armed {
             let Some((process, _)) = sampled.readable(*pid) else { continue };
             armed.threads.retain(|thread, (_, charged)| {
-                let Some(now) = *read.entry(*thread).or_insert_with(|| process.switches_of(*thread)) else { return false };
+                let Some(now) = *read.entry(*thread).or_insert_with(|| process.switches_of(*thread)) else {
+                    return false;
+                };
                 switches += now.saturating_sub(std::mem::replace(charged, now));
                 true
             });
@@ -84,7 +88,13 @@ impl Watchpoints {
     }
 
     /// Also for a word that is watched already, whose process may have new threads.
-    fn arm(&mut self, pid: Pid, target: WatchTarget, journal: &mut Journal, sampled: &SampledSet) -> Result<(), String> {
+    fn arm(
+        &mut self,
+        pid: Pid,
+        target: WatchTarget,
+        journal: &mut Journal,
+        sampled: &SampledSet,
+    ) -> Result<(), String> {
         let program = self.program.as_ref().map_err(String::clone)?;
         let Some((process, memory)) = sampled.readable(pid) else { return Ok(()) };
         if !self.armed.contains_key(&(pid, target.word)) {
@@ -118,6 +128,10 @@ impl Armed {
                 self.threads.insert(thread, (watchpoint, switches));
             }
         }
-        if threads.len() > MAX_THREADS { Err(io::Error::other(format!("in more than {MAX_THREADS} threads"))) } else { Ok(()) }
+        if threads.len() > MAX_THREADS {
+            Err(io::Error::other(format!("in more than {MAX_THREADS} threads")))
+        } else {
+            Ok(())
+        }
     }
 }

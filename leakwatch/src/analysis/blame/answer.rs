@@ -77,7 +77,8 @@ impl Evidence<'_> {
         };
         // Fragmentation's site is a temporary, and none of the holder's blocks.
         let is_kept = |finding: &&Finding| holder.is_none() || finding.kind != Kind::Fragmentation;
-        let finding = confirmed().filter(is_kept).find(is_holders).or_else(|| confirmed().filter(is_kept).find(is_large));
+        let finding =
+            confirmed().filter(is_kept).find(is_holders).or_else(|| confirmed().filter(is_kept).find(is_large));
         let fix = match (holder.and_then(|holder| fix_for(holder, largest)), finding.or(largest)) {
             (Some(fix), _) => fix.to_owned(),
             (None, Some(finding)) => finding.advice.clone(),
@@ -117,7 +118,9 @@ fn fix_for(holder: &Holder, largest: Option<&Finding>) -> Option<&'static str> {
         (Some(Payload::ArrayViews), _) => {
             "What is stored is a view, which keeps its whole array. Store a .copy() of it, and bound the container."
         }
-        (Some(Payload::GrowingBuffer), _) => "It is added onto at each step. Keep only a bounded tail, or write it out.",
+        (Some(Payload::GrowingBuffer), _) => {
+            "It is added onto at each step. Keep only a bounded tail, or write it out."
+        }
         (Some(Payload::FillingBuffer), _) => {
             "It was reserved at once, and takes memory as it fills. Growth ends when it is full: make it smaller if that will not fit."
         }

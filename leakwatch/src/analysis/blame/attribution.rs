@@ -1,7 +1,7 @@
 //! Divides a job's growth into contributions, each with one kind and one stack.
 
-use std::collections::{BTreeSet};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 
 use super::heap::HeapGrowth;
 use crate::analysis::contribution::{Contribution, spread};
@@ -191,7 +191,7 @@ impl<'a> Attribution<'a> {
         pages.retain(|page| page.died.is_none() && page.born >= self.since);
         let pids: Vec<_> = pages.iter().map(|page| page.pid).collect::<BTreeSet<_>>().into_iter().collect();
         let survivors = self.survivors.iter().filter(|survivor| pids.contains(&survivor.pid)).collect();
-        HeapGrowth { ledgers: self.ledgers, rate, pids, pages, survivors }.apcontribution(self.names)
+        HeapGrowth { ledgers: self.ledgers, rate, pids, pages, survivors }.apportion(self.names)
     }
 
     /// What piled-up processes add is the job's growth less that of all its other processes.

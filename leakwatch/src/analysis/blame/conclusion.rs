@@ -3,13 +3,13 @@
 use super::attribution::Attribution;
 use super::findings;
 use crate::analysis::evidence::accounting::{Accounting, Reading};
-use crate::analysis::evidence::usage::Usage;
 use crate::analysis::evidence::ledgers::Ledgers;
+use crate::analysis::evidence::usage::Usage;
 use crate::analysis::gpu::GpuSeries;
+use crate::analysis::limits::{Height, first_limit, project};
 use crate::analysis::series;
 use crate::analysis::site::Names;
 use crate::analysis::trend::{Trend, net_rate};
-use crate::analysis::limits::{Height, first_limit, project};
 use crate::observation::{Counters, Seconds};
 use crate::report::*;
 use crate::units;
@@ -66,7 +66,8 @@ impl Circumstances<'_> {
         let (points, usage) = (self.readings, self.usage);
         let reason = trend.map_or(Reason::TooShort, |trend| trend.reason);
         let rising = trend.filter(|trend| trend.reason == Reason::Rising);
-        let limit = first_limit(&usage.ceilings, points, rising.map(|trend| (trend.rate, peak_above_now(points, trend))));
+        let limit =
+            first_limit(&usage.ceilings, points, rising.map(|trend| (trend.rate, peak_above_now(points, trend))));
         Report {
             schema_version: SCHEMA_VERSION,
             pid: usage.root,
@@ -111,7 +112,14 @@ impl Circumstances<'_> {
                 let mut points = member.series.project(gained);
                 points.retain(|(time, _)| self.readings.first().is_none_or(|(first, _)| *time >= first - 0.1));
                 let growth_bytes_per_second = net_rate(&points).map(|rate| rate as i64);
-                ProcessGrowth { pid: *pid, name: member.name.clone(), parent: member.parent, rank: member.role.rank, role: member.role.label(), growth_bytes_per_second }
+                ProcessGrowth {
+                    pid: *pid,
+                    name: member.name.clone(),
+                    parent: member.parent,
+                    rank: member.role.rank,
+                    role: member.role.label(),
+                    growth_bytes_per_second,
+                }
             })
             .collect();
         processes.sort_by_key(|process| std::cmp::Reverse(process.growth_bytes_per_second));
@@ -140,8 +148,6 @@ fn peak_above_now(readings: &[(Seconds, Reading)], trend: &Trend) -> f64 {
         .fold(0.0, f64::max)
 }
 
-
-
 pub fn add_findings(
     report: &mut Report,
     trend: &Trend,
@@ -164,7 +170,7 @@ pub fn add_findings(
     let seconds = ledgers.pages.checks.last().map_or(0.0, |end| end - trend.since.max(ledgers.started));
     report.findings = findings::gather(contributions, &attribution.survivors, names, trend.rate, seconds);
     report.update_unexplained();
-    }
+}
 
 /// Windows cover a small part of the time, and can miss a block that is kept only now and then.
 pub fn keeper_not_seen(findings: &[Finding], growth: f64) -> Option<Gap> {

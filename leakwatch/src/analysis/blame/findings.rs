@@ -1,11 +1,11 @@
 //! Gathers contributions that share a kind and a site into findings.
 
-use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
-use crate::analysis::contribution::Contribution;
 use super::diagnosis;
 use crate::analysis::autograd;
+use crate::analysis::contribution::Contribution;
 use crate::analysis::evidence::blocks::Survivor;
 use crate::analysis::site::{Names, site_of};
 use crate::observation::{Pid, Seconds};

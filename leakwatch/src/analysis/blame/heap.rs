@@ -4,8 +4,8 @@
 //! filled. So heap walks say which sizes of block (or free space) the growth went to, and windows say
 //! who keeps blocks of each size. First touch is left with what windows did not see.
 
-use std::collections::{BTreeMap};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use crate::analysis::contribution::{Contribution, Fragmentation, spread};
 use crate::analysis::evidence::blocks::Survivor;
@@ -14,7 +14,6 @@ use crate::analysis::evidence::pages::Page;
 use crate::analysis::site::{Names, site_of};
 use crate::observation::{Occupant, Pid, Seconds};
 use crate::report::{Evidence, HeapUse, Kind, Site};
-
 
 /// Below this share of the growth, free space is the ordinary slack between live blocks, and no
 /// line is blamed for it.
@@ -39,9 +38,9 @@ pub struct HeapGrowth<'a> {
 }
 
 impl HeapGrowth<'_> {
-    pub fn apcontribution(&self, names: &Names) -> Vec<Contribution> {
+    pub fn apportion(&self, names: &Names) -> Vec<Contribution> {
         let Some((shares, heap)) = self.shares() else {
-            return self.apcontribution_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_HEAP_WALK);
+            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_HEAP_WALK);
         };
         let mut contributions = Vec::new();
         for (occupant, share) in shares {
@@ -62,7 +61,7 @@ impl HeapGrowth<'_> {
                         ..contribution
                     };
                     contributions.extend(
-                        self.apcontribution_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
+                        self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
                     );
                 }
                 Occupant::Free if share < SLACK => contributions.extend(self.pids.first().map(|pid| Contribution {
@@ -145,13 +144,7 @@ impl HeapGrowth<'_> {
         self.ledgers.pages.checks.last().map_or(0.0, |end| end - self.ledgers.started)
     }
 
-    fn apcontribution_blocks(
-        &self,
-        rate: f64,
-        survivors: &[&Survivor],
-        pages: &[&Page],
-        trust: f64,
-    ) -> Vec<Contribution> {
+    fn apportion_blocks(&self, rate: f64, survivors: &[&Survivor], pages: &[&Page], trust: f64) -> Vec<Contribution> {
         let seen: f64 = survivors.iter().map(|survivor| survivor.bytes).sum();
         let claimed = if seen > 0.0 { rate.min(trust * seen / self.coverage() / self.seconds()) } else { 0.0 };
         let traced = spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| Contribution {

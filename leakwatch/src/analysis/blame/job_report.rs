@@ -50,8 +50,12 @@ pub struct JobReport<'a> {
 
 impl JobReport<'_> {
     fn on(&self, readings: &[(Seconds, Reading)], verdict: Option<Trend>) -> Report {
-        let circumstances =
-            Circumstances { usage: self.usage, readings, min_growth: self.min_growth, unix_offset: self.at.unix_offset };
+        let circumstances = Circumstances {
+            usage: self.usage,
+            readings,
+            min_growth: self.min_growth,
+            unix_offset: self.at.unix_offset,
+        };
         // Its own trend can also say what it is that rises in a steady job.
         let own = circumstances.trend();
         let agrees = |given: &Trend| own.as_ref().is_some_and(|own| own.reason.verdict() == given.reason.verdict());
@@ -106,7 +110,8 @@ impl JobReport<'_> {
         let (job, ending) = (self.job, self.usage.ending);
         let last = job.history.readings.points().last().map_or(0.0, |(time, _)| *time);
         let standing = job.trend(self.min_growth).filter(|_| ending.is_none());
-        let agrees = |report: &Report| standing.as_ref().is_none_or(|(trend, _)| trend.reason.verdict() == report.verdict);
+        let agrees =
+            |report: &Report| standing.as_ref().is_none_or(|(trend, _)| trend.reason.verdict() == report.verdict);
         let mut report = match &job.findings {
             Some((made, report)) if last - made <= FRESH && agrees(report) => {
                 Report { ended: ending, ..Report::clone(report) }

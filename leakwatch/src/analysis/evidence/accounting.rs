@@ -4,8 +4,8 @@
 //! are exact but slow. So each process's share is carried forward by its cheap counters, and is
 //! corrected whenever a round of rollups completes.
 
-use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::analysis::series::Series;
 use crate::observation::{Counters, MIB, Pid, Role, Rollup, Seconds};
@@ -96,7 +96,10 @@ impl Accounting {
         let share = (own(&counters) - inherited).max(0.0) + if is_fork { counters.copied as f64 } else { 0.0 };
         self.level_is_known &= !(is_fork && self.series.points().is_empty());
         let (name, parent, series) = (name.to_owned(), known_parent.map(|_| parent), Series::new(self.process_points));
-        self.members.insert(pid, Member { name, parent, is_fork, role: Role::default(), series, last: counters, share, private: share });
+        self.members.insert(
+            pid,
+            Member { name, parent, is_fork, role: Role::default(), series, last: counters, share, private: share },
+        );
     }
 
     fn remove(&mut self, pid: Pid) -> Option<Member> {
@@ -242,8 +245,8 @@ mod tests {
         assert_eq!(held(&mut job), 1000);
         job.update(2, 1.0, counters(1000, 100));
         assert_eq!(held(&mut job), 1100);
-        for (pid, procontributional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
-            job.note_rollup(pid, &counters(1000, 0), Rollup { procontributional, private });
+        for (pid, proportional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
+            job.note_rollup(pid, &counters(1000, 0), Rollup { proportional, private });
         }
         job.complete_round();
         assert_eq!(held(&mut job), 1100);
@@ -257,8 +260,8 @@ mod tests {
         job.join(1, "python", 0, false, counters(1000, 0));
         job.join(2, "worker", 1, true, counters(1000, 0));
         held(&mut job);
-        job.note_rollup(1, &counters(1000, 0), Rollup { procontributional: 800, private: 600 });
-        job.note_rollup(2, &counters(1000, 0), Rollup { procontributional: 800, private: 600 });
+        job.note_rollup(1, &counters(1000, 0), Rollup { proportional: 800, private: 600 });
+        job.note_rollup(2, &counters(1000, 0), Rollup { proportional: 800, private: 600 });
         job.complete_round();
         assert_eq!(held(&mut job), 1600);
         assert_eq!(job.series.points()[0].1.bytes.held(), 1600);

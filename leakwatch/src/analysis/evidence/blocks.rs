@@ -1,7 +1,7 @@
 //! The ledger of malloc blocks sampled in windows, and which of them count as kept.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use rustc_hash::FxHashMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::lives::turnover;
 use crate::analysis::site::Names;

@@ -18,8 +18,8 @@ impl HeapWalkLog {
     }
 
     pub fn latest(&self) -> Option<&BTreeMap<Occupant, Tally>> {
-self.0.last().map(|(_, occupants)| occupants)
-}
+        self.0.last().map(|(_, occupants)| occupants)
+    }
 
     pub fn rewind(&mut self, moment: Seconds) {
         self.0.retain(|(time, _)| *time <= moment);
@@ -47,4 +47,3 @@ self.0.last().map(|(_, occupants)| occupants)
         })
     }
 }
-

@@ -1,18 +1,20 @@
 //! All that one investigation has learnt, filed into its ledgers.
 
-use std::collections::{BTreeSet};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::blocks::BlockLedger;
+use super::heap_walks::HeapWalkLog;
+use super::pages::FIRST_PAGE_THRESHOLD;
 use super::pages::{Mapping, Page, PageLedger};
 use super::segments::SegmentLedger;
-use super::tasks::TaskLedger;
-use super::heap_walks::HeapWalkLog;
 use super::stores::StoreLedger;
+use super::tasks::TaskLedger;
 use crate::analysis::gpu::DeviceLedger;
-use super::pages::FIRST_PAGE_THRESHOLD;
-use crate::observation::{Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId};
+use crate::observation::{
+    Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId,
+};
 
 /// Beyond these, what is known of a process is dropped when it ends.
 const MAX_HEAP_WALK_LOGS: usize = 32;
@@ -120,7 +122,13 @@ impl Ledgers {
     }
 
     /// Takes the answers to [`PageLedger::questions`].
-    pub fn note_residency(&mut self, pid: Pid, answers: Vec<(u64, PageState, Option<Place>)>, heard_until: Seconds, time: Seconds) {
+    pub fn note_residency(
+        &mut self,
+        pid: Pid,
+        answers: Vec<(u64, PageState, Option<Place>)>,
+        heard_until: Seconds,
+        time: Seconds,
+    ) {
         for (address, _, place) in &answers {
             if let Some(Place::Segment(file)) = place {
                 self.segments.note_touch(*file, pid, self.pages.toucher(pid, *address), time);
@@ -183,7 +191,8 @@ impl Ledgers {
             .chain(self.blocks.stacks())
             .chain(self.devices.stacks())
             .chain(self.segments.stacks())
-            .chain(self.stores.stacks()).chain(self.threads.stacks())
+            .chain(self.stores.stacks())
+            .chain(self.threads.stacks())
             .chain(self.processes.stacks())
             .collect()
     }

@@ -1,7 +1,7 @@
 //! The ledger of sampled pages: who first touched each, what it is part of, and when it went.
 
-use std::collections::{BTreeMap};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use leakwatch_common::page_rank;
@@ -227,7 +227,13 @@ impl PageLedger {
         questions
     }
 
-    pub fn answer(&mut self, pid: Pid, answers: impl Iterator<Item = (u64, PageState, Option<Place>)>, heard_until: Seconds, time: Seconds) {
+    pub fn answer(
+        &mut self,
+        pid: Pid,
+        answers: impl Iterator<Item = (u64, PageState, Option<Place>)>,
+        heard_until: Seconds,
+        time: Seconds,
+    ) {
         let Some(space) = self.spaces.get_mut(&pid) else { return };
         space.swept_until = heard_until;
         let mut gone = Vec::new();

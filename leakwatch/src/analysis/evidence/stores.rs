@@ -41,7 +41,16 @@ impl StoreLedger {
         {
             self.bursts.remove(oldest);
         }
-        self.bursts.push(Burst { pid, target, began: time, cleared: None, hits: Vec::new(), times: Vec::new(), length, is_trusted: true });
+        self.bursts.push(Burst {
+            pid,
+            target,
+            began: time,
+            cleared: None,
+            hits: Vec::new(),
+            times: Vec::new(),
+            length,
+            is_trusted: true,
+        });
     }
 
     fn latest(&mut self, pid: Pid, word: u64) -> Option<&mut Burst> {

@@ -15,8 +15,6 @@ const DEVICE_POINTS: usize = 96;
 /// Loading a model fills a GPU quickly, and is no leak.
 const MIN_GROWTH_NEAR_LIMIT: Seconds = 60.0;
 
-
-
 /// Stored with the job's other history.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GpuHistory {

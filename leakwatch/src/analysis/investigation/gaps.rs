@@ -32,14 +32,18 @@ fn of_malloc(investigation: &Investigation) -> Vec<Gap> {
     let is_static = investigation.gaps.iter().any(|gap| gap.code == GapCode::AllocatorNotTraced);
     if !refused.is_empty() {
         let (pids, causes) = (listed(refused.keys()), listed(refused.values()));
-        gaps.push(Gap::new(GapCode::MallocNotTraced, format!("malloc was not traced in pid {pids}: {causes}. {FIRST_TOUCH}")));
+        gaps.push(Gap::new(
+            GapCode::MallocNotTraced,
+            format!("malloc was not traced in pid {pids}: {causes}. {FIRST_TOUCH}"),
+        ));
     } else if investigation.ledgers.blocks.windows.is_empty() && !is_static {
         let remedy = remedy(investigation, "--for or --budget");
         let message = format!("No malloc window fitted the time and the budget: {remedy}. {FIRST_TOUCH}");
         gaps.push(Gap::new(GapCode::NoWindows, message));
     }
     if investigation.failed_heap_walks > 0 {
-        let message = "The heap is too large or too damaged to walk, so fragmentation cannot be told from blocks that are kept.";
+        let message =
+            "The heap is too large or too damaged to walk, so fragmentation cannot be told from blocks that are kept.";
         gaps.push(Gap::new(GapCode::HeapNotWalked, message));
     }
     gaps
@@ -54,19 +58,24 @@ fn of_python(investigation: &Investigation, report: &Report) -> Vec<Gap> {
     let unread: Vec<_> = with(Python::Unread).map(|(pid, _)| pid).filter(has_lasted).collect();
     if !unread.is_empty() {
         let pids = listed(unread);
-        let message = format!("No running interpreter was found in the Python of pid {pids}, so its stacks are native only.");
+        let message =
+            format!("No running interpreter was found in the Python of pid {pids}, so its stacks are native only.");
         gaps.push(Gap::new(GapCode::UnknownInterpreter, message));
     }
     if !report.is_growing() {
         return gaps;
     }
-    if (!ledgers.is_empty() || with(Python::Running).next().is_some()) && ledgers.values().all(|ledger| ledger.scans < 2) {
+    if (!ledgers.is_empty() || with(Python::Running).next().is_some())
+        && ledgers.values().all(|ledger| ledger.scans < 2)
+    {
         let remedy = remedy(investigation, "--for");
-        let message = format!("The Python objects have not been read twice, so what holds the memory is unknown: {remedy}.");
+        let message =
+            format!("The Python objects have not been read twice, so what holds the memory is unknown: {remedy}.");
         gaps.push(Gap::new(GapCode::HoldersNotCompared, message));
     }
     if ledgers.values().any(|ledger| ledger.latest.is_capped) {
-        let message = "A scan stopped at its limit of objects or time: a holder inside a very large container may be missed.";
+        let message =
+            "A scan stopped at its limit of objects or time: a holder inside a very large container may be missed.";
         gaps.push(Gap::new(GapCode::HoldersCapped, message));
     }
     if ledgers.keys().filter_map(|pid| members.get(pid)).any(|member| member.last.swap > 0) {
@@ -78,7 +87,10 @@ fn of_python(investigation: &Investigation, report: &Report) -> Vec<Gap> {
             Some(Payload::FillingBuffer) => "it is filled in place".into(),
             _ => remedy(investigation, "--for"),
         };
-        gaps.push(Gap::new(GapCode::StoreNotSeen, format!("No line was seen to store into `{}`: {remedy}.", holder.path)));
+        gaps.push(Gap::new(
+            GapCode::StoreNotSeen,
+            format!("No line was seen to store into `{}`: {remedy}.", holder.path),
+        ));
     }
     gaps
 }
@@ -90,7 +102,8 @@ fn of_gpus(investigation: &Investigation) -> Vec<Gap> {
         let message = format!("GPU allocations were not all traced: {}.", listed(refused.values()));
         gaps.push(Gap::new(GapCode::GpuNotTraced, message));
     }
-    let unseen: Vec<_> = investigation.usage.gpu_users.iter().filter(|pid| !ledgers.devices.users.contains(pid)).collect();
+    let unseen: Vec<_> =
+        investigation.usage.gpu_users.iter().filter(|pid| !ledgers.devices.users.contains(pid)).collect();
     if !unseen.is_empty() {
         let message = format!("No GPU allocation was seen in pid {}, which NVML lists.", listed(unseen));
         gaps.push(Gap::new(GapCode::GpuNotTraced, message));
@@ -98,7 +111,8 @@ fn of_gpus(investigation: &Investigation) -> Vec<Gap> {
     let share = ledgers.devices.coverage(ledgers.pages.checks.last().map_or(0.0, |end| end - ledgers.started));
     if share < ENOUGH_COVERAGE {
         let (percent, remedy) = (share * 100.0, remedy(investigation, "--budget or --for"));
-        let message = format!("GPU allocations were traced {percent:.0}% of the time, which can miss a rare leak: {remedy}.");
+        let message =
+            format!("GPU allocations were traced {percent:.0}% of the time, which can miss a rare leak: {remedy}.");
         gaps.push(Gap::new(GapCode::GpuTracedInPart, message));
     }
     gaps

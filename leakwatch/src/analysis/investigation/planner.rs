@@ -114,7 +114,8 @@ impl Planner {
             return None;
         }
         let (accounting, holders) = (&investigation.usage.accounting, &investigation.holders);
-        let has_python = |pid: &Pid| investigation.software.get(pid).is_some_and(|found| found.python == Python::Running);
+        let has_python =
+            |pid: &Pid| investigation.software.get(pid).is_some_and(|found| found.python == Python::Running);
         let gains = largest_first(investigation.ledgers.gains(|page| !page.copied), 2.0 * MIB as f64);
         let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);
         let is_rising = |pid: &Pid| {
@@ -124,7 +125,8 @@ impl Planner {
         let outermost = [investigation.usage.root].into_iter().chain(investigation.usage.pids()).find(has_python);
         let points = accounting.series.project(|reading| reading.bytes.held() as f64);
         // A job that keeps something once an epoch is level in between.
-        let has_gained = points.first().zip(points.last()).is_some_and(|(a, b)| b.1 - a.1 >= investigation.setup.min_growth as f64);
+        let has_gained =
+            points.first().zip(points.last()).is_some_and(|(a, b)| b.1 - a.1 >= investigation.setup.min_growth as f64);
         let grows = rises(&points) || has_gained || investigation.ledgers.devices.has_blocks();
         let candidates = gainers.take(MAX_HEAPS_SCANNED - 1).chain(outermost).filter(has_python);
         let due = candidates
@@ -145,7 +147,8 @@ impl Planner {
                     && bursts.first().is_some_and(|burst| now - burst.began > SILENCE);
                 let full: Vec<_> = bursts.iter().filter(|burst| burst.is_full()).collect();
                 let is_due = full.last().is_none_or(|last| {
-                    last.cleared.is_some_and(|cleared| now - cleared > if full.len() < 2 { SILENCE } else { REWATCH_INTERVAL })
+                    last.cleared
+                        .is_some_and(|cleared| now - cleared > if full.len() < 2 { SILENCE } else { REWATCH_INTERVAL })
                 });
                 if (is_first || first_is_silent) && is_due {
                     of_process.push((pid, target));
@@ -205,9 +208,11 @@ fn is_scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Second
     let is_eager = own.is_none_or(|ledger| ledger.scans < EAGER_SCANS);
     let cpu_share = if deadline.is_some() || is_eager { SCAN_CPU_SHARE.0 } else { SCAN_CPU_SHARE.1 };
     let reading_share = reading_share(investigation) * if is_eager && deadline.is_none() { 3.0 } else { 1.0 };
-    let is_rested = investigation.holders.values().map(|ledger| &ledger.latest).all(|scan| {
-        now >= scan.started + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share)
-    });
+    let is_rested = investigation
+        .holders
+        .values()
+        .map(|ledger| &ledger.latest)
+        .all(|scan| now >= scan.started + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share));
     let Some(ledger) = own else { return is_rested };
     let spare = deadline.map_or(f64::INFINITY, |deadline| deadline - now - 1.3 * ledger.latest.seconds);
     let interval = deadline.map_or((now - began) / 4.0, |deadline| (deadline - began) / 7.0).max(MIN_SCAN_INTERVAL);

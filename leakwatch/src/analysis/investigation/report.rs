@@ -37,7 +37,8 @@ impl Investigation {
             report.timeline = conclusion::timeline(all, self.setup.unix_offset);
             report.observed_seconds = ((last.0 - first.0) * 10.0).round() / 10.0;
             let seconds = units::duration(since.min(last.0) - first.0);
-            let message = format!("The first {seconds} were the job's start-up, and count as neither growth nor findings.");
+            let message =
+                format!("The first {seconds} were the job's start-up, and count as neither growth nor findings.");
             report.gaps.extend((since - first.0 >= 1.0).then(|| Gap::new(GapCode::StartUpLeftOut, message)));
         }
         let mut on_gpu = ledgers.devices.series();
@@ -52,12 +53,14 @@ impl Investigation {
         if let Some(trend) = &trend {
             conclusion::add_findings(&mut report, trend, &usage.accounting, ledgers, names, since);
         }
-        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend.as_ref()).zip(ledgers.pages.checks.last()) {
+        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend.as_ref()).zip(ledgers.pages.checks.last())
+        {
             conclusion::add_gpu_findings(gpu, trend, &on_gpu, ledgers, names, *end);
         }
         if trend.is_some() || gpu_trend.is_some() {
             let keys = holders::add_holders(&mut report, &self.holders);
-            answer::Evidence { names: &self.names, stores: &ledgers.stores, held: &self.held }.add_to(&mut report, &keys);
+            answer::Evidence { names: &self.names, stores: &ledgers.stores, held: &self.held }
+                .add_to(&mut report, &keys);
         }
         if let Some(trend) = trend.filter(|_| !ledgers.blocks.windows.is_empty()) {
             report.gaps.extend(conclusion::keeper_not_seen(&report.findings, trend.rate));

@@ -85,7 +85,9 @@ impl Investigation {
         }
         match fact {
             Fact::Measured(measurement) => self.note_measurement(time, &measurement),
-            Fact::Activity { pid, thread, what, stack } => self.note_activity(&Event { time, pid, thread, what }, stack),
+            Fact::Activity { pid, thread, what, stack } => {
+                self.note_activity(&Event { time, pid, thread, what }, stack)
+            }
             Fact::Frame(frame) => self.names.add_frame(frame),
             Fact::Stack { id, frames, truncated, searched } => self.names.add_stack(id, &frames, truncated, searched),
             Fact::Source { file, line, text, cell } => self.names.add_source(file, line, text, cell),

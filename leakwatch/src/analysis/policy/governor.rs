@@ -3,8 +3,8 @@
 
 use leakwatch_common::SIZE_OCTAVES;
 
-use crate::observation::{Phase, STACK_COST, Scheduling, Seconds, WindowOutcome, WindowPlan};
 use crate::analysis::evidence::pages::FIRST_PAGE_THRESHOLD;
+use crate::observation::{Phase, STACK_COST, Scheduling, Seconds, WindowOutcome, WindowPlan};
 use crate::report::Overhead;
 
 const BARE_EVENT_COST: Seconds = 0.4e-6;
@@ -27,7 +27,6 @@ const MAX_CREDIT: Seconds = 2.0;
 const OTHER_STACKS: f64 = 0.1;
 const GPU_PROBES: f64 = 0.4;
 pub const EACH_CHORE: f64 = 0.15;
-
 
 const LOWEST_PAGE_THRESHOLD: u32 = 1 << 12;
 
@@ -127,10 +126,6 @@ impl Governor {
 
     pub fn now(&self) -> Seconds {
         self.now
-    }
-
-    pub fn budget(&self) -> f64 {
-        self.budget
     }
 
     /// `cpu_share` is how much of the CPU time that it wanted the job got. A job that gets half

@@ -71,7 +71,12 @@ pub struct Job {
 impl Job {
     pub fn new(owner: Uid, started: Seconds, now: Seconds) -> Self {
         Self {
-            history: History { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None, gpu: None },
+            history: History {
+                readings: Series::new(HISTORY_POINTS),
+                watch: Watch::default(),
+                suspicion: None,
+                gpu: None,
+            },
             owner,
             growth: None,
             limit: None,
@@ -163,7 +168,8 @@ impl Job {
         let recent = self.history.readings.since(at.now - growth.seconds);
         self.limit = first_limit(&usage.ceilings, &recent, Some((growth.rate, growth.peak_above_now)));
         let first = self.limit.and_then(|limit| {
-            let ceiling = usage.ceilings.iter().find(|ceiling| (ceiling.kind, ceiling.bytes) == (limit.kind, limit.bytes));
+            let ceiling =
+                usage.ceilings.iter().find(|ceiling| (ceiling.kind, ceiling.bytes) == (limit.kind, limit.bytes));
             ceiling.zip(limit.seconds_left)
         });
         let is_near = first.is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
@@ -204,7 +210,10 @@ impl Job {
     /// `None` if it neither has a place nor wants one.
     pub fn claim(&self, placed_for: Option<Seconds>, now: Seconds) -> Option<Claim> {
         let is_rested = self.last_turn.is_none_or(|(_, not_before)| now >= not_before);
-        let limits = [self.limit.and_then(|limit| limit.seconds_left), self.gpu_limit.as_ref().and_then(|limit| limit.seconds_left)];
+        let limits = [
+            self.limit.and_then(|limit| limit.seconds_left),
+            self.gpu_limit.as_ref().and_then(|limit| limit.seconds_left),
+        ];
         (placed_for.is_some() || (self.is_restless(now) && is_rested)).then(|| Claim {
             placed_for,
             last_turn: self.last_turn.map(|(ended, _)| ended),

@@ -50,7 +50,8 @@ impl Claim {
         };
         let is_far_sooner = waiter.rank().0 == 0 && (self.has_findings || waiter.left() < self.left() / 2.0);
         let must_stay = self.rank().0 == 0 && self.left() <= waiter.left();
-        (is_far_sooner && placed_for >= SHORTEST_TURN) || (placed_for >= turn.max(TURN_CYCLES * self.cycle) && !must_stay)
+        (is_far_sooner && placed_for >= SHORTEST_TURN)
+            || (placed_for >= turn.max(TURN_CYCLES * self.cycle) && !must_stay)
     }
 }
 
@@ -62,7 +63,8 @@ pub struct Changes {
 
 /// By index into `claims`. `leaving` places are still taken, but will soon be free.
 pub fn assign(claims: &[Claim], leaving: usize) -> Changes {
-    let (mut placed, mut waiting): (Vec<_>, Vec<_>) = (0..claims.len()).partition(|at| claims[*at].placed_for.is_some());
+    let (mut placed, mut waiting): (Vec<_>, Vec<_>) =
+        (0..claims.len()).partition(|at| claims[*at].placed_for.is_some());
     waiting.sort_by_key(|at| claims[*at].rank());
     // Whoever needs a place least is asked first.
     placed.sort_by_key(|at| std::cmp::Reverse((claims[*at].has_findings, claims[*at].left() as u64)));

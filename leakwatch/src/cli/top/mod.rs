@@ -55,7 +55,14 @@ fn jobs(socket: &Path) -> Result<Vec<JobSummary>> {
 fn findings(socket: &Path, job: &JobSummary) -> Result<String> {
     match ask(
         socket,
-        &Query::Inspect { pid: job.pid, seconds: None, since_unix_seconds: None, budget: None, min_growth: None, own_code: Vec::new() },
+        &Query::Inspect {
+            pid: job.pid,
+            seconds: None,
+            since_unix_seconds: None,
+            budget: None,
+            min_growth: None,
+            own_code: Vec::new(),
+        },
     )? {
         Answer::Report(report) => Ok(render::text(&report, render::Style::default())),
         _ => bail!("the job has ended: see `leakwatch reports`"),

@@ -22,7 +22,6 @@ mod walk;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use self::graph::MAX_OBJECTS;
 pub use self::layout::Heap;
 use self::layout::TorchVtables;
 pub use self::source::Objects;

@@ -65,9 +65,21 @@ fn header(report: &Report) -> Markup {
     }
 }
 
-/// What a reader sees between the headline and the charts.
+/// The answer comes first.
 fn below_headline(report: &Report) -> Markup {
     html! {
+        @if let Some(answer) = &report.answer {
+            div.answer {
+                @if let Some(holder) = report.holders.first() {
+                    p { "Held by " b { (printable(&holder.path)) } ", " (printable(&sentences::holder(holder, report))) "." }
+                }
+                @for (verb, line) in sentences::lines_of(answer) {
+                    p { (verb) " " code { (finding::location(&line.site)) } }
+                    @if let Some(source) = &line.source { pre { (printable(source)) } }
+                }
+                p { b { "Fix:" } " " (printable(&answer.fix)) }
+            }
+        }
         (paragraphs(sentences::situation(report)))
     }
 }
@@ -95,15 +107,15 @@ fn findings(found: &Section) -> Markup {
                     span.title { (printable(&finding.title)) }
                     code { (printable(site.rsplit('/').next().unwrap_or_default())) }
                 }
-                (particulars(finding))
+                (particulars(finding, found.report))
             }
         }
     };
     section(if found.is_gpu { "Findings on the GPU" } else { "Findings" }, body)
 }
 
-fn particulars(found: &Finding) -> Markup {
-    let place = found.site.as_ref().map_or("(no line is known)".into(), finding::location);
+fn particulars(found: &Finding, report: &Report) -> Markup {
+    let place = finding::place(found);
     let stack =
         found.stacks.first().map(|stack| finding::stack_lines(stack, found.site.as_ref(), false)).unwrap_or_default();
     html! {
@@ -115,7 +127,7 @@ fn particulars(found: &Finding) -> Markup {
                 (printable(line))
             }
         }
-        p.dim { (printable(&finding::evidence(found).join("; "))) }
+        p.dim { (printable(&finding::evidence(found, report).join("; "))) }
         p { b { "Fix:" } " " (printable(&found.advice)) }
     }
 }

@@ -51,5 +51,6 @@ fn holder(Ranked { pid, grower, bytes_per_second }: &Ranked) -> Holder {
         retained_bytes: Some(grower.retained_bytes()),
         bytes_per_second: Some(*bytes_per_second as u64),
         payload: grower.payload(),
+        kept_at: Vec::new(),
     }
 }
