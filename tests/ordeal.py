@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 
-from harness import PROGRAMS
+from harness import PROGRAMS, build_driver_user
 
 JOBS = {"c++": ["self_checking"], "go": ["self_checking_go"], "seccomp": ["self_checking", "confined"]}
 WINDOWS = int(os.environ.get("LEAKWATCH_WINDOWS", 30))
@@ -26,3 +26,24 @@ def assert_unharmed(job, account):
     assert "traps left 0\nstatus 0 intact" in account
     if job != "seccomp" or "refused for seccomp" not in account:
         assert int(re.search(r"windows (\d+)", account)[1]) >= WINDOWS and f"kills {KILLS}\n" in account
+
+
+# The arguments of programs/patched.c, what is preloaded, and what its report must say.
+PATCHES = {
+    "malloc": (["libc.so.6", "malloc"], "", ("malloc-not-traced", "patched malloc")),
+    "libcuda": (["libcuda.so.1", "cuMemAlloc_v2"], "", ("gpu-not-traced", "patched cuMemAlloc_v2")),
+    "ucx": (["libcuda.so.1", "-"], "libucm.so.0", ("gpu-not-traced", "UCX")),
+}
+
+
+def build_patched(folder):
+    """With the stand-in libcuda, and a library that is named like UCX's."""
+    build_driver_user(folder)
+    subprocess.run(["cc", "-O0", "-g", "-fno-builtin", PROGRAMS / "patched.c", "-o", folder / "patched"], check=True)
+    subprocess.run(["cc", "-shared", "-x", "c", "/dev/null", "-o", folder / "libucm.so.0"], check=True)
+
+
+def assert_left_alone(patch, report, status):
+    code, words = PATCHES[patch][2]
+    assert status == 0, "the job crashed, or its jump was overwritten"
+    assert any(gap["code"] == code and words in gap["message"] for gap in report["gaps"]), report["gaps"]

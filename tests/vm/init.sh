@@ -42,6 +42,20 @@ within 30 sh -c 'leakwatch reports | grep -q OOM'
 leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json
 kill $daemon; wait $daemon
 
+patched() {
+    name=$1 preloaded=$2; shift 2
+    mkfifo /tmp/$name
+    LD_LIBRARY_PATH=/programs LD_PRELOAD=$preloaded /programs/patched "$@" </tmp/$name >/dev/null &
+    job=$!
+    exec 3>/tmp/$name
+    sleep 2
+    leakwatch inspect $job --for 8 --budget 100% --format json >patched.$name.json 3>&-
+    exec 3>&-
+    wait $job; echo $? >patched.$name.status
+}
+patched malloc "" libc.so.6 malloc
+patched libcuda "" libcuda.so.1 cuMemAlloc_v2
+
 # Closing a window waits for RCU, and for a CPU.
 echo 1 >/sys/kernel/rcu_expedited
 export LEAKWATCH_WINDOW_SCALE=0.01 PAUSE_SCALE=5 ROUND=$((WINDOWS < 100 ? 8 : 60))
@@ -50,7 +64,9 @@ ordeal c++ self_checking
 ordeal go self_checking_go
 ordeal seccomp self_checking confined
 
-dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe' >kernel-warnings
+# A warning of any wording taints the kernel.
+dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe|Call Trace' >kernel-warnings
+cat /proc/sys/kernel/tainted >tainted
 stty -F /dev/ttyS1 raw
 tar c . >/dev/ttyS1
 poweroff -f

@@ -8,8 +8,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import CACHE, LEAKWATCH, PROGRAMS, build_driver_user, finding_at, functions, marked
-from ordeal import JOBS, KILLS, WINDOWS, assert_unharmed, build_jobs
+from harness import CACHE, LEAKWATCH, PROGRAMS, finding_at, functions, marked
+from ordeal import JOBS, KILLS, WINDOWS, assert_left_alone, assert_unharmed, build_jobs, build_patched
 
 HERE = Path(__file__).parent
 KERNELS = [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in ["6.1", "6.12"]]
@@ -26,7 +26,7 @@ def initial_filesystem(root):
     for folder in [programs, root / "proc", root / "sys", root / "dev"]:
         folder.mkdir(parents=True)
     build_jobs(programs)
-    build_driver_user(programs)
+    build_patched(programs)
     subprocess.run(["cc", "-O2", "-g", PROGRAMS / "simple_leak.c", "-o", programs / "simple_leak"], check=True)
     for source in [LEAKWATCH, PROGRAMS / "ordeal.sh", HERE / "guest_leak.py"]:
         shutil.copy(source, programs / ("leakwatch" if source == LEAKWATCH else source.name))
@@ -67,7 +67,16 @@ def guest(request, tmp_path_factory):
 def test_every_program_loads(guest):
     print(guest["release"], guest["doctor"])
     assert len(re.findall(r"^ok +\S+ probes", guest["doctor"], re.M)) == 5 and "BROKEN" not in guest["doctor"]
-    assert guest["kernel-warnings"] == ""
+    assert re.search(r"^ok +watchpoints", guest["doctor"], re.M)
+
+
+def test_the_kernel_warns_of_nothing(guest):
+    assert (guest["kernel-warnings"], guest["tainted"]) == ("", "0\n")
+
+
+@pytest.mark.parametrize("patch", ["malloc", "libcuda"])
+def test_a_job_that_patches_its_code_is_left_alone(guest, patch):
+    assert_left_alone(patch, json.loads(guest[f"patched.{patch}.json"]), int(guest[f"patched.{patch}.status"]))
 
 
 def test_a_leak_among_other_processes_is_found_with_its_stack(guest):

@@ -42,9 +42,12 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
         run(unit_tests.envs((!shell::is_root()).then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo"))))?;
     }
     package::build()?;
-    let pytest = |more: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(pytest_arguments).args(more));
-    // The tests judge sampled estimates while they crowd each other, so a failure must recur with room to spare.
-    pytest(&["--cache-clear"]).or_else(|_| pytest(&["--last-failed", "--numprocesses", "0"]))
+    let pytest = |arguments: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(arguments));
+    if !pytest_arguments.is_empty() {
+        return pytest(&pytest_arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+    // Tests that keep a CPU busy would starve the paced programs of the others.
+    pytest(&["-m", "not busy"]).and(pytest(&["-m", "busy", "--numprocesses", "2"]))
 }
 
 pub fn vm(windows: u32, kills: u32) -> Result<()> {

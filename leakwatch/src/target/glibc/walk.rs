@@ -27,7 +27,7 @@ pub struct HeapWalker {
 }
 
 impl HeapWalker {
-    /// `asked` must be sorted. `None` if the heaps are too large or too slow to read, or the process is gone.
+    /// `asked` must be sorted. `None` if the heaps are too large, too damaged or too slow to read, or the process is gone.
     pub fn heap_walk(&mut self, memory: &impl MemorySource, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<HeapWalk> {
         let deadline = Instant::now() + MAX_TIME;
         self.heap_walk_until(memory, heaps, asked, || Instant::now() > deadline)
@@ -51,6 +51,7 @@ impl HeapWalker {
         let mut heap_walk = HeapWalk::default();
         let mut tallies = FxHashMap::<Occupant, Tally>::default();
         let mut allowance = MAX_READ_BYTES;
+        let mut resident_bytes = 0;
         for heap in heaps {
             let range = anchors.get(&heap.start).copied().unwrap_or(heap.start).min(heap.end)..heap.end;
             // The page table is an eighth of a page for each 2 MiB, but costs more than a copy does.
@@ -65,6 +66,7 @@ impl HeapWalker {
                 allowance,
                 is_late: &is_late,
             };
+            resident_bytes += walk.resident.iter().filter(|is_resident| **is_resident).count() as u64 * PAGE_SIZE;
             walk.visit(|chunk, occupant, resident_bytes| {
                 let tally = tallies.entry(occupant).or_default();
                 tally.resident_bytes += resident_bytes;
@@ -75,8 +77,10 @@ impl HeapWalker {
             });
             allowance = Some(walk.allowance).filter(|left| *left > 0)?;
         }
+        // Chunks that change under the walk cost it a few. Losing most of the heap is damage.
+        let in_chunks: u64 = tallies.values().map(|tally| tally.resident_bytes).sum();
         heap_walk.occupants = tallies.into_iter().collect();
-        Some(heap_walk)
+        (resident_bytes <= 2 * in_chunks + 4 * MIB).then_some(heap_walk)
     }
 }
 
