@@ -1,0 +1,74 @@
+"""The answer that leads a report: what keeps the memory, and at which line."""
+
+import json
+import sys
+
+import pytest
+from harness import (
+    INTERPRETERS,
+    MIB,
+    NO_DAEMON,
+    PROGRAMS,
+    eventually,
+    gap_codes,
+    inspect,
+    leakwatch,
+    marked,
+    outline,
+    site,
+)
+
+KEEPERS = PROGRAMS / "keepers.py"
+
+
+def line(mark):
+    return marked("keepers.py", mark)
+
+
+def keeping_lines(report):
+    return {holder["path"]: [site(place) for place in holder["kept_at"]] for holder in report["holders"]}
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.11", "3.14"])
+def test_lists_dicts_sets_and_deques(start, version):
+    report = inspect(start(INTERPRETERS[version], KEEPERS, "containers").pid, 12)
+    expected = {f"containers: {name}": [line(name)] for name in ["listed", "keyed", "members", "queued"]}
+    assert keeping_lines(report) == expected, report["gaps"]
+
+
+def test_a_queues_consumer_is_not_its_keeper(start):
+    report = inspect(start(sys.executable, KEEPERS, "slow_consumer").pid, 10)
+    assert list(keeping_lines(report).values()) == [[line("put")]], report["gaps"]
+
+
+def test_every_view_leads_with_the_users_call_into_a_library(start, daemon):
+    job = start(sys.executable, KEEPERS, "through_a_library")
+    watcher, kept_at = daemon("--pid", job.pid), "{}:{}".format(*line("cached"))
+    [answer] = eventually(lambda: [a for a in watcher.series("job_answer_info") if a.labels["kept_at"]], 120)
+    assert answer.labels["kept_at"].endswith(kept_at) and "cached" in answer.labels["holder"]
+    assert kept_at in leakwatch("top", "--socket", watcher.socket).stdout
+    head = "\n".join(leakwatch("inspect", job.pid, "--socket", watcher.socket).stdout.splitlines()[:12])
+    assert kept_at in head and "# @cached" in head and "maxsize" in head, head
+    assert kept_at in leakwatch("inspect", job.pid, "--format", "html", "--socket", watcher.socket).stdout
+    watcher.assert_promtool_accepts()
+
+
+def test_without_a_debug_register_the_holder_comes_with_a_gap(start):
+    without = {"LEAKWATCH_DISABLE": "watchpoints"}
+    report = inspect(start(sys.executable, KEEPERS, "through_a_library").pid, 8, env=without)
+    assert list(keeping_lines(report).values()) == [[]] and "no-watchpoints" in gap_codes(report)
+    assert "limited watchpoints" in " ".join(leakwatch("doctor", "--socket", NO_DAEMON, env=without).stdout.split())
+
+
+def test_inspect_waits_for_a_holder_that_grows_once_an_epoch(start):
+    report = inspect(start(sys.executable, KEEPERS, "once_an_epoch").pid, None)
+    assert site(report["answer"]["kept_at"]) == line("checkpoints"), outline(report)
+
+
+def test_start_up_is_no_leak_however_the_job_ends(tmp_path):
+    leakwatch("run", "--format", "json", "-o", tmp_path / "r", "--", sys.executable, KEEPERS, "after_start_up")
+    report = json.loads((tmp_path / "r").read_text())
+    assert report["ended"]["signal"] == 9 and report["growth_bytes_per_second"] == pytest.approx(2 * MIB, rel=0.25)
+    assert site(report["findings"][0]) == line("after_start_up"), outline(report)
+    assert line("made") not in map(site, report["findings"])
+    assert [holder["path"] for holder in report["holders"]] == ["after_start_up: kept"]
