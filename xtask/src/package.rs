@@ -1,89 +1,57 @@
 //! `cargo xtask package`: a .deb and a tarball of the same files, in `target/package`.
+//!
+//! The files are listed in `leakwatch/Cargo.toml`, and the package's scripts lie in `deploy/debian`.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::shell::{self, cargo, output, run};
+use crate::shell::{self, cargo, run};
+use crate::tools;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CONFIG: &str = "etc/leakwatch/leakwatch.toml";
+const CARGO_DEB: &str = "cargo-deb@3.8.0";
 
-/// The daemon watches the whole host, so it is left to the operator to start it.
-const SCRIPTS: [(&str, &str); 3] = [
-    ("postinst", "[ ! -d /run/systemd/system ] || { systemctl daemon-reload; systemctl try-restart leakwatch; }"),
-    ("prerm", "[ \"$1\" != remove ] || [ ! -d /run/systemd/system ] || systemctl disable --now leakwatch"),
-    ("postrm", "[ \"$1\" != purge ] || rm -rf \"$DPKG_ROOT/var/lib/leakwatch\""),
-];
-
-fn write(path: PathBuf, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    fs::create_dir_all(path.parent().context("a file has a folder")?)?;
-    fs::write(&path, contents)?;
-    Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
+fn cargo_deb() -> Result<PathBuf> {
+    // It runs dpkg-shlibdeps, strip and xz.
+    tools::debian_packages(&["binutils", "dpkg-dev", "xz-utils"])?;
+    let root = tools::cache().join(CARGO_DEB);
+    let program = root.join("bin/cargo-deb");
+    if !program.exists() {
+        // Those programs do the heavy work, so the build that compiles fastest will do.
+        let mut install = cargo("install --locked --debug --no-default-features --config profile.dev.debug=false");
+        run(install.arg(CARGO_DEB).arg("--root").arg(&root))?;
+    }
+    Ok(program)
 }
 
-fn files_in(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-    Ok(fs::read_dir(folder)?.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect())
-}
-
-fn stage(root: &Path, generated: &Path) -> Result<()> {
-    let install = |source: &Path, folder: &str| {
-        write(root.join(folder).join(source.file_name().unwrap_or_default()), fs::read(source)?, 0o644)
-    };
-    write(root.join("usr/bin/leakwatch"), fs::read(shell::build_leakwatch()?)?, 0o755)?;
-    run(Command::new("strip").arg(root.join("usr/bin/leakwatch")))?;
-    install(Path::new("deploy/leakwatch.toml"), "etc/leakwatch")?;
-    install(Path::new("deploy/leakwatch.service"), "lib/systemd/system")?;
-    fs::create_dir_all(generated)?;
-    run(cargo("run --release --locked --package leakwatch --example manual --").arg(generated))?;
-    write(
-        root.join("usr/share/bash-completion/completions/leakwatch"),
-        fs::read(generated.join("leakwatch.bash"))?,
-        0o644,
-    )?;
-    install(&generated.join("_leakwatch"), "usr/share/zsh/vendor-completions")?;
-    install(&generated.join("leakwatch.fish"), "usr/share/fish/vendor_completions.d")?;
-    for page in
-        files_in(generated)?.into_iter().filter(|path| path.extension().is_some_and(|extension| extension == "1"))
-    {
-        run(Command::new("gzip").arg("-9n").arg(&page))?;
-        install(&page.with_added_extension("gz"), "usr/share/man/man1")?;
-    }
-    for folder in ["docs", "deploy"] {
-        files_in(folder)?.iter().try_for_each(|file| install(file, &format!("usr/share/doc/leakwatch/{folder}")))?;
-    }
-    let texts = ["README.md", "LICENSE-MIT", "LICENSE-APACHE", "leakwatch-ebpf/LICENSE-GPL2"];
-    texts.into_iter().try_for_each(|file| install(Path::new(file), "usr/share/doc/leakwatch"))
+/// The manual pages and the shell completions.
+fn generate_manual() -> Result<()> {
+    let folder = shell::target_directory().join("release/manual");
+    let _ = fs::remove_dir_all(&folder);
+    fs::create_dir_all(&folder)?;
+    run(cargo("run --release --locked --package leakwatch --example manual --").arg(&folder))?;
+    run(Command::new("sh").args(["-c", "gzip -9n *.1"]).current_dir(folder))
 }
 
 pub fn build() -> Result<()> {
     let out = shell::target_directory().join("package");
     let _ = fs::remove_dir_all(&out);
-    let name = format!("leakwatch-{VERSION}-x86_64-linux");
-    let root = out.join(&name);
-    stage(&root, &out.join("generated"))?;
-    run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;
-    run(Command::new("tar")
-        .args(["--owner=0", "--group=0", "-czf", &format!("{name}.tar.gz"), &name])
-        .current_dir(&out))?;
+    fs::create_dir_all(&out)?;
+    shell::build_leakwatch()?;
+    generate_manual()?;
 
-    let glibc = output(Command::new("getconf").arg("GNU_LIBC_VERSION")).context("cannot tell glibc's version")?;
-    let control = format!(
-        "Package: leakwatch\nVersion: {VERSION}\nArchitecture: amd64\nSection: admin\nPriority: optional\n\
-         Maintainer: The leakwatch developers\nDepends: libc6 (>= {}), libgcc-s1\n\
-         Description: finds why a running job's memory grows\n It names the job, the rate, the line and the variable, and exports them to Prometheus.\n",
-        glibc.trim_start_matches("glibc ")
-    );
-    write(root.join("DEBIAN/control"), control, 0o644)?;
-    write(root.join("DEBIAN/conffiles"), format!("/{CONFIG}\n"), 0o644)?;
-    for (script, line) in SCRIPTS {
-        write(root.join("DEBIAN").join(script), format!("#!/bin/sh\nset -e\n{line}\n"), 0o755)?;
-    }
-    run(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).arg(&root).arg(&out))?;
-    [root, out.join("generated")].into_iter().try_for_each(fs::remove_dir_all)?;
-    files_in(out)?.iter().for_each(|file| println!("{}", file.display()));
+    let deb = out.join(format!("leakwatch_{VERSION}_amd64.deb"));
+    let flags = ["--package", "leakwatch", "--locked", "--no-build", "--strip", "--output"];
+    run(Command::new(cargo_deb()?).args(flags).arg(&deb))?;
+
+    let name = format!("leakwatch-{VERSION}-x86_64-linux");
+    let tarball = out.join(format!("{name}.tar.gz"));
+    run(Command::new("dpkg-deb").arg("--extract").arg(&deb).arg(out.join(&name)))?;
+    run(Command::new("tar").args(["--owner=0", "--group=0", "-czf"]).arg(&tarball).arg(&name).current_dir(&out))?;
+    fs::remove_dir_all(out.join(name))?;
+    println!("{}", tarball.display());
     Ok(())
 }
