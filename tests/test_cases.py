@@ -2,29 +2,35 @@
 
 import argparse
 import json
+import subprocess
 import sys
 import time
 
 import pytest
 from cases import score
-from harness import CASES, LEAKWATCH, MIB, functions, inspect, outline
+from harness import CASES, LEAKWATCH, MIB, SHAPES, TESTS, functions, inspect, leakwatch, outline
 
 ALL = {case["file"].split(".")[0]: case for case in json.loads((CASES / "cases.json").read_text())}
 
 
+# One of each way to grow runs live. All are judged on their recordings, here and by `cargo test`.
+LIVE = """tree_hidden_list total_loss cow_dataloader shm_kept_batches glibc_fragmentation threads_never_joined
+python_small_objects cext_missing_free raw_mmap_deferred workers_never_closed shm_never_unlinked leak_behind_queue
+lazy_replay_buffer spawned_pool_cache healthy_steady_training healthy_mmap_dataset""".split()
+
+
 def judged(name, fixed):
     case, source = ALL[name], CASES / ALL[name]["file"]
-    args = argparse.Namespace(leakwatch=LEAKWATCH, python=sys.executable, seconds=20, fixed=fixed, holders=True)
+    args = argparse.Namespace(
+        leakwatch=LEAKWATCH, python=sys.executable, seconds=20, fixed=fixed, holders=True, keepers=True
+    )
     with score.running(source, args) as (job, _):
         before, start = score.settled_bytes(job.pid), time.monotonic()
         report = inspect(job.pid, args.seconds)
         assert job.poll() is None, "the watched program ended"
         rate = (score.settled_bytes(job.pid) - before) / (time.monotonic() - start)
     rate = case["mib_per_second"] * MIB if "mib_per_second" in case else rate
-    # Few cycles of this case fit into 20 s, so on a busy host it may end undecided, though never growing.
-    is_excused = name == "healthy_epoch_workers" and report["verdict"] == "undecided"
-    assert is_excused or not list(score.faults(case, source, report, rate, args)), outline(report)
-    return report
+    assert not list(score.faults(case, source, report, rate, args)), outline(report)
 
 
 def first(report):
@@ -55,7 +61,7 @@ def near(value, expected):
 DIAGNOSES = {
     "weight_snapshots": lambda r: has_frame(r, "c10::alloc_cpu") and first(r)["origin"] in ("tensor-storage", None),
     "tree_hidden_list": lambda r: has_frame(r, "torch::autograd::") and keeps_graph(r),
-    "total_loss": lambda r: keeps_graph(r) and "total += loss" in r["holders_note"],
+    "total_loss": lambda r: keeps_graph(r) and ".item()" in r["answer"]["fix"],
     "loss_list": lambda r: first(r)["kind"] == "fragmentation" or keeps_graph(r),
     "detached_outputs": fragments,
     "glibc_fragmentation": lambda r: fragments(r) and first(r)["pinned_by"]["function"] == "embed",
@@ -82,13 +88,28 @@ DIAGNOSES = {
 }
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", DIAGNOSES)
+def test_diagnosis_of_a_recording(name):
+    report = json.loads(leakwatch("replay", TESTS / f"recordings/{name}.rec", "--format", "json").stdout)
+    assert DIAGNOSES[name](report), f"{report['reason']} {report['answer']} {outline(report)}"
+
+
+@pytest.mark.parametrize("name", LIVE)
 def test_case(name):
-    report = judged(name, fixed=False)
-    if name in DIAGNOSES:
-        assert DIAGNOSES[name](report), f"{report['reason']} {report['holders_note']} {outline(report)}"
+    judged(name, fixed=False)
 
 
-@pytest.mark.parametrize("name", [name for name, case in ALL.items() if "kinds" in case])
+@pytest.mark.parametrize("name", ["tree_hidden_list", "cow_dataloader", "shm_kept_batches", "glibc_fragmentation"])
 def test_mended_case_does_not_grow(name):
     judged(name, fixed=True)
+
+
+def test_a_user_without_root_replays_the_same_report(start, tmp_path):
+    job = start(sys.executable, SHAPES, "workers", 2)
+    live = inspect(job.pid, 8, "--record", tmp_path / "run.rec")
+    with open(LEAKWATCH, "rb") as binary, open(tmp_path / "run.rec", "rb") as recording:
+        (tmp_path / "run.rec").chmod(0o644)
+        files = [binary.fileno(), recording.fileno()]
+        command = [f"/proc/self/fd/{files[0]}", "replay", f"/proc/self/fd/{files[1]}", "--format", "json"]
+        replayed = subprocess.check_output(command, user=65534, pass_fds=files)
+    assert live["answer"]["kept_at"] and json.loads(replayed) == live

@@ -8,6 +8,7 @@ from harness import LEAKWATCH, PROGRAMS, inspect
 from ordeal import JOBS, KILLS, PATCHES, STRESS, WINDOWS, assert_left_alone, assert_unharmed, build_jobs, build_patched
 
 
+@pytest.mark.busy
 @pytest.mark.parametrize("job, disabled", [*((job, "") for job in JOBS), ("c++", "uprobe-multi")])
 def test_windows_and_kills_in_mid_window_leave_a_job_intact(tmp_path, job, disabled):
     build_jobs(tmp_path)

@@ -14,10 +14,17 @@ import pytest
 from harness import SHAPES, eventually, gap_codes, inspect, leakwatch
 
 MEMORY_CAP_MIB = 256
+pytestmark = pytest.mark.busy
 
 
 def anonymous_mib(watcher):
-    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{watcher.process.pid}/status").read_text())[1]) / 1024
+    """Of the daemon and its workers."""
+    total = 0
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if re.search(rf"^P?Pid:\s+{watcher.process.pid}$", text := status.read_text(), re.M):
+                total += sum(map(int, re.findall(r"RssAnon:\s+(\d+)", text)))
+    return total / 1024
 
 
 def weather(job):

@@ -31,7 +31,7 @@ def main():
     normalise(column)
     for _ in paced(16):
         first = normalise(column).slice(0, 1)
-        examples.append(first.to_pylist() if FIXED else first)  # holder
+        examples.append(first.to_pylist() if FIXED else first)  # holder # keeps
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def main():
     first_label(document)
     for _ in paced(20):
         label = first_label(document)
-        labels.append(label.text if FIXED else label)  # holder
+        labels.append(label.text if FIXED else label)  # holder # keeps
 
 
 if __name__ == "__main__":

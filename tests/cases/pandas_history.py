@@ -32,7 +32,7 @@ def main():
     score(rng)
     for _ in paced(15):
         frame = score(rng)
-        history.append(frame["a"].mean() if FIXED else frame)  # holder
+        history.append(frame["a"].mean() if FIXED else frame)  # holder # keeps
 
 
 if __name__ == "__main__":

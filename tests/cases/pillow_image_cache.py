@@ -34,7 +34,7 @@ def main():
     cache = {}
     load(file.getvalue())
     for step in paced(16):
-        cache[0 if FIXED else step] = load(file.getvalue())  # holder
+        cache[0 if FIXED else step] = load(file.getvalue())  # holder # keeps
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def main():
     trial(rng, features, labels)
     for _ in paced(8):
         model, score = trial(rng, features, labels)
-        results.append((None if FIXED else model, score))  # holder
+        results.append((None if FIXED else model, score))  # holder # keeps
 
 
 if __name__ == "__main__":

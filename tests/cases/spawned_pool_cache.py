@@ -28,7 +28,7 @@ def checksum(packed):
     record = zlib.decompress(packed, bufsize=60_000)  # site
     if FIXED:
         UNPACKED.clear()
-    UNPACKED.append(record)  # holder
+    UNPACKED.append(record)  # holder # keeps
     return zlib.crc32(record)
 
 

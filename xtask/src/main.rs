@@ -46,6 +46,11 @@ enum Task {
         #[arg(long, default_value_t = 2)]
         kills: u32,
     },
+    /// Record the programs of tests/cases anew, for the tests that replay them
+    Record {
+        /// All of them if none is named
+        names: Vec<String>,
+    },
     /// On a host with a GPU: compare a real CUDA leak's report with nvidia-smi and PyTorch
     Gpu,
     /// Run each fuzz target
@@ -69,6 +74,7 @@ fn main() -> Result<()> {
         Task::PythonOffsets => suite::python_offsets(&[]),
         Task::Bench { arguments } => suite::bench(&arguments),
         Task::Vm { windows, kills } => suite::vm(windows, kills),
+        Task::Record { names } => suite::record(&names),
         Task::Gpu => suite::gpu(),
         Task::Fuzz { seconds } => fuzz::run_all(seconds),
         Task::Package => package::build(),

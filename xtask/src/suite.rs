@@ -36,10 +36,7 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     tools::debian_packages(&TEST_PACKAGES)?;
     tools::interpreters()?;
     if pytest_arguments.is_empty() {
-        let mut unit_tests = cargo("test --release --locked --package leakwatch --lib");
-        // Without these checks the property tests would not see an address wrap around.
-        unit_tests.args(["--config", "profile.release.package.leakwatch.overflow-checks=true"]);
-        run(unit_tests.envs((!shell::is_root()).then_some(("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", "sudo"))))?;
+        run(&mut cargo("test --locked"))?;
     }
     package::build()?;
     let pytest = |arguments: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(arguments));
@@ -58,6 +55,10 @@ pub fn vm(windows: u32, kills: u32) -> Result<()> {
         .env("LEAKWATCH_WINDOWS", windows.to_string())
         .env("LEAKWATCH_KILLS", kills.to_string())
         .args(tests))
+}
+
+pub fn record(names: &[String]) -> Result<()> {
+    run(test_python()?.arg("tests/recordings/record.py").args(names))
 }
 
 pub fn gpu() -> Result<()> {

@@ -5,7 +5,5 @@ mod gaps;
 pub mod planner;
 mod report;
 mod state;
-#[cfg(test)]
-mod tests;
 
 pub use self::state::{Forgotten, Investigation, READ_STALL};

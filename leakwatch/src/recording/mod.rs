@@ -1,6 +1,9 @@
 //! The file of `--record`: a line that names the format, then a gzip stream of length-prefixed
 //! postcard values. The first is the [`Setup`], and all others are [`Record`]s.
 
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, BufRead, BufReader, Read, Write};
 
 use flate2::Compression;
@@ -59,8 +62,8 @@ fn next<T: DeserializeOwned>(stream: &mut impl Read) -> Option<T> {
     framing::read(stream).ok()
 }
 
-/// A file that is cut off or damaged gives the report up to there, with a gap that says so.
-pub fn replay(file: impl Read) -> Result<Report, RecordingError> {
+/// Returns the stream at its first record.
+fn open(file: impl Read) -> Result<(Setup, impl Read), RecordingError> {
     let mut file = BufReader::new(file);
     let mut first_line = Vec::new();
     file.by_ref().take(64).read_until(b'\n', &mut first_line)?;
@@ -70,7 +73,13 @@ pub fn replay(file: impl Read) -> Result<Report, RecordingError> {
         other => return Err(RecordingError::Version(other)),
     }
     let mut stream = GzDecoder::new(file);
-    let mut investigation = Investigation::new(next(&mut stream).ok_or(RecordingError::Empty)?);
+    Ok((next(&mut stream).ok_or(RecordingError::Empty)?, stream))
+}
+
+/// A file that is cut off or damaged gives the report up to there, with a gap that says so.
+pub fn replay(file: impl Read) -> Result<Report, RecordingError> {
+    let (setup, mut stream) = open(file)?;
+    let mut investigation = Investigation::new(setup);
     let mut is_whole = false;
     while !is_whole && let Some(record) = next::<Record>(&mut stream) {
         is_whole = matches!(record.fact, Fact::End);
