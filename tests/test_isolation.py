@@ -51,7 +51,9 @@ def test_three_broken_jobs_do_not_hold_up_a_fourth(start, build, daemon, on_fuse
     print(f"the line after {found_after:.0f} s; /healthz, /metrics and top together took at most {slowest:.2f} s")
     of_hung, of_corrupt, of_panicking = reports = [report.result() for report in asked]
     assert [report["verdict"] for report in reports] == ["growing"] * 3
-    assert "mount that hangs" in messages(of_hung, "investigation-failed"), of_hung["gaps"]
+    # Which read meets the hung mount first depends on the pages that are cached.
+    said = messages(of_hung, "investigation-failed") + messages(of_hung, "binary-unreadable")
+    assert "mount that hangs" in said or "does not answer" in said, of_hung["gaps"]
     assert "damaged" in messages(of_corrupt, "heap-not-walked"), of_corrupt["gaps"]
     assert "panicked" in messages(of_panicking, "investigation-failed"), of_panicking["gaps"]
     eventually(lambda: "investigation-failed" in gap_codes(inspect(panicking, None, socket=watcher.socket)))

@@ -37,6 +37,8 @@ impl Link {
             .arg("worker")
             .stdin(OwnedFd::from(theirs))
             .stdout(recording.map_or(Stdio::null(), Stdio::from))
+            // One that is stuck in the kernel outlives us, and must not keep our caller's pipe open.
+            .stderr(Stdio::null())
             .process_group(0)
             .spawn()?;
         Ok(Self { pid: child.id(), child: Some(child), socket, outbox: VecDeque::new(), inbox: Vec::new() })

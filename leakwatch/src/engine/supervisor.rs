@@ -259,7 +259,7 @@ impl Supervisor {
         }
         if self.phase != Phase::Over && (self.unanswered_for > PATIENCE || is_swamped) {
             news.push(
-                self.give_up("it stopped answering, as when a file of the job lies on a mount that hangs".into()),
+                self.give_up("it stopped answering, as when a file of the job is damaged or lies on a mount that hangs".into()),
             );
         }
         news

@@ -82,6 +82,8 @@ pub struct Governor {
     interval_bytes: [u32; SIZE_OCTAVES],
     next_stall: Seconds,
     not_before: Seconds,
+    /// By then it shows whose heap grows.
+    lends_from: Seconds,
     windows: u32,
     gpu_probes_credit: Seconds,
     pub gpu_probes_ran_dry: bool,
@@ -109,6 +111,7 @@ impl Governor {
             interval_bytes: [FIRST_INTERVAL_BYTES; SIZE_OCTAVES],
             next_stall: 0.0,
             not_before: now,
+            lends_from: now + 2.0,
             windows: 0,
             gpu_probes_credit: deadline.map_or(GPU_PROBE_CREDIT.start, |deadline| {
                 GPU_PROBE_CREDIT.start.min((deadline - now) * budget * GPU_PROBES / 2.0)
@@ -213,7 +216,10 @@ impl Governor {
         let job_time =
             self.deadline.map_or(f64::INFINITY, |deadline| (deadline - self.now) * self.cpu_share + self.job_time);
         let stall = self.next_stall.min(job_time * self.spendable / 4.0);
-        (self.now >= self.not_before && self.credit >= (stall + tail).min(MAX_CREDIT) && left >= 0.3).then(|| {
+        // The first is had on credit where the observation will repay it: a job may end early, or a user's patience.
+        let is_lent = self.windows == 0 && self.now >= self.lends_from && stall + tail <= job_time * self.spendable / 2.0;
+        let is_paid = self.credit >= (stall + tail).min(MAX_CREDIT);
+        (self.now >= self.not_before && (is_paid || (is_lent && self.deadline.is_some())) && left >= 0.3).then(|| {
             let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
             let phase = |seconds, share| Phase { max_seconds: seconds * shortening, allowance: stall * share };
             WindowPlan {
