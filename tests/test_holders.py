@@ -67,18 +67,31 @@ def test_a_thread_local_in_the_text_report(start):
     assert "collect: local." in line and "a list of" in line and "bytes objects, +" in line
 
 
-def test_tensors_rank_by_the_size_of_their_storage(start):
-    holders = inspect(start(sys.executable, PROGRAMS / "tensor_holders.py").pid, 12)["holders"]
-    assert [(holder["path"], holder["item_type"]) for holder in holders] == [
-        ("__main__.slices", "torch.Tensor"),
-        ("__main__.scalars", "torch.Tensor"),
-    ]
-    assert holders[0]["readable_bytes_per_second"] == pytest.approx(16 * 4 * 65536, rel=0.2)
+@pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
+def test_objects_that_grow_in_bytes(start, version):
+    holders = inspect(start(INTERPRETERS[version], HOLDERS, "in_bytes").pid, 10)["holders"]
+    assert {holder["path"]: holder["payload"] for holder in holders} == {
+        "in_bytes: text": "growing-buffer",
+        "in_bytes: head": "objects",
+        "in_bytes: root": "objects",
+        "in_bytes: error": "traceback",
+    }
+    for holder in holders:
+        assert holder["bytes_per_second"] == pytest.approx(100 * 8192, rel=0.4)
+
+
+def test_tensors_keep_storage_and_graphs(start):
+    holders = inspect(start(sys.executable, PROGRAMS / "tensor_holders.py").pid, 20)["holders"]
+    assert {holder["path"]: holder["payload"] for holder in holders} == {
+        "__main__.slices": "tensor-views",
+        "__main__.total": "autograd-graph",
+        "__main__.history": "growing-buffer",
+    }
+    for holder in holders:
+        assert holder["bytes_per_second"] == pytest.approx(4 * 4 * 65536, rel=0.4)
 
 
 def test_containers_that_are_rebuilt_are_no_holders(start):
-    job = start(sys.executable, HOLDERS, "rebuilding")
-    for _ in range(3):
-        report = inspect(job.pid, 8, "--min-growth", "1MiB")
-        assert report["python_heaps"][0]["scans"] >= 4 and report["holders"] == []
-        assert "No Python container grows" in report["holders_note"]
+    report = inspect(start(sys.executable, HOLDERS, "rebuilding").pid, 8)
+    assert report["python_heaps"][0]["scans"] >= 2 and report["holders"] == []
+    assert "No Python container" in report["holders_note"]

@@ -1,12 +1,15 @@
-"""Containers that grow in every kind of place, chosen by the first argument. Runs on 3.8 and later."""
+"""Objects that grow in every kind of place, chosen by the first argument. Runs on 3.8 and later."""
 
 import collections
+import contextlib
+import ctypes
 import functools
 import gc
 import os
 import random
 import sys
 import threading
+from xml.etree import ElementTree
 
 from shapes import paced
 
@@ -106,11 +109,33 @@ def cycles():
         Node()
 
 
+class Link:
+    def __init__(self, rest):
+        self.rest, self.payload = rest, blob()
+
+
+def fail(error):
+    batch = blob()  # noqa: F841
+    raise error
+
+
+def in_bytes():
+    """Nothing here is a Python container that gains items."""
+    text, head, root, error = "", None, ElementTree.Element("root"), ValueError()
+    for _ in paced(100):
+        text += "x" * 8192
+        head = Link(head)
+        ElementTree.SubElement(root, "item", {"payload": blob()})
+        with contextlib.suppress(ValueError):
+            fail(error)
+
+
 def rebuilding(seconds=400):
-    """Its memory grows where no container holds it, while its containers are rebuilt and refilled."""
-    buffer, state, refilled = bytearray(), Plain(), []
+    """Its memory grows where no object holds it, while its containers are rebuilt and refilled."""
+    malloc, state, refilled = ctypes.CDLL(None).malloc, Plain(), []
+    malloc.restype = ctypes.c_void_p
     for _ in paced(200, float(seconds)):
-        buffer += bytes(4096)
+        ctypes.memset(malloc(16384), 1, 16384)
         rebuilt = [Record() for _ in range(random.randrange(60))]
         state.table = {number: [blob()] * random.randrange(9) for number in range(random.randrange(60))}
         state.ordered = collections.OrderedDict(enumerate(rebuilt))

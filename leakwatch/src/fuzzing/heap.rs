@@ -1,23 +1,17 @@
-//! Scans a real interpreter through a reader that alters words which a scan reads. Needs root.
+//! Scans a real interpreter through a reader that alters words which a scan reads.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::io::Read;
 use std::ops::Range;
-use std::process::{Child, Command, Stdio};
-use std::sync::atomic::AtomicBool;
 
 use rustc_hash::FxHashMap;
 
 use crate::observation::HeapScan;
-use crate::python::heap::{Heap, Objects, ScanRequest};
-use crate::python::{Interpreter, Runtime};
-use crate::stacks::{AddressSpace, Binaries};
-use crate::target::{CachedMemory, Memory, Process, Readable};
+use crate::python::heap::{Freshness, Heap, Objects, Specimen};
+use crate::target::{CachedMemory, Memory, Readable};
 
-/// Ends when its input closes.
 const PROGRAM: &str = "
-import sys, _collections
+import _collections
 class Slotted: __slots__ = ('member',)
 class Plain: pass
 def generate(local): yield local
@@ -27,7 +21,7 @@ def main():
     closure, plain.buffer = lambda: plain, bytearray(5000)
     try: raise ValueError(plain)
     except ValueError as error: plain.error = error
-    print(flush=True), sys.stdin.read()
+    wait()
 main()
 ";
 
@@ -75,52 +69,40 @@ impl Objects for Altered {
     }
 
     /// The interpreter is idle, so no copy gets old.
-    fn refresh(&mut self, _: Option<u64>) {}
+    fn require(&mut self, _: Freshness) {}
 }
 
 fn scan(heap: &Heap, memory: &mut Altered, asked: &[u64]) -> HeapScan {
-    let request = ScanRequest { is_users: &|file| file == "<string>", asked, cancelled: &AtomicBool::new(false) };
-    heap.scan_memory(memory, &request, &|| false)
+    heap.scan_memory(memory, &Specimen::request(asked), &|| false)
 }
 
-struct Specimen {
-    _python: Child,
+struct Subject {
     heap: Heap,
     memory: Altered,
     addresses: Vec<u64>,
 }
 
-impl Specimen {
-    fn start() -> Option<Self> {
-        let mut python = Command::new("/usr/bin/python3")
-            .args(["-ISc", PROGRAM])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .ok()?;
-        python.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
-        let ((process, _), mut space) = (Process::open(python.id()).ok()?, AddressSpace::default());
-        space.refresh(&process, &mut Binaries::default());
-        let heap = Interpreter::attach(&Runtime::find(&space)?.ok()?, &process.memory().ok()?, None)?.heap(&space);
+impl Subject {
+    fn start() -> Self {
+        let python: &Specimen = Box::leak(Box::new(Specimen::start(PROGRAM)));
         let mut memory = Altered {
-            memory: CachedMemory::open(Box::leak(Box::new(process))).ok()?,
+            memory: CachedMemory::open(&python.process).unwrap(),
             words: FxHashMap::default(),
             read: BTreeSet::new(),
             stretches: None,
         };
-        assert!(
-            scan(&heap, &mut memory, &[]).rows.iter().any(|row| row.path.ends_with("plain.queue") && row.items == 300)
-        );
-        Some(Self { _python: python, heap, addresses: memory.read.iter().copied().collect(), memory })
+        let rows = scan(&python.heap, &mut memory, &[]).rows;
+        assert!(rows.iter().any(|row| row.path.ends_with("plain.queue") && row.items == 300));
+        Self { heap: python.heap, addresses: memory.read.iter().copied().collect(), memory }
     }
 }
 
 /// Each nine bytes choose a word, and what it becomes.
 pub fn object_graph(bytes: &[u8]) {
     thread_local! {
-        static SPECIMEN: RefCell<Specimen> = RefCell::new(Specimen::start().expect("this needs root, and /usr/bin/python3"));
+        static SUBJECT: RefCell<Subject> = RefCell::new(Subject::start());
     }
-    SPECIMEN.with_borrow_mut(|Specimen { heap, memory, addresses, .. }| {
+    SUBJECT.with_borrow_mut(|Subject { heap, memory, addresses, .. }| {
         memory.words.clear();
         for &[a, b, c, d, e, f, g, h, how] in bytes.as_chunks().0 {
             let (place, number) = (u32::from_ne_bytes([a, b, c, d]), u32::from_ne_bytes([e, f, g, h]));

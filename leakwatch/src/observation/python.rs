@@ -17,6 +17,8 @@ pub struct HeapScan {
     pub objects: u64,
     /// It ran into the cap on objects, on references or on time.
     pub is_capped: bool,
+    /// It began at the user's own variables alone, so it has no types, and saw no library share what they keep.
+    pub is_users_only: bool,
     pub collector_enabled: Option<bool>,
     /// A row comes after its parent. Paths that lead to little are left out.
     pub rows: Vec<PathRow>,
@@ -92,8 +94,9 @@ pub struct Reach {
     pub bytes: [u64; Content::ALL.len()],
     /// The parts of large buffers that are not resident, and so are not in `bytes`.
     pub untouched_bytes: u64,
-    pub objects: u64,
-    /// Those that are written in C, and may keep more memory than could be read.
+    /// Those of a page or more.
+    pub buffers: u64,
+    /// Objects that are written in C, and may keep more memory than could be read.
     pub opaque_objects: u64,
 }
 
@@ -111,6 +114,12 @@ pub struct ContainerId {
     pub length_word: LengthWord,
 }
 
+impl ContainerId {
+    pub fn is_in_variable(&self) -> bool {
+        matches!(self.length_word, LengthWord::InVariable { .. })
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LengthWord {
     #[default]
@@ -119,12 +128,31 @@ pub enum LengthWord {
     Count(u64),
     /// The address of a `std::vector`'s end pointer, which follows the pointer to its start.
     VectorEnd(u64),
+    /// No one word: the size of whichever object of the same type a variable has at the time.
+    InVariable { slot: u64, measure: Measure },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Measure {
+    /// Of a string.
+    Length,
+    /// Its bytes.
+    Array,
+    /// The bytes of its storage plus the depth of its autograd graph, which each node has at this offset.
+    Tensor { vtables: TorchVtables, depth_offset: Option<u32> },
+}
+
+/// The first words of PyTorch's `TensorImpl` and `StorageImpl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TorchVtables {
+    pub tensor: u64,
+    pub storage: u64,
 }
 
 impl LengthWord {
     pub fn address(self) -> Option<u64> {
         match self {
-            Self::Unknown => None,
+            Self::Unknown | Self::InVariable { .. } => None,
             Self::Count(address) | Self::VectorEnd(address) => Some(address),
         }
     }

@@ -95,6 +95,12 @@ pub struct Runtime {
 pub struct Unsupported(pub String);
 
 impl Runtime {
+    /// For an interpreter that tells its version and the address itself.
+    #[cfg(any(test, fuzzing))]
+    pub fn at(minor: u32, address: u64) -> Option<Self> {
+        Some(Self { prefix: String::new(), address, offsets: VERSIONS.iter().find(|offsets| offsets.minor == minor)? })
+    }
+
     /// `None` if the process has no Python in it.
     pub fn find(space: &AddressSpace) -> Option<Result<Self, Unsupported>> {
         // The interpreter is a libpython, or is linked into the program, which is mapped first.

@@ -7,31 +7,43 @@ use crate::observation::{PAGE_SIZE, Seconds};
 
 const CHUNK_PAGES: usize = 4;
 const CHUNK_BYTES: u64 = CHUNK_PAGES as u64 * PAGE_SIZE;
-/// 32 MiB.
-const SLOTS: u64 = 2039;
-/// Nothing is mapped in the first chunk.
-const EMPTY: (u64, [bool; CHUNK_PAGES]) = (0, [false; CHUNK_PAGES]);
+/// 128 MiB, which holds the objects of `import torch`, so that they are read once. Slots that are not
+/// used cost nothing.
+const SLOTS: u64 = 8191;
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// Nothing is mapped in chunk 0.
+    chunk: u64,
+    is_readable: [bool; CHUNK_PAGES],
+    generation: u32,
+}
 
 pub struct CachedMemory<'a> {
     process: &'a Process,
     pub memory: Memory,
     pub regions: Regions,
     contents: Vec<u8>,
-    /// For each slot: its chunk's number, and which of that chunk's pages could be read.
-    slots: Vec<(u64, [bool; CHUNK_PAGES])>,
+    slots: Vec<Slot>,
+    /// Of the copies that are made now, and of the oldest that may still be used.
+    generation: u32,
+    oldest_generation: u32,
     /// Spent in the kernel, where it can hold up the job's own mmap calls.
     pub reading_seconds: Seconds,
 }
 
 impl<'a> CachedMemory<'a> {
     pub fn open(process: &'a Process) -> Result<Self, TargetError> {
-        let (contents, slots) = (vec![0; (SLOTS * CHUNK_BYTES) as usize], vec![EMPTY; SLOTS as usize]);
+        let contents = vec![0; (SLOTS * CHUNK_BYTES) as usize];
+        let slots = vec![Slot::default(); SLOTS as usize];
         Ok(Self {
             process,
             memory: process.memory()?,
             regions: process.regions()?,
             contents,
             slots,
+            generation: 0,
+            oldest_generation: 0,
             reading_seconds: 0.0,
         })
     }
@@ -41,16 +53,21 @@ impl<'a> CachedMemory<'a> {
     fn rest_of_page(&mut self, address: u64) -> Option<&[u8]> {
         let (chunk, within) = (address / CHUNK_BYTES, address % CHUNK_BYTES);
         let slot = (chunk % SLOTS) as usize;
-        if self.slots[slot].0 != chunk {
+        if self.slots[slot].chunk != chunk || self.slots[slot].generation < self.oldest_generation {
             self.load(slot, chunk);
         }
         let start = slot * CHUNK_BYTES as usize + within as usize;
-        self.slots[slot].1[(within / PAGE_SIZE) as usize]
+        self.slots[slot].is_readable[(within / PAGE_SIZE) as usize]
             .then(|| &self.contents[start..(start + 1).next_multiple_of(PAGE_SIZE as usize)])
     }
 
     #[cold]
     fn load(&mut self, slot: usize, chunk: u64) {
+        // Our own page faults hold up nobody, so they are taken before the clock starts.
+        for page in self.contents[slot * CHUNK_BYTES as usize..][..CHUNK_BYTES as usize].chunks_mut(PAGE_SIZE as usize)
+        {
+            page[0] = 0;
+        }
         let (started, address) = (clock::now(), chunk * CHUNK_BYTES);
         let is_private = |page: u64| self.regions.containing(page).is_some_and(|region| !region.shared);
         let mut readable = self.memory.readable_pages(address, is_private);
@@ -62,18 +79,22 @@ impl<'a> CachedMemory<'a> {
             }
             offset += buffer.len();
         }
-        self.slots[slot] = (chunk, readable);
+        self.slots[slot] = Slot { chunk, is_readable: readable, generation: self.generation };
         self.reading_seconds += clock::now() - started;
     }
 
-    /// Drops our copy of what lies around an address.
-    pub fn forget(&mut self, address: u64) {
-        self.slots[(address / CHUNK_BYTES % SLOTS) as usize] = EMPTY;
+    /// From now on, memory is read anew.
+    pub fn expire(&mut self) {
+        self.generation += 1;
+        self.oldest_generation = self.generation;
     }
 
-    /// Drops all copies, and learns of the mappings that were made meanwhile.
-    pub fn forget_all(&mut self) {
-        self.slots.fill(EMPTY);
+    /// From now on, any copy will do.
+    pub fn reuse_expired(&mut self) {
+        self.oldest_generation = 0;
+    }
+
+    pub fn reread_regions(&mut self) {
         let started = clock::now();
         if let Ok(regions) = self.process.regions() {
             self.regions = regions;

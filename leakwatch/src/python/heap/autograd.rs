@@ -20,13 +20,7 @@ impl<M: Objects> Walk<'_, M> {
     pub fn add_tensor(&mut self, object: Origin, address: u64) -> Option<()> {
         // Hooks, and the holes that its small blocks pin in the heap, cannot be read.
         self.paths.tally(object.path).reached.opaque_objects += 1;
-        let vtables = self.heap.torch?;
-        // Older releases have a flag before the pointer.
-        let (inner, tensor) = self
-            .memory
-            .field::<[u64; 2]>(address, 16)?
-            .into_iter()
-            .find_map(|inner| Some((inner, Tensor::read(self.memory, vtables, inner)?)))?;
+        let (inner, tensor) = Tensor::of_object(self.memory, self.heap.torch?, address)?;
         let tally = self.paths.tally(object.path);
         if tally.largest.is_some_and(|largest| largest.id.address == address) {
             tally.grad_fn_word = tensor.grad_fn_word();
@@ -70,6 +64,7 @@ impl<M: Objects> Walk<'_, M> {
                 self.add_buffer(storage, content, tensor.storage.data, tensor.storage.bytes);
             } else {
                 self.charge(storage, content, tensor.storage.bytes);
+                self.paths.tally(storage.path).reached.buffers += 1;
                 self.answer(
                     storage.path,
                     tensor.storage.data..tensor.storage.data.saturating_add(tensor.storage.bytes),
@@ -115,7 +110,6 @@ impl<M: Objects> Walk<'_, M> {
     fn visit_autograd_node(&mut self, from: Origin, address: u64) -> Option<()> {
         self.node_classes.is_node(self.memory, address).then_some(())?;
         let node = self.graph.add_node(address, from.node, from.path);
-        self.paths.tally(node.path).reached.objects += 1;
         let end = [address, address - SHARED_COUNTS_BYTES].into_iter().find_map(|start| {
             malloc_bytes(self.memory, start).filter(|bytes| *bytes <= MAX_NODE_BYTES)?;
             Some(start + self.charge_block(node, Content::Graph, start)?)
@@ -143,7 +137,7 @@ impl<M: Objects> Walk<'_, M> {
                 continue;
             }
             // A custom function saves them in its Python object.
-            if self.type_of(target).is_some_and(|index| self.types.all[index].kind.name.ends_with("Backward")) {
+            if self.type_of(target).is_some_and(|index| self.types.all[index].kind.is_autograd_context()) {
                 self.add(node, INTERNAL, target);
             } else if word + 24 <= end {
                 self.add_saved_list(node, word);

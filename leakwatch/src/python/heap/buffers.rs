@@ -10,10 +10,10 @@ use crate::observation::Content;
 use crate::target::Readable;
 
 /// The fields of NumPy's `PyArrayObject` that matter here. They are the same in NumPy 1 and 2.
-struct Array {
+pub struct Array {
     data: u64,
     /// From its first item to its last.
-    extent_bytes: u64,
+    pub extent_bytes: u64,
     /// Of its items alone, which for a column of a table is far less.
     used_bytes: u64,
     /// The object that it is a view of, or 0.
@@ -22,7 +22,7 @@ struct Array {
 }
 
 impl Array {
-    fn read(memory: &mut impl Readable, address: u64) -> Option<Self> {
+    pub fn read(memory: &mut impl Readable, address: u64) -> Option<Self> {
         const MAX_AXES: u32 = 64;
         const DTYPE_KIND: u32 = 24;
         let [data, axes, lengths, strides, base, dtype]: [u64; 6] = memory.field(address, 16)?;

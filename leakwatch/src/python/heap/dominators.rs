@@ -24,6 +24,9 @@ fn within(mut steps: u64, parents: &[NodeId], edges: &[(NodeId, NodeId)]) -> Vec
         for incoming in edges.chunk_by(|one, other| one.0 == other.0) {
             let target = incoming[0].0 as usize;
             let mut common = dominators[target];
+            if common == ROOT {
+                continue;
+            }
             mark += 1;
             for mut source in incoming.iter().map(|edge| edge.1).chain([parents[target]]) {
                 steps = steps.saturating_sub(1);

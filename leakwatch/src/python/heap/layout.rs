@@ -1,5 +1,6 @@
 //! Where an interpreter's objects begin, and how they are laid out.
 
+use crate::observation::TorchVtables;
 use crate::python::version::Offsets;
 use crate::stacks::AddressSpace;
 
@@ -11,13 +12,7 @@ pub struct Heap {
     pub(super) interpreter: u64,
     pub(super) thread_list: u64,
     pub(super) torch: Option<TorchVtables>,
-}
-
-/// The first words of PyTorch's `TensorImpl` and `StorageImpl`.
-#[derive(Clone, Copy)]
-pub struct TorchVtables {
-    pub tensor: u64,
-    pub storage: u64,
+    pub(super) is_users_only: bool,
 }
 
 impl TorchVtables {

@@ -8,40 +8,40 @@ mod containers;
 mod dominators;
 mod graph;
 mod layout;
+mod lengths;
 mod native;
 mod notebook;
 mod paths;
 mod pools;
+mod request;
 mod roots;
 mod rows;
 mod source;
+#[cfg(any(test, fuzzing))]
+mod specimen;
+#[cfg(test)]
+mod tests;
 mod torch;
 mod types;
 mod visit;
 mod walk;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 pub use self::graph::MAX_OBJECTS;
 pub use self::layout::Heap;
-use self::layout::TorchVtables;
-pub use self::source::Objects;
+pub use self::request::ScanRequest;
+pub use self::source::{Freshness, Objects};
+#[cfg(any(test, fuzzing))]
+pub use self::specimen::Specimen;
 use self::walk::Walk;
 use super::Interpreter;
 use crate::clock;
-use crate::observation::{ContainerId, HeapScan, LengthWord, Seconds};
+use crate::observation::{HeapScan, Seconds, TorchVtables};
 use crate::stacks::AddressSpace;
-use crate::target::{CachedMemory, Memory, Process};
+use crate::target::{CachedMemory, Process};
 
 pub const MAX_SECONDS: Seconds = 30.0;
-
-pub struct ScanRequest<'a> {
-    /// Whether a source file is the user's own.
-    pub is_users: &'a dyn Fn(&str) -> bool,
-    /// Sorted addresses whose holders are wanted. One that is page-aligned stands for its page.
-    pub asked: &'a [u64],
-    pub cancelled: &'a AtomicBool,
-}
 
 impl Interpreter {
     pub fn heap(&self, space: &AddressSpace) -> Heap {
@@ -51,11 +51,17 @@ impl Interpreter {
             interpreter: self.address,
             thread_list: self.layout.thread_list,
             torch: TorchVtables::find(space),
+            is_users_only: false,
         }
     }
 }
 
 impl Heap {
+    /// For scans that leave out the libraries' own objects, which are most of a script's.
+    pub fn users_only(self) -> Self {
+        Self { is_users_only: true, ..self }
+    }
+
     pub fn scan(&self, process: &Process, request: &ScanRequest) -> Option<HeapScan> {
         let (started, ran_before) = (clock::now(), clock::thread_time());
         let mut memory = CachedMemory::open(process).ok()?;
@@ -76,7 +82,9 @@ impl Heap {
     ) -> HeapScan {
         let mut walk = Walk::new(*self, memory, request.asked, must_stop);
         walk.visit_all(request.is_users);
-        pools::count(&mut walk);
+        if !self.is_users_only {
+            pools::count(&mut walk);
+        }
         rows::finish(walk)
     }
 
@@ -87,24 +95,5 @@ impl Heap {
         }
         let mut memory = CachedMemory::open(process).ok()?;
         Walk::new(*self, &mut memory, &[], &|| false).cell(file)
-    }
-}
-
-impl ContainerId {
-    /// `None` if something else lies there now, and 0 for a live object that has no length.
-    pub fn length(&self, memory: &Memory) -> Option<u64> {
-        let [references, kind, second]: [u64; 3] = memory.resident_value(self.address)?;
-        if !types::is_alive(references) || kind != self.type_address {
-            return None;
-        }
-        match self.length_word {
-            LengthWord::Unknown => Some(0),
-            LengthWord::Count(word) if word == self.address + u64::from(types::LENGTH) => Some(second),
-            LengthWord::Count(word) => memory.resident_value(word),
-            LengthWord::VectorEnd(word) => {
-                let [start, end]: [u64; 2] = memory.resident_value(word.checked_sub(8)?)?;
-                Some(end.checked_sub(start)? / 8)
-            }
-        }
     }
 }

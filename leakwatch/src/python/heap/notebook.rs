@@ -35,8 +35,6 @@ impl<M: Objects> Walk<'_, M> {
         entries.retain(|entry| {
             !string(self.memory, self.heap.offsets, entry.key).is_some_and(|name| is_history_alias(&name))
         });
-        // A cell's code is gone once it has run, but its variables were typed by the user all the same.
-        self.paths.names_in_code.extend(entries.iter().map(|entry| entry.key));
     }
 
     pub fn cell(&mut self, file: &str) -> Option<(Option<u32>, Vec<String>)> {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use crate::observation::{ContainerId, Reach, Seconds};
+use crate::observation::{ContainerId, Content, Reach, Seconds};
 
 /// Lists within lists would have a path for each level.
 const MAX_DEPTH: u8 = 24;
@@ -70,7 +70,8 @@ pub struct Tally {
     pub reached: Reach,
     pub retained_bytes: u64,
     pub grad_fn_word: Option<u64>,
-    pub is_traceback: bool,
+    /// What all that it leads to counts as, whatever that is.
+    pub content: Option<Content>,
 }
 
 #[derive(Default)]

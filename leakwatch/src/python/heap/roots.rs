@@ -7,7 +7,7 @@ use super::containers::{self, Entry};
 use super::dominators::ROOT;
 use super::graph::Origin;
 use super::paths::{Binding, NOTHING, Root, Step, TOP};
-use super::source::Objects;
+use super::source::{Freshness, Objects};
 use super::types::{LENGTH, Shape};
 use super::walk::Walk;
 use crate::python::code::string;
@@ -48,6 +48,13 @@ impl<M: Objects> Walk<'_, M> {
             self.follow();
         }
         self.follow();
+        self.memory.require(Freshness::ContentsAndMappings);
+        self.follow_into_native_code();
+        if self.heap.is_users_only {
+            return;
+        }
+        self.fresh_objects = 0;
+        self.memory.require(Freshness::Any);
         others.iter().for_each(|frame| self.add_frame(frame, Root::Library));
         for module in modules.iter().filter(|module| module.root == Root::Library) {
             self.add_module(module);
@@ -58,8 +65,8 @@ impl<M: Objects> Walk<'_, M> {
         for frame in &frames {
             self.add_value_stack(frame);
         }
-        self.graph.keeps_edges = true;
         self.follow();
+        self.graph.keeps_edges = true;
         for index in 0..self.types.all.len() {
             let kind = self.types.all[index].kind.clone();
             let step = self.paths.text(&kind.name);
@@ -68,12 +75,10 @@ impl<M: Objects> Walk<'_, M> {
         self.follow_into_native_code();
     }
 
-    /// Native blocks and autograd graphs come after all that Python code can name, so that a
+    /// Native blocks and autograd graphs come after the Python objects, so that a
     /// parameter belongs to its model, and not to a loss that was computed from it.
     fn follow_into_native_code(&mut self) {
         self.follow();
-        // Our copies of pages may be older than the pointers that lead into them.
-        self.memory.refresh(None);
         while !self.natives.is_empty() || !self.autograd_nodes.is_empty() {
             self.follow_blocks();
             self.follow_graphs();
@@ -125,6 +130,13 @@ impl<M: Objects> Walk<'_, M> {
     fn add_module(&mut self, module: &Module) -> Option<()> {
         let path = self.paths.root(&module.name, module.root);
         let mut entries = self.entries(module.namespace, MAX_ENTRIES)?;
+        if module.root == Root::Users {
+            // The code that made a global is gone once it has run. It left the name interned, which a key that
+            // is data is not.
+            let state = self.heap.offsets.string_state;
+            let is_interned = |name: &u64| self.memory.field::<u8>(*name, state).is_some_and(|bits| bits & 0b11 != 0);
+            self.paths.names_in_code.extend(entries.iter().map(|entry| entry.key).filter(is_interned));
+        }
         if module.name == "__main__" {
             self.prefer_notebook_names(&mut entries);
         }

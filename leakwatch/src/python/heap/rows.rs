@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 use super::graph::MAX_OBJECTS;
 use super::paths::{ANY_ATTRIBUTE, INTERNAL, Path, PathId, Paths, Root, Step, TOP, Tally};
 use super::source::Objects;
+use super::types::Shape;
 use super::walk::Walk;
-use crate::observation::{ContainerId, Content, HeapScan, LengthWord, PathRow, Reach, Slot, TypeCount};
+use crate::observation::{ContainerId, Content, HeapScan, LengthWord, Measure, PathRow, Reach, Slot, TypeCount};
 use crate::python::code::string;
 
 /// Of each of three kinds: the heaviest, the longest, and the containers nearest to the user's variables.
@@ -48,26 +49,38 @@ pub fn finish<M: Objects>(mut walk: Walk<M>) -> HeapScan {
 
     let types = &walk.types.all;
     let objects = types.iter().map(|counted| counted.reached.max(counted.allocated)).sum();
-    let common = types.iter().filter(|counted| counted.reached.max(counted.allocated) >= MIN_OBJECTS);
+    let is_users_only = walk.heap.is_users_only;
+    let common = types.iter().filter(|counted| !is_users_only && counted.reached.max(counted.allocated) >= MIN_OBJECTS);
     let types = common.map(|counted| TypeCount {
         name: counted.kind.name.clone(),
         reached: counted.reached,
         allocated: counted.allocated,
     });
-    HeapScan { rows, answers, types: types.collect(), objects, is_capped, collector_enabled, ..HeapScan::default() }
+    HeapScan {
+        rows,
+        answers,
+        types: types.collect(),
+        objects,
+        is_capped,
+        is_users_only,
+        collector_enabled,
+        ..HeapScan::default()
+    }
 }
 
 /// An attribute whose name no code has may be data. All such paths read alike, and become one.
 /// Returns the path that each has become.
 fn merge_alike(paths: &mut Paths) -> Vec<PathId> {
     let mut merged = vec![TOP; paths.all.len()];
+    let mut may_be_alike = vec![false; paths.all.len()];
     let mut first = FxHashMap::default();
     for id in 1..paths.all.len() {
         let Path { parent, step, .. } = paths.all[id];
         let is_data =
             matches!(&paths.steps[step as usize], Step::Attribute(name) if !paths.names_in_code.contains(name));
         let place = (merged[parent as usize], if is_data { ANY_ATTRIBUTE } else { step });
-        merged[id] = *first.entry(place).or_insert(id as PathId);
+        may_be_alike[id] = place.1 == ANY_ATTRIBUTE || may_be_alike[parent as usize];
+        merged[id] = if may_be_alike[id] { *first.entry(place).or_insert(id as PathId) } else { id as PathId };
         if merged[id] != id as PathId {
             let tally = std::mem::take(&mut paths.all[id].tally);
             absorb(paths.tally(merged[id]), tally);
@@ -98,7 +111,7 @@ fn add(sum: &mut Reach, part: &Reach) {
         *sum = sum.saturating_add(part);
     }
     sum.untouched_bytes = sum.untouched_bytes.saturating_add(part.untouched_bytes);
-    sum.objects = sum.objects.saturating_add(part.objects);
+    sum.buffers = sum.buffers.saturating_add(part.buffers);
     sum.opaque_objects = sum.opaque_objects.saturating_add(part.opaque_objects);
 }
 
@@ -108,14 +121,14 @@ fn sum_up(paths: &mut [Path]) {
         let tally = &mut paths[id].tally;
         if tally.items_followed < tally.items {
             let factor = tally.items as f64 / tally.items_followed.max(1) as f64;
-            let Reach { bytes, untouched_bytes, objects, opaque_objects } = &mut tally.reached;
-            for sum in bytes.iter_mut().chain([untouched_bytes, objects, opaque_objects, &mut tally.retained_bytes]) {
+            let Reach { bytes, untouched_bytes, buffers, opaque_objects } = &mut tally.reached;
+            for sum in bytes.iter_mut().chain([untouched_bytes, buffers, opaque_objects, &mut tally.retained_bytes]) {
                 *sum = (*sum as f64 * factor) as u64;
             }
         }
         let total = tally.reached.total_bytes();
-        if tally.is_traceback {
-            tally.reached.bytes = Content::ALL.map(|content| if content == Content::Traceback { total } else { 0 });
+        if let Some(whole) = tally.content {
+            tally.reached.bytes = Content::ALL.map(|content| if content == whole { total } else { 0 });
         }
         // The nodes of a tree share a path, and those within one another were each counted.
         tally.retained_bytes = tally.retained_bytes.min(total);
@@ -162,6 +175,18 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
     let path = text(walk, id);
     let tally = &walk.paths.all[id as usize].tally;
     let largest = tally.largest?;
+    let measure = match walk.types.all[largest.kind].kind.shape {
+        Shape::Leaf | Shape::Text => Some(Measure::Length),
+        Shape::Array => Some(Measure::Array),
+        Shape::Tensor => {
+            walk.heap.torch.map(|vtables| Measure::Tensor { vtables, depth_offset: walk.node_classes.depth_offset() })
+        }
+        _ => None,
+    };
+    let mut object = largest.id;
+    if let Some((slot, measure)) = slot.zip(measure).filter(|_| tally.objects == 1) {
+        object.length_word = LengthWord::InVariable { slot: slot.word, measure };
+    }
     let type_name = |index: usize| walk.types.all[index].kind.name.clone();
     Some(PathRow {
         path,
@@ -176,7 +201,7 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
         is_users: root == Root::Users,
         is_temporary: root == Root::Temporary,
         is_internal: step == INTERNAL,
-        largest: largest.id,
+        largest: object,
         slot: slot.filter(|slot| slot.word.is_multiple_of(8)),
         grad_fn_word: tally.grad_fn_word.filter(|word| word.is_multiple_of(8)),
         read_at: largest.read_at,

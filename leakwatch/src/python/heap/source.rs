@@ -14,6 +14,14 @@ const PIECE_BYTES: u64 = 16 * MIB;
 const MAX_PIECES: u64 = 1024;
 const SHARED_MEMORY_NAMES: [&str; 4] = ["/dev/shm/", "/memfd:", "/SYSV", "/dev/zero"];
 
+/// What must be read anew from here on. A copy of a page may be older than a pointer that leads into it.
+#[derive(Clone, Copy)]
+pub enum Freshness {
+    Any,
+    Contents,
+    ContentsAndMappings,
+}
+
 /// Memory in which objects can also be found without a pointer to them.
 pub trait Objects: Readable {
     /// The start of a constant C string.
@@ -33,8 +41,7 @@ pub trait Objects: Readable {
     /// `None` for a mapped file, whose pages are the page cache's.
     fn resident_bytes(&mut self, buffer: Range<u64>) -> Option<u64>;
 
-    /// The next read of this address, or with `None` of any, sees the process as it is then.
-    fn refresh(&mut self, address: Option<u64>);
+    fn require(&mut self, freshness: Freshness);
 }
 
 impl Objects for CachedMemory<'_> {
@@ -96,10 +103,14 @@ impl Objects for CachedMemory<'_> {
         Some((pages * stride * PAGE_SIZE).min(bytes))
     }
 
-    fn refresh(&mut self, address: Option<u64>) {
-        match address {
-            Some(address) => self.forget(address),
-            None => self.forget_all(),
+    fn require(&mut self, freshness: Freshness) {
+        match freshness {
+            Freshness::Any => self.reuse_expired(),
+            Freshness::Contents => self.expire(),
+            Freshness::ContentsAndMappings => {
+                self.expire();
+                self.reread_regions();
+            }
         }
     }
 }

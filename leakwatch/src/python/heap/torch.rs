@@ -3,9 +3,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::layout::TorchVtables;
 use super::source::Objects;
 use super::types::MAX_BYTES;
+use crate::observation::TorchVtables;
 use crate::target::Readable;
 
 /// The vtable pointer and the reference counts, which newer releases pack into one word.
@@ -26,6 +26,8 @@ const GRAD_FN: u32 = 48;
 const EDGES: [u32; 4] = [88, 96, 80, 104];
 /// An edge has an index and a pointer, which is a `shared_ptr` of two words in older releases.
 const EDGE_BYTES: [u64; 2] = [16, 24];
+/// From its distance to the furthest leaf, `topological_nr_`, to its edges.
+const DEPTH_TO_EDGES: u32 = 64;
 const MAX_EDGES: u64 = 1 << 20;
 const MAX_CLASSES: usize = 50_000;
 const MAX_BASES: usize = 8;
@@ -47,6 +49,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// The one that a Python object wraps, and its address. Older releases have a flag before the pointer.
+    pub fn of_object(memory: &mut impl Readable, vtables: TorchVtables, object: u64) -> Option<(u64, Self)> {
+        let pointers: [u64; 2] = memory.field(object, 16)?;
+        pointers.into_iter().find_map(|address| Some((address, Self::read(memory, vtables, address)?)))
+    }
+
     pub fn read(memory: &mut impl Readable, vtables: TorchVtables, address: u64) -> Option<Self> {
         (memory.word(address, 0)? == vtables.tensor).then_some(())?;
         let (header, storage) = HEADER_BYTES.into_iter().find_map(|header| {
@@ -120,6 +128,11 @@ impl NodeClasses {
             self.by_vtable.insert(vtable, is_node);
         }
         is_node
+    }
+
+    /// Where a node has the depth of the graph below it.
+    pub fn depth_offset(&self) -> Option<u32> {
+        Some(self.layout?.offset - DEPTH_TO_EDGES)
     }
 
     /// The first node with an edge to another settles the layout.

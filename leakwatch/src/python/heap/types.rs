@@ -74,6 +74,13 @@ pub struct Type {
     pub members: Vec<(u32, Option<Rc<str>>)>,
 }
 
+impl Type {
+    /// PyTorch makes such a class for each custom function, whose saved tensors its objects hold.
+    pub fn is_autograd_context(&self) -> bool {
+        self.may_own_blocks && self.name.ends_with("Backward")
+    }
+}
+
 /// With the objects that the walk reached, and those found in the allocator's pools.
 pub struct Counted {
     pub kind: Rc<Type>,

@@ -6,8 +6,8 @@ use leakwatch_common::ABSENT;
 use super::containers::{self, Entry};
 use super::dominators::ROOT;
 use super::graph::{MAX_OBJECTS, Origin};
-use super::paths::{ANY_ATTRIBUTE, Binding, INTERNAL, ITEM, KEY, NOTHING, Root, Step};
-use super::source::Objects;
+use super::paths::{ANY_ATTRIBUTE, Binding, INTERNAL, ITEM, KEY, NOTHING, Step};
+use super::source::{Freshness, Objects};
 use super::types::{LENGTH, MAX_BYTES, Shape, Type, flag};
 use super::walk::{Items, Pending, Walk};
 use crate::observation::{Content, LengthWord, PAGE_SIZE};
@@ -20,6 +20,8 @@ const SAMPLE: u64 = 100_000;
 const LARGE_NAMESPACE: u64 = 256;
 /// A small object with more references, such as a name or `None`, is taken to be everyone's.
 const MAX_PRIVATE_REFERENCES: u32 = 8;
+/// In objects. A long chain must not have its pages read anew for each link.
+const MIN_LEVEL_COST: usize = 128;
 /// Both allocators round up to this.
 const ALIGNMENT: u64 = 16;
 /// The field that follows the object header in a cell and a traceback, and the one after it.
@@ -31,31 +33,47 @@ impl<M: Objects> Walk<'_, M> {
     pub fn follow(&mut self) {
         while !self.queue.is_empty() {
             let mut level = std::mem::take(&mut self.queue);
+            if let Some(left) = self.fresh_objects.checked_sub(level.len().max(MIN_LEVEL_COST)) {
+                self.fresh_objects = left;
+                self.memory.require(Freshness::Contents);
+                level.retain(|pending| self.visit_if_variable(*pending).is_none());
+            }
             level.sort_unstable_by_key(|pending| pending.address);
             for batch in level.chunks(1024).take_while(|_| !(self.must_stop)()) {
                 for pending in batch {
-                    match self.type_of(pending.address) {
-                        Some(index) => _ = self.visit(*pending, index),
-                        None => _ = self.read_again(*pending),
-                    }
+                    self.visit_if_object(*pending);
                 }
             }
         }
     }
 
-    /// A variable of the user's may have been rebound since it was read, or point to an object that
-    /// is younger than our copy of its page.
-    fn read_again(&mut self, pending: Pending) -> Option<()> {
-        self.graph.unlink(pending.address);
+    fn visit_if_object(&mut self, pending: Pending) {
+        match self.type_of(pending.address) {
+            Some(index) => _ = self.visit(pending, index),
+            None => self.graph.unlink(pending.address),
+        }
+    }
+
+    /// A variable may be rebound at every step, and its old value's place taken by an object of the same
+    /// type. So it is read again, and its value right after. Returns `None` if it was left for later.
+    fn visit_if_variable(&mut self, pending: Pending) -> Option<()> {
         let place = (pending.from.path, pending.step);
-        let is_users = self.paths.all[pending.from.path as usize].root == Root::Users;
-        let binding =
-            *self.paths.bindings.get(&place).filter(|binding| is_users && binding.value == pending.address)?;
-        self.memory.refresh(Some(binding.word));
-        let address = self.memory.word(binding.word, 0)? & !7;
-        self.memory.refresh(Some(address));
-        let index = self.type_of(address)?;
-        self.graph.link(pending.from.node, address).then(|| self.visit(Pending { address, ..pending }, index))?
+        let word = self.paths.bindings.get(&place).filter(|binding| binding.value == pending.address)?.word;
+        if matches!(self.shape(pending.address), Some(Shape::Function | Shape::Class | Shape::Module)) {
+            return None;
+        }
+        self.fresh_variables = self.fresh_variables.checked_sub(1)?;
+        self.memory.require(Freshness::Contents);
+        let address = self.memory.word(word, 0)? & !7;
+        if address != pending.address {
+            self.graph.unlink(pending.address);
+            self.paths.bindings.get_mut(&place)?.value = address;
+            if !self.graph.link(pending.from.node, address) {
+                return Some(());
+            }
+        }
+        self.visit_if_object(Pending { address, ..pending });
+        Some(())
     }
 
     fn visit(&mut self, pending: Pending, index: usize) -> Option<()> {
@@ -89,7 +107,6 @@ impl<M: Objects> Walk<'_, M> {
         let is_resized = kind.shape == Shape::ByteArray;
         let length_word = if is_resized { LengthWord::Count(address + u64::from(LENGTH)) } else { LengthWord::Unknown };
         self.tally_object(object, index, length_word);
-        self.paths.tally(path).reached.objects += 1;
         if is_leaf {
             self.charge_buffer(object, Content::Buffers, extent.start, bytes);
             return None;
@@ -111,6 +128,9 @@ impl<M: Objects> Walk<'_, M> {
             Shape::Native if kind.may_own_blocks => {
                 self.paths.tally(path).reached.opaque_objects += 1;
                 self.natives.push(object);
+                if kind.is_autograd_context() {
+                    self.paths.tally(path).content = Some(Content::Graph);
+                }
             }
             _ => {}
         }
@@ -147,7 +167,6 @@ impl<M: Objects> Walk<'_, M> {
                 ROOT
             }
         };
-        self.paths.tally(from.path).reached.objects += 1;
         self.charge(Origin { node, ..from }, Content::Objects, bytes);
         Some(())
     }
@@ -314,7 +333,7 @@ impl<M: Objects> Walk<'_, M> {
 
     /// A whole chain of tracebacks and their frames share one path.
     fn add_traceback(&mut self, traceback: Origin, address: u64) -> Option<()> {
-        self.paths.tally(traceback.path).is_traceback = true;
+        self.paths.tally(traceback.path).content = Some(Content::Traceback);
         for next_or_frame in self.memory.field::<[u64; 2]>(address, FIRST_FIELD)? {
             self.add(traceback, NOTHING, next_or_frame);
         }

@@ -14,6 +14,9 @@ use super::types::{Shape, Types};
 use crate::clock;
 use crate::observation::{ContainerId, Content, LengthWord, PAGE_SIZE};
 
+/// The objects nearest to the user's variables are the ones that each step replaces.
+const FRESH_OBJECTS: usize = 4096;
+const FRESH_VARIABLES: usize = 256;
 const MAX_ANSWERS: usize = 200_000;
 
 #[derive(Clone, Copy)]
@@ -47,6 +50,9 @@ pub struct Walk<'a, M> {
     pub node_classes: NodeClasses,
     pub running_frames: FxHashSet<u64>,
     pub is_capped: bool,
+    /// How many more objects and variables are worth reading memory anew for.
+    pub fresh_objects: usize,
+    pub fresh_variables: usize,
     asked: &'a [u64],
     pub answers: FxHashSet<(u64, PathId)>,
 }
@@ -66,6 +72,8 @@ impl<'a, M: Objects> Walk<'a, M> {
             node_classes: NodeClasses::default(),
             running_frames: FxHashSet::default(),
             is_capped: false,
+            fresh_objects: FRESH_OBJECTS,
+            fresh_variables: FRESH_VARIABLES,
             asked,
             answers: FxHashSet::default(),
         }
@@ -121,8 +129,9 @@ impl<'a, M: Objects> Walk<'a, M> {
         let Some(end) = start.checked_add(bytes) else { return };
         let Some(resident) = self.memory.resident_bytes(start..end) else { return };
         self.charge(to, content, resident);
-        let untouched = &mut self.paths.tally(to.path).reached.untouched_bytes;
-        *untouched = untouched.saturating_add(bytes - resident);
+        let reached = &mut self.paths.tally(to.path).reached;
+        reached.untouched_bytes = reached.untouched_bytes.saturating_add(bytes - resident);
+        reached.buffers += u64::from(bytes >= PAGE_SIZE);
         self.answer(to.path, start..end);
     }
 

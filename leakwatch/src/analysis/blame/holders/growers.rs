@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::rise::Rise;
+use super::rise::{CONVINCING_READINGS, Rise};
 use super::track::{Point, Track};
 use crate::observation::{Content, MIB, RowKey, Seconds, WatchTarget, WordKind};
 use crate::report::Payload;
@@ -14,8 +14,10 @@ const MAX_ITEM_UNEVENNESS: f64 = 1.6;
 const MAX_BYTE_UNEVENNESS: f64 = 2.5;
 /// A smaller gain in bytes alone is within what one step's temporaries vary by.
 const MIN_BYTES_GAINED: f64 = MIB as f64;
-/// A gain in one buffer comes with hardly any new object.
-const MAX_OBJECTS_WITH_A_BUFFER: f64 = 4.0;
+/// Below this, not even a watchpoint is worth it.
+const MIN_BYTES_WATCHED: f64 = 64.0 * 1024.0;
+/// Where lengths show the growth, and the scans only measure it.
+const MIN_READINGS_WITH_AN_OUTLIER: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
@@ -46,7 +48,7 @@ pub fn find(tracks: &BTreeMap<RowKey, Track>, probed_at: Seconds) -> Vec<Grower<
     for (key, track) in innermost_first {
         let within = claimed.get(key).copied().unwrap_or(0.0);
         let by_items = in_items(*key, track, probed_at);
-        let by_bytes = in_bytes(*key, track).filter(|grower| within < grower.bytes_per_second() / 2.0);
+        let by_bytes = in_bytes(*key, track, probed_at).filter(|grower| within < grower.bytes_per_second() / 2.0);
         // A container whose new items are its gain is judged by them, even if they prove nothing.
         let claim = by_bytes.as_ref().filter(|grower| grower.is_in_new_items()).map(Grower::bytes_per_second);
         let by_bytes = by_bytes.filter(|_| claim.is_none() && !is_part_of_parent(track, tracks));
@@ -61,7 +63,10 @@ pub fn find(tracks: &BTreeMap<RowKey, Track>, probed_at: Seconds) -> Vec<Grower<
 }
 
 fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>> {
-    let rise = Rise::of(&track.readings(|point| point.items as f64))?;
+    let items = track.readings(|point| point.items as f64);
+    // A length is one word and cannot be misread, unless the container was replaced meanwhile.
+    let may_be_misread = track.is_rebound && !track.has_shrunk();
+    let rise = if may_be_misread { Rise::of_all_but_one(&items, CONVINCING_READINGS) } else { Rise::of(&items) }?;
     let (first, last) = (track.points[rise.first], track.points[rise.last]);
     let gained = (last.items - first.items) as f64;
     // More containers of the usual size are the growth of whatever holds them.
@@ -69,9 +74,7 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     if last.containers.saturating_sub(first.containers) as f64 * usual_items >= gained / 2.0 {
         return None;
     }
-    let is_probed = track.probe.is_some_and(|probe| {
-        probe.ended.is_none() && probe.rises >= 2 && probed_at - probe.since >= (last.time - first.time) / 4.0
-    });
+    let is_probed = track.keeps_rising(probed_at);
     let certainty = if gained >= 2.0 && (is_probed || rise.unevenness <= MAX_ITEM_UNEVENNESS) {
         Certainty::Steady
     } else if track.has_shrunk() {
@@ -83,7 +86,7 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     };
     let mut grower = Grower { key, track, certainty, is_container: true, first, last };
     // One scan may have counted the items but missed what they lead to.
-    if let Some(bytes) = Rise::of_all_but_one(&track.readings(Point::bytes))
+    if let Some(bytes) = Rise::of_all_but_one(&track.readings(Point::bytes), MIN_READINGS_WITH_AN_OUTLIER)
         && track.points[bytes.last].items > track.points[bytes.first].items
     {
         grower.first = track.points[bytes.first];
@@ -92,13 +95,21 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     Some(grower)
 }
 
-fn in_bytes(key: RowKey, track: &Track) -> Option<Grower<'_>> {
-    let rise = Rise::of_all_but_one(&track.readings(Point::bytes))?;
+fn in_bytes(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>> {
+    let is_probed = track.row.containers == 0 && track.keeps_rising(probed_at);
+    let enough = if is_probed { MIN_READINGS_WITH_AN_OUTLIER } else { CONVINCING_READINGS };
+    let rise = Rise::of_all_but_one(&track.readings(Point::bytes), enough)?;
     let (first, last) = (track.points[rise.first], track.points[rise.last]);
+    // One buffer that has become more resident, and is not full yet, is no temporary.
+    let capacity = |point: &Point| point.reached.total_bytes().saturating_add(point.reached.untouched_bytes);
+    let is_filling = !track.is_rebound && last.reached.untouched_bytes > 0 && capacity(&first) == capacity(&last);
     let certainty = match rise {
+        _ if last.bytes() - first.bytes() < MIN_BYTES_WATCHED => return None,
+        _ if is_probed && !track.has_shrunk() => Certainty::Steady,
         _ if last.bytes() - first.bytes() < MIN_BYTES_GAINED => Certainty::Risen,
         _ if rise.unevenness <= MAX_BYTE_UNEVENNESS => Certainty::Steady,
         Rise { steps: 2.., .. } if !track.has_shrunk() => Certainty::Stepwise,
+        _ if is_filling => Certainty::Stepwise,
         _ => Certainty::Risen,
     };
     let grower = Grower { key, track, certainty, is_container: false, first, last };
@@ -160,7 +171,8 @@ impl Grower<'_> {
         let gain = |content: &Content| self.gain(|point| point.reached.bytes[*content as usize]);
         let most =
             Content::ALL.into_iter().max_by(|a, b| gain(a).total_cmp(&gain(b))).filter(|most| gain(most) > 0.0)?;
-        let is_one_buffer = !self.is_container && self.gain(|point| point.reached.objects) <= MAX_OBJECTS_WITH_A_BUFFER;
+        let is_one_buffer =
+            !self.is_container && self.last.reached.buffers > 0 && self.gain(|point| point.reached.buffers) <= 1.0;
         let is_filling = -self.gain(|point| point.reached.untouched_bytes) >= self.bytes_gained() / 2.0;
         Some(match most {
             Content::Graph => Payload::AutogradGraph,

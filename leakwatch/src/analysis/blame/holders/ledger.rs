@@ -10,10 +10,12 @@ use super::census::Census;
 use super::growers::{self, Grower};
 use super::probes::LengthProbe;
 use super::track::Track;
-use crate::observation::{ContainerId, HeapScan, Pid, RowKey, Seconds, WatchTarget};
+use crate::observation::{ContainerId, HeapScan, LengthWord, Pid, RowKey, Seconds, WatchTarget};
 use crate::report::PythonHeap;
 
-const MAX_PROBES: usize = 400;
+/// A word takes two system calls to read, and a variable's tensor about thirty.
+const MAX_WORD_PROBES: usize = 400;
+const MAX_VARIABLE_PROBES: usize = 24;
 
 #[derive(Default)]
 pub struct HolderLedger {
@@ -32,21 +34,26 @@ impl HolderLedger {
     pub fn note_scan(&mut self, mut scan: HeapScan) {
         self.scans += 1;
         self.rows.clear();
+        for track in self.tracks.values_mut().filter(|track| track.row.is_users || !scan.is_users_only) {
+            track.misses += 1;
+        }
         for mut row in std::mem::take(&mut scan.rows) {
             let key = FxBuildHasher.hash_one(&row.path);
             row.parent = row.parent.filter(|parent| (*parent as usize) < self.rows.len());
             let parent = row.parent.map(|parent| self.rows[parent as usize].0);
             self.rows.push((key, row.parent));
             match self.tracks.get_mut(&key) {
-                Some(track) if track.last_scan < self.scans => track.note(row, parent, self.scans),
+                Some(track) if row.read_at > track.row.read_at && track.misses > 0 => track.note(row, parent),
                 Some(_) => {}
-                None => _ = self.tracks.insert(key, Track::new(row, parent, self.scans)),
+                None => _ = self.tracks.insert(key, Track::new(row, parent)),
             }
         }
-        // A row can be missing from one scan because something on its path changed under the read.
-        self.tracks.retain(|_, track| track.last_scan + 1 >= self.scans);
+        // A row can be missing from a scan or two because something on its path changed under the read.
+        self.tracks.retain(|_, track| track.misses <= 1 + u32::from(track.has_grown()));
         self.place_probes(scan.started + scan.seconds);
-        self.census.note(std::mem::take(&mut scan.types), scan.started);
+        if !scan.is_users_only {
+            self.census.note(std::mem::take(&mut scan.types), scan.started);
+        }
         self.latest = scan;
     }
 
@@ -54,16 +61,21 @@ impl HolderLedger {
         let mut tracks: Vec<_> = self.tracks.values_mut().collect();
         // Before anything has grown, the likeliest are those nearest to the user's variables.
         tracks.sort_by_cached_key(|track| {
-            (!track.has_more_items(), track.row.path.matches(['.', '[']).count(), Reverse(track.row.items))
+            let size = (track.row.items, track.row.reached.total_bytes());
+            (!track.has_grown(), track.row.path.matches(['.', '[']).count(), Reverse(size))
         });
-        let mut placed = 0;
+        let (mut for_words, mut for_variables) = (MAX_WORD_PROBES, MAX_VARIABLE_PROBES);
         for track in tracks {
             let (earlier, id) = (track.probe.take(), track.row.largest);
             track.shrank_at = earlier.and_then(|probe| probe.shrank_at()).or(track.shrank_at);
-            let is_wanted = id.length_word.address().is_some() && (track.has_more_items() || track.row.is_users);
-            if is_wanted && placed < MAX_PROBES {
-                placed += 1;
-                let kept = earlier.filter(|probe| probe.ended.is_none() && (probe.rises > 0 || probe.id == id));
+            let is_wanted = id.length_word != LengthWord::Unknown && (track.has_grown() || track.row.is_users);
+            let room = if id.is_in_variable() { &mut for_variables } else { &mut for_words };
+            if is_wanted && *room > 0 {
+                *room -= 1;
+                let is_same = |probe: &LengthProbe| {
+                    probe.id.length_word == id.length_word || (probe.rises > 0 && !id.is_in_variable())
+                };
+                let kept = earlier.filter(|probe| probe.ended.is_none() && is_same(probe));
                 track.probe = Some(kept.unwrap_or(LengthProbe::new(id, now)));
             }
         }

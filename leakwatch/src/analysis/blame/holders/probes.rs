@@ -28,7 +28,10 @@ impl LengthProbe {
 
     pub fn note(&mut self, length: Option<u64>, now: Seconds) {
         let Some(length) = length else {
-            self.ended = Some((now, Ending::Freed));
+            // A variable may be rebound under one reading, and still be there at the next.
+            if !self.id.is_in_variable() {
+                self.ended = Some((now, Ending::Freed));
+            }
             return;
         };
         let (first, highest) = self.range.unwrap_or((length, length));

@@ -4,7 +4,9 @@
 use crate::observation::Seconds;
 
 /// Random readings come in order once in 120 times when there are five.
-const CONVINCING_READINGS: usize = 5;
+pub const CONVINCING_READINGS: usize = 5;
+/// A reading is an outlier if it makes the rate vary this many times more.
+const OUTLIER_UNEVENNESS: f64 = 2.0;
 /// A fall by this share of the whole gain is noise, and so is a rise.
 const NOISE: f64 = 1.0 / 16.0;
 
@@ -25,12 +27,15 @@ impl Rise {
         Self::without(readings, None)
     }
 
-    /// Among enough readings one may be wrong, as when a pointer changed under the scan.
-    pub fn of_all_but_one(readings: &[(Seconds, f64)]) -> Option<Self> {
-        let suspects = (0..readings.len()).filter(|_| readings.len() >= CONVINCING_READINGS);
+    /// Among `enough` readings one may be wrong, as when a pointer changed under the scan.
+    pub fn of_all_but_one(readings: &[(Seconds, f64)], enough: usize) -> Option<Self> {
+        let suspects = (0..readings.len()).filter(|_| readings.len() >= enough);
         let others = suspects.filter_map(|index| Self::without(readings, Some(index)));
-        Self::of(readings)
-            .or_else(|| others.min_by(|a, b| a.unevenness.total_cmp(&b.unevenness).then(b.steps.cmp(&a.steps))))
+        let best = others.min_by(|a, b| a.unevenness.total_cmp(&b.unevenness).then(b.steps.cmp(&a.steps)));
+        match (Self::of(readings), best) {
+            (Some(all), Some(best)) if all.unevenness > OUTLIER_UNEVENNESS * best.unevenness => Some(best),
+            (all, best) => all.or(best),
+        }
     }
 
     fn without(readings: &[(Seconds, f64)], left_out: Option<usize>) -> Option<Self> {

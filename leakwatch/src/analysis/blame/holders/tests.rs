@@ -1,6 +1,6 @@
 use super::growers::Certainty;
 use super::*;
-use crate::observation::{ContainerId, Content, HeapScan, LengthWord, MIB, PathRow, Slot, WordKind};
+use crate::observation::{ContainerId, Content, HeapScan, LengthWord, MIB, Measure, PathRow, Slot, WordKind};
 use crate::report::Payload;
 
 const ADDRESS: u64 = 0x10_0000;
@@ -12,6 +12,7 @@ fn object(path: &str, content: Content, mib: u64) -> PathRow {
     row.largest.address = ADDRESS;
     row.slot = Some(Slot { word: SLOT, owner: None });
     row.reached.bytes[content as usize] = mib * MIB;
+    row.reached.buffers = 1;
     row.retained_bytes = mib * MIB;
     row
 }
@@ -114,6 +115,26 @@ fn a_scalar_that_drags_a_graph_is_watched_at_its_slot_and_its_grad_fn() {
 }
 
 #[test]
+fn two_scans_are_enough_for_a_variable_whose_probe_keeps_rising() {
+    let named = |lengths: [Option<u64>; 5]| {
+        let text = |mib| {
+            let mut row = object("text", Content::Buffers, mib);
+            row.largest.address += 64 * mib;
+            row.largest.length_word = LengthWord::InVariable { slot: SLOT, measure: Measure::Length };
+            vec![row]
+        };
+        let mut ledger = scanned(&[1], text);
+        for (second, length) in (0..).zip(lengths) {
+            ledger.note_lengths(&vec![length; ledger.probed().len()], f64::from(second));
+        }
+        scan(&mut ledger, 4.0, text(5));
+        paths(&ledger, 1.0)
+    };
+    assert_eq!(named([Some(1), Some(2), None, Some(4), Some(5)]), ["text"]);
+    assert!(named([1, 4, 2, 3, 5].map(Some)).is_empty());
+}
+
+#[test]
 fn a_variable_that_holds_temporaries_is_no_holder() {
     for mib in
         [&[0, 40][..], &[1, 1, 40], &[1, 1, 1, 1, 40], &[1, 40, 1, 1, 1], &[3, 40, 9, 30, 2, 35], &[0, 40, 40, 40]]
@@ -163,6 +184,17 @@ fn new_references_to_old_objects_rank_below_what_is_retained() {
     assert_eq!(paths(&ledger, 1.0), ["kept"]);
     // When the job gains that much more, they are new objects that two variables share.
     assert_eq!(paths(&ledger, 4.0), ["index", "kept"]);
+}
+
+#[test]
+fn a_scan_of_the_users_variables_alone_forgets_no_library() {
+    let cache = |items| vec![PathRow { is_users: false, ..list("library.cache", items) }];
+    let mut ledger = scanned(&[1, 2], cache);
+    for _ in 0..5 {
+        ledger.note_scan(HeapScan { is_users_only: true, ..HeapScan::default() });
+    }
+    scan(&mut ledger, 4.0, cache(5));
+    assert_eq!(paths(&ledger, 1.0), ["library.cache"]);
 }
 
 #[test]

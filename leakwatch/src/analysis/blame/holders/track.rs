@@ -32,7 +32,8 @@ pub struct Track {
     pub row: PathRow,
     pub parent: Option<RowKey>,
     pub points: Vec<Point>,
-    pub last_scan: u32,
+    /// How many scans in a row have looked for it in vain.
+    pub misses: u32,
     /// The path has named another object since it was first seen.
     pub is_rebound: bool,
     pub probe: Option<LengthProbe>,
@@ -41,12 +42,12 @@ pub struct Track {
 }
 
 impl Track {
-    pub fn new(row: PathRow, parent: Option<RowKey>, scan: u32) -> Self {
+    pub fn new(row: PathRow, parent: Option<RowKey>) -> Self {
         let points = vec![Point::of(&row)];
-        Self { row, parent, points, last_scan: scan, is_rebound: false, probe: None, shrank_at: None }
+        Self { row, parent, points, misses: 0, is_rebound: false, probe: None, shrank_at: None }
     }
 
-    pub fn note(&mut self, row: PathRow, parent: Option<RowKey>, scan: u32) {
+    pub fn note(&mut self, row: PathRow, parent: Option<RowKey>) {
         if self.points.len() == POINTS_KEPT {
             // Dropping the pauses keeps the rises of what grows once an epoch.
             let is_pause = |three: &[Point]| {
@@ -58,15 +59,24 @@ impl Track {
         self.is_rebound |= row.objects == 1 && row.largest.address != self.row.largest.address;
         self.row = row;
         self.parent = parent;
-        self.last_scan = scan;
+        self.misses = 0;
     }
 
     pub fn readings(&self, of: impl Fn(&Point) -> f64) -> Vec<(Seconds, f64)> {
         self.points.iter().map(|point| (point.time, of(point))).collect()
     }
 
-    pub fn has_more_items(&self) -> bool {
-        self.row.items > self.points[0].items
+    pub fn has_grown(&self) -> bool {
+        let first = &self.points[0];
+        self.row.items > first.items
+            || (self.row.containers == 0 && self.row.reached.total_bytes() > first.reached.total_bytes())
+    }
+
+    /// Whether a length probe has seen it rise time and again, over a good part of the time that the scans cover.
+    pub fn keeps_rising(&self, probed_at: Seconds) -> bool {
+        let seconds = self.row.read_at - self.points[0].time;
+        self.probe
+            .is_some_and(|probe| probe.ended.is_none() && probe.rises >= 2 && probed_at - probe.since >= seconds / 4.0)
     }
 
     /// Over the time that the latest points cover.
