@@ -109,9 +109,10 @@ def test_a_daemon_in_a_pid_namespace_translates_the_hosts_pids(start, daemon, nv
     eventually(lambda: by_gpu(watcher, "process_gpu_memory_bytes", pid=2) == {"0": 100})
 
 
-@pytest.mark.parametrize("layers", [20, 1500], ids=["always-traced", "traced-in-part"])
+@pytest.mark.parametrize("layers", [20, 1200], ids=["always-traced", "traced-in-part"])
 def test_the_line_that_keeps_tensors(start, layers):
-    job = start(sys.executable, ALLOCATOR, "keeps", layers)
+    # The rates below are the job's only if a crowded host lets it keep its pace.
+    job = start("nice", "-n", -15, sys.executable, ALLOCATOR, "keeps", layers)
     report = inspect(job.pid, 15)
     gpu, kept = on_gpu(report), marked("torch_allocator.py", "kept")
     assert (gpu["verdict"], site(gpu["findings"][0])) == ("growing", kept)

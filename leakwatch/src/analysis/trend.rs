@@ -86,7 +86,17 @@ impl<'a> Floor<'a> {
     }
 
     fn rise_between(&self, from: f64, to: f64) -> f64 {
-        self.levels[self.index_at(to)] - self.levels[self.index_at(from)]
+        self.level_at(to) - self.level_at(from)
+    }
+
+    /// What rose in a long gap between points, as when a GPU is traced in stretches, is spread over the gap.
+    fn level_at(&self, fraction: f64) -> f64 {
+        let next = self.index_at(fraction);
+        let previous = next.saturating_sub(1);
+        let gap = self.points[next].0 - self.points[previous].0;
+        let early = self.points[next].0 - (self.start() + fraction * self.seconds());
+        let share = if gap > self.seconds() / 4.0 { (early / gap).max(0.0) } else { 0.0 };
+        self.levels[next] - share * (self.levels[next] - self.levels[previous])
     }
 
     /// When the floor passed each level.

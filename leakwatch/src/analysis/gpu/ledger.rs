@@ -260,6 +260,7 @@ fn moments(time: &Range<Seconds>) -> Vec<Seconds> {
 mod tests {
     use super::*;
     use crate::observation::MIB;
+    use crate::report::Reason;
 
     /// In MiB a second. Each step of 0.1 s makes 50 blocks of 8 MiB and frees all but `kept`. The
     /// last step stalls in the middle until the period ends at `end`.
@@ -277,6 +278,20 @@ mod tests {
         }
         ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: end, ..GpuProbeReading::default() }, 0.0);
         ledger.net_rate(1, &ledger.all().collect::<Vec<_>>(), 0.0) / MIB as f64
+    }
+
+    #[test]
+    fn totals_that_are_seen_in_two_stretches_tell_a_leak_from_a_step() {
+        let reason = |mib: fn(Seconds) -> f64| {
+            let mut ledger = DeviceLedger::default();
+            for time in (0..=12).chain(80..=88).map(|tick| f64::from(tick) / 8.0) {
+                let totals = vec![(0, mib(time) as u64 * MIB, mib(time) as u64 * MIB)];
+                ledger.note_reading(&GpuProbeReading { pid: 1, time, totals, ..GpuProbeReading::default() }, 0.0);
+            }
+            ledger.series().trend(8 * MIB).unwrap().reason
+        };
+        assert_eq!(reason(|time| 100.0 + 20.0 * time), Reason::Rising);
+        assert_eq!(reason(|time| if time < 5.0 { 100.0 } else { 300.0 }), Reason::RecentStep);
     }
 
     #[test]
