@@ -76,13 +76,13 @@ fn scan(heap: &Heap, memory: &mut Altered, asked: &[u64]) -> HeapScan {
     heap.scan_memory(memory, &Specimen::request(asked), &|| false)
 }
 
-struct Subject {
+struct Interpreter {
     heap: Heap,
     memory: Altered,
     addresses: Vec<u64>,
 }
 
-impl Subject {
+impl Interpreter {
     fn start() -> Self {
         let python: &Specimen = Box::leak(Box::new(Specimen::start(PROGRAM)));
         let mut memory = Altered {
@@ -100,9 +100,9 @@ impl Subject {
 /// Each nine bytes choose a word, and what it becomes.
 pub fn object_graph(bytes: &[u8]) {
     thread_local! {
-        static SUBJECT: RefCell<Subject> = RefCell::new(Subject::start());
+        static INTERPRETER: RefCell<Interpreter> = RefCell::new(Interpreter::start());
     }
-    SUBJECT.with_borrow_mut(|Subject { heap, memory, addresses, .. }| {
+    INTERPRETER.with_borrow_mut(|Interpreter { heap, memory, addresses, .. }| {
         memory.words.clear();
         for &[a, b, c, d, e, f, g, h, how] in bytes.as_chunks().0 {
             let (place, number) = (u32::from_ne_bytes([a, b, c, d]), u32::from_ne_bytes([e, f, g, h]));

@@ -58,7 +58,8 @@ impl Investigation {
             conclusion::add_gpu_findings(gpu, trend, &on_gpu, ledgers, names, *end);
         }
         if trend.is_some() || gpu_trend.is_some() {
-            let keys = holders::add_holders(&mut report, &self.holders);
+            let after_start_up = self.holders.iter().map(|(pid, ledger)| (*pid, ledger.since(since))).collect();
+            let keys = holders::add_holders(&mut report, &after_start_up);
             answer::Evidence { names: &self.names, stores: &ledgers.stores, held: &self.held }
                 .add_to(&mut report, &keys);
         }

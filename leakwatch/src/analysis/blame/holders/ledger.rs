@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use super::census::Census;
+use super::type_counts::TypeCounts;
 use super::growers::{self, Grower};
 use super::probes::LengthProbe;
 use super::track::Track;
@@ -17,12 +17,12 @@ use crate::report::PythonHeap;
 const MAX_WORD_PROBES: usize = 400;
 const MAX_VARIABLE_PROBES: usize = 24;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct HolderLedger {
     tracks: BTreeMap<RowKey, Track>,
     /// Of the latest scan's rows: the key, and the index of the parent.
     rows: Vec<(RowKey, Option<u32>)>,
-    census: Census,
+    type_counts: TypeCounts,
     /// When the length probes were last read.
     probed_at: Seconds,
     pub scans: u32,
@@ -52,7 +52,7 @@ impl HolderLedger {
         self.tracks.retain(|_, track| track.misses <= 1 + u32::from(track.has_grown()));
         self.place_probes(scan.started + scan.seconds);
         if !scan.is_users_only {
-            self.census.note(std::mem::take(&mut scan.types), scan.started);
+            self.type_counts.note(std::mem::take(&mut scan.types), scan.started);
         }
         self.latest = scan;
     }
@@ -106,6 +106,16 @@ impl HolderLedger {
         }
     }
 
+    /// As if no scan had been made before that moment.
+    pub fn since(&self, moment: Seconds) -> Self {
+        let mut later = self.clone();
+        later.tracks.retain(|_, track| {
+            track.points.retain(|point| point.time >= moment);
+            !track.points.is_empty()
+        });
+        later
+    }
+
     /// Whether the row led to an address that the latest scan was asked about.
     pub fn holds(&self, key: RowKey, address: u64) -> bool {
         let answers = &self.latest.answers;
@@ -142,7 +152,7 @@ impl HolderLedger {
             objects,
             scan_seconds: (seconds * 100.0).round() / 100.0,
             collector_enabled,
-            growing_types: self.census.growing(is_capped),
+            growing_types: self.type_counts.growing(is_capped),
         }
     }
 }

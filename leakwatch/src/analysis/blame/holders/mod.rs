@@ -1,6 +1,6 @@
 //! Which variables keep what the job gains.
 
-mod census;
+mod type_counts;
 mod growers;
 mod ledger;
 mod note;

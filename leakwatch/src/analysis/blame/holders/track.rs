@@ -27,6 +27,7 @@ impl Point {
     }
 }
 
+#[derive(Clone)]
 pub struct Track {
     /// As it was last seen.
     pub row: PathRow,

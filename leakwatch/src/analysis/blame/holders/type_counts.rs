@@ -17,10 +17,10 @@ struct Count {
     reached: u64,
 }
 
-#[derive(Default)]
-pub struct Census(BTreeMap<String, Vec<Count>>);
+#[derive(Clone, Default)]
+pub struct TypeCounts(BTreeMap<String, Vec<Count>>);
 
-impl Census {
+impl TypeCounts {
     pub fn note(&mut self, counts: Vec<TypeCount>, time: Seconds) {
         let mut totals: BTreeMap<String, Count> = BTreeMap::new();
         for count in counts {
