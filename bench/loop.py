@@ -51,11 +51,23 @@ def in_threads(count: int) -> Callable[[], None]:
     return train
 
 
+def appender() -> Callable[[], None]:
+    """About a million appends for each half second of CPU time, which is one copy's share of a second."""
+    counts: list[int] = []
+
+    def append() -> None:
+        for number in range(10_000):
+            counts.append(sum(range(6)) & number & 255)
+
+    return append
+
+
 def main(workload: str) -> None:
     _samples = many_objects(5_000_000 if workload == "objects" else 0)
     train, sleep = {
         "sleeping": lambda: (trainer("tree", repeats=40), 1.8),
         "threads": lambda: (in_threads(8), 0.0),
+        "appending": lambda: (appender(), 0.0),
         "objects": lambda: (trainer("mlp"), 0.0),
     }.get(workload, lambda: (trainer(workload), 0.0))()
     leaked_at = 0.0

@@ -3,6 +3,7 @@
 import argparse
 import re
 
+import answers
 import host
 import python_heaps
 import slowdown
@@ -12,6 +13,8 @@ PAGE = BENCH.parent / "docs/performance.md"
 BENCHMARKS = {
     "slowdown": slowdown.slowdown,
     "variants": slowdown.variants,
+    "slow-leaks": answers.slow_leaks,
+    "watchpoints": answers.watchpoints,
     "bystander": host.bystander,
     "crowd": host.crowd,
     "big-job": host.big_job,

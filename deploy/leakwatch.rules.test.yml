@@ -11,7 +11,7 @@ tests:
       - {series: 'leakwatch_job_growth_bytes_per_second{instance="b",job_id="slurm-7"}', values: "1000x21"}
       - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="slurm-7"}', values: "3900-60x21"}
       - {series: 'leakwatch_job_seconds_to_limit{instance="b",job_id="slurm-7"}', values: "100x21"}
-      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="heap",site="model.py:43"}', values: "20x21"}
+      - {series: 'leakwatch_job_answer_info{instance="a",job_id="slurm-7",holder="",kept_at="",site="model.py:43"}', values: "1x21"}
       - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="heap",site="data.py:9"}', values: "10x21"}
       - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="slurm-7",kind="tensors",site="eval.py:5"}', values: "90x21"}
       - {series: 'leakwatch_job_gpu_leak_suspected{instance="a",job_id="slurm-7"}', values: "1x21"}
@@ -73,6 +73,8 @@ tests:
       - {series: 'leakwatch_job_seconds_to_limit{instance="a",job_id="tree"}', values: "600x3"}
       - {series: 'leakwatch_job_answer_info{instance="a",job_id="tree",holder="main: model.H",kept_at="model.py:45",site="model.py:43"}', values: "1x3"}
       - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="tree",kind="heap",site="data.py:9"}', values: "10x3"}
+      # Unconfirmed, and so in no alert.
+      - {series: 'leakwatch_site_growth_bytes_per_second{instance="a",job_id="tooth",kind="heap",site="data.py:9"}', values: "10x3"}
       - {series: 'leakwatch_job_limit_alert{instance="a",job_id="tooth"}', values: "1x3"}
       - {series: 'leakwatch_job_answer_info{instance="a",job_id="tooth",holder="",kept_at="",site=""}', values: "1x3"}
     alert_rule_test:

@@ -12,7 +12,7 @@ groups:
             {{ with printf `leakwatch_job_answer_info{%s,holder!=""}` $job | query -}}
             {{ . | first | label "holder" }} grows{{ with . | first | label "kept_at" }}, kept at {{ . }}{{ end }}: {{ end -}}
             {{ $labels.job_id }} on {{ $labels.instance }} may be leaking {{ $value | humanize1024 }}B/s at
-            {{ with printf `leakwatch_job_answer_info{%s,site!=""} or on () topk(1, leakwatch_site_growth_bytes_per_second{%s,kind!~"tensors|cache|driver"})` $job $job | query -}}
+            {{ with printf `leakwatch_job_answer_info{%s,site!=""}` $job | query -}}
             {{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
       # An epoch that outgrows all earlier ones raises the alert without a time to the limit.
       - alert: OutOfMemoryWithinTheHour
@@ -25,7 +25,7 @@ groups:
             {{ . | first | label "holder" }} grows{{ with . | first | label "kept_at" }}, kept at {{ . }}{{ end }}: {{ end -}}
             {{ $labels.job_id }} on {{ $labels.instance }} runs out of memory
             {{ with printf `leakwatch_job_seconds_to_limit{%s}` $job | query }}in {{ . | first | value | humanizeDuration }}{{ else }}soon{{ end }}, growing at
-            {{ with printf `leakwatch_job_answer_info{%s,site!=""} or on () topk(1, leakwatch_site_growth_bytes_per_second{%s,kind!~"tensors|cache|driver"})` $job $job | query -}}
+            {{ with printf `leakwatch_job_answer_info{%s,site!=""}` $job | query -}}
             {{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
       - alert: JobOomKilled
         expr: leakwatch_job_oom_kill_timestamp_seconds

@@ -57,7 +57,8 @@ def test_a_notebooks_outputs_and_cells_are_named(tmp_path):
         client = manager.client()
         client.start_channels()
         client.wait_for_ready(60)
-        client.execute_interactive("import time, numpy\ndef frame():\n    time.sleep(0.2)\n    return numpy.ones(1 << 17)")
+        cell = "import time, numpy\ndef frame():\n    time.sleep(0.2)\n    return numpy.ones(1 << 17)"
+        client.execute_interactive(cell)
         for _ in range(300):
             client.execute("frame()")
         time.sleep(1)

@@ -12,7 +12,7 @@ HEADER = """\
 
 use leakwatch_common::ABSENT;
 
-use super::version::Offsets;
+use super::layout::Offsets;
 
 pub const VERSIONS: &[Offsets] = &[
 """

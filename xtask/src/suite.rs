@@ -84,6 +84,7 @@ pub fn lint() -> Result<()> {
     ebpf::check()?;
     python_offsets(&["--check"])?;
     let bin = tools::python_environment()?;
+    run(Command::new(bin.join("python")).arg("xtask/import_circles.py"))?;
     run(Command::new(bin.join("ruff")).arg("check"))?;
     run(&mut Command::new(bin.join("mypy")))
 }

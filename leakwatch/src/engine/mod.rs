@@ -290,8 +290,12 @@ impl Engine {
                 monitor.follow(set, processes);
             }
             let grows = set.job.as_ref().is_some_and(|job| job.grown_for().is_some());
-            if (grows || set.investigation.is_some()) && set.limit_checks.is_due(now) {
-                set.limit_checks.done(now, now, 1.0, LIMIT_INTERVAL);
+            // An epoch that outgrows all earlier ones is no growth, and can still reach the limit.
+            let swings = set.job.as_ref().is_some_and(|job| job.history.watch.has_moved());
+            let interval = if grows || set.investigation.is_some() { LIMIT_INTERVAL } else { 10.0 * LIMIT_INTERVAL };
+            set.limit_checks.hasten(now + interval);
+            if (grows || swings || set.investigation.is_some()) && set.limit_checks.is_due(now) {
+                set.limit_checks.done(now, now, 1.0, interval);
                 set.read_limits(processes);
                 gaps::refresh(set, processes, &self.probes, &self.gpus.monitor);
                 if let Some(monitor) = &mut self.monitor {

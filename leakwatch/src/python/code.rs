@@ -5,7 +5,7 @@ use std::sync::Arc;
 use leakwatch_common::{PythonFrame, code_identity};
 
 use super::lines::{self, LineRun};
-use super::version::Offsets;
+use super::layout::Offsets;
 use crate::target::{Memory, Readable};
 
 /// Longer than any real path or name.

@@ -2,6 +2,7 @@
 
 mod code;
 pub mod heap;
+mod layout;
 pub mod lines;
 mod offsets;
 mod version;
@@ -13,7 +14,7 @@ use leakwatch_common::{ABSENT, PythonFrame, PythonLayout, StackCapture};
 
 use self::code::Code;
 pub use self::code::Function;
-use self::version::Offsets;
+use self::layout::Offsets;
 pub use self::version::{Runtime, Unsupported};
 use crate::health::ReadFailure;
 use crate::target::Memory;

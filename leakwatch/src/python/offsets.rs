@@ -2,7 +2,7 @@
 
 use leakwatch_common::ABSENT;
 
-use super::version::Offsets;
+use super::layout::Offsets;
 
 pub const VERSIONS: &[Offsets] = &[
     Offsets {

@@ -11,7 +11,7 @@ use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
 use crate::probes::{Watchpoint, WatchpointProgram};
 use crate::target::Process;
 
-/// Measured in KVM: what loading and clearing one debug register adds each time that a thread gets a CPU.
+/// What one debug register adds each time that a thread gets a CPU: 2 µs in KVM, and a margin.
 const SWITCH_COST: Seconds = 3e-6;
 /// Of the budget, for those switches.
 const SHARE: f64 = 0.1;

@@ -12,7 +12,7 @@ use crate::analysis::gpu::GpuHistory;
 use crate::analysis::limits::first_limit;
 use crate::analysis::series::Series;
 use crate::analysis::trend::Trend;
-use crate::observation::{Seconds, Uid};
+use crate::observation::{Ceiling, LimitKind,Seconds, Uid};
 use crate::report::{GpuLimit, Limit, Reason, Report, Suspicion};
 
 const HISTORY_POINTS: usize = 1024;
@@ -132,7 +132,7 @@ impl Job {
         if self.growth.is_none() {
             self.limit = None;
             self.history.suspicion = None;
-            self.is_alerting = false;
+            self.is_alerting &= self.history.watch.has_moved();
         }
         let has_copied = std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64;
         let needs_glance = now - self.restless_at > GLANCE.1
@@ -162,8 +162,12 @@ impl Job {
         }
     }
 
-    /// For a job that grows, once its limits have been read.
+    /// Once its limits have been read.
     pub fn judge(&mut self, usage: &Usage, thresholds: &Thresholds, at: Moment) {
+        // The other limits are on a part of the job's memory, which the watch does not follow.
+        let is_on_all = |ceiling: &&Ceiling| matches!(ceiling.kind, LimitKind::Cgroup | LimitKind::Host);
+        self.is_alerting =
+            usage.ceilings.iter().filter(is_on_all).any(|ceiling| self.history.watch.alert(ceiling, thresholds));
         let Some(growth) = self.growth else { return };
         let recent = self.history.readings.since(at.now - growth.seconds);
         self.limit = first_limit(&usage.ceilings, &recent, Some((growth.rate, growth.peak_above_now)));
@@ -174,7 +178,8 @@ impl Job {
         });
         let is_near = first.is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
         self.history.suspicion = growth.renew_suspicion(self.history.suspicion, is_near, at.now + at.unix_offset);
-        self.is_alerting = first.is_some_and(|(ceiling, _)| self.history.watch.alert(ceiling, thresholds));
+        self.is_alerting |=
+            first.is_some_and(|(ceiling, seconds)| !is_on_all(&ceiling) && growth.will_reach(seconds as f64, thresholds));
     }
 
     /// The one verdict that `top` and `inspect` both give, with the time that it rests on. `None`

@@ -3,7 +3,7 @@
 
 use super::types::{LENGTH, Shape, Type, flag};
 use crate::python::code::string;
-use crate::python::version::Offsets;
+use crate::python::layout::Offsets;
 use crate::target::Readable;
 
 /// No real container is larger, and sums of these cannot overflow.

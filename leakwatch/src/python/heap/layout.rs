@@ -1,7 +1,7 @@
 //! Where an interpreter's objects begin, and how they are laid out.
 
 use crate::observation::TorchVtables;
-use crate::python::version::Offsets;
+use crate::python::layout::Offsets;
 use crate::stacks::AddressSpace;
 
 /// All that a scan needs to know of an interpreter, so that it can run on another thread.

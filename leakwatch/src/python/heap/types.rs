@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::containers;
 use super::source::Objects;
 use crate::python::code::string;
-use crate::python::version::Offsets;
+use crate::python::layout::Offsets;
 
 pub mod flag {
     pub const INLINE_VALUES: u64 = 1 << 2;
