@@ -1,0 +1,64 @@
+"""How often the answer on a slow leak is right, and what its watchpoints cost."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from rig import BENCH, Table, inspector, started, tell
+from rounds import Rounds, twins
+from slowdown import LEAK_LINE, WORKLOADS, under_inspect
+from twins import FIXED_HEAP
+
+RUNS, RUNS_OF_ONE_PROCESS, SECONDS = 20, 5, 20
+
+
+def reports_on(workload: str) -> list[dict]:
+    reports = []
+    for _ in range(RUNS // RUNS_OF_ONE_PROCESS):
+        with started(sys.executable, BENCH / "loop.py", workload, env=FIXED_HEAP) as job:
+            tell(job, 3600, 1)
+            for _ in range(RUNS_OF_ONE_PROCESS):
+                with inspector(job.pid, SECONDS) as tracer:
+                    reports.append(json.loads(tracer.communicate()[0]))
+                print(workload, reports[-1]["answer"], file=sys.stderr, flush=True)
+    return reports
+
+
+def lines(report: dict) -> dict[str, int]:
+    answer = report["answer"] or {}
+    return {key: answer[key]["line"] for key in ["kept_at", "allocated_at"] if answer.get(key)}
+
+
+def is_right(report: dict) -> bool:
+    holder = (report["answer"] or {}).get("holder")
+    return holder == "__main__.kept" if holder else lines(report).get("allocated_at") == LEAK_LINE
+
+
+def states_a_wrong_line(report: dict) -> bool:
+    first = [finding["site"] for finding in report["findings"][:1] if finding["confirmed"] and finding["site"]]
+    return any(line != LEAK_LINE for line in [*lines(report).values(), *(site["line"] for site in first)])
+
+
+def slow_leaks() -> Table:
+    with ThreadPoolExecutor(2) as pool:
+        columns = list(pool.map(reports_on, WORKLOADS))
+    rows = {
+        "the right holder or line leads": is_right,
+        "with the keeping line": lambda report: lines(report).get("kept_at") == LEAK_LINE,
+        "with the allocating line": lambda report: lines(report).get("allocated_at") == LEAK_LINE,
+        "a wrong line is stated as confirmed": states_a_wrong_line,
+    }
+    return [
+        [f"of {RUNS} runs", *(f"`{name}`" for name in WORKLOADS)],
+        *([title, *(str(sum(map(holds, reports))) for reports in columns)] for title, holds in rows.items()),
+    ]
+
+
+def watchpoints() -> Table:
+    table = [["`inspect` (budget 1.05)", "slowdown", "keeping line found"]]
+    for title, workload in [("`tree`", "tree"), ("a list that gains a million items a second", "appending")]:
+        with twins(workload) as pair:
+            rounds = Rounds(pair, under_inspect)
+        found = sum("kept_at" in lines(report) for report in rounds.reports)
+        table.append([title, rounds.slowdown("inspect", 1.05), f"{found} of {len(rounds.reports)}"])
+    return table
