@@ -16,6 +16,8 @@ use crate::report::PythonHeap;
 /// A word takes two system calls to read, and a variable's tensor about thirty.
 const MAX_WORD_PROBES: usize = 400;
 const MAX_VARIABLE_PROBES: usize = 24;
+/// `import torch` alone makes a scan take about this long.
+const SLOW_SCAN: Seconds = 1.0;
 
 #[derive(Default)]
 pub struct HolderLedger {
@@ -26,6 +28,10 @@ pub struct HolderLedger {
     /// When the length probes were last read.
     probed_at: Seconds,
     pub scans: u32,
+    /// Those that included the libraries, and two facts of the latest of them.
+    pub(super) whole_scans: u32,
+    whole_seconds: Seconds,
+    is_whole_capped: bool,
     /// Without its rows and types.
     pub latest: HeapScan,
 }
@@ -52,9 +58,18 @@ impl HolderLedger {
         self.tracks.retain(|_, track| track.misses <= 1 + u32::from(track.has_grown()));
         self.place_probes(scan.started + scan.seconds);
         if !scan.is_users_only {
+            self.whole_scans += 1;
+            self.whole_seconds = scan.seconds;
+            self.is_whole_capped = scan.is_capped;
             self.census.note(std::mem::take(&mut scan.types), scan.started);
         }
         self.latest = scan;
+    }
+
+    /// Where a whole scan is slow, every other one leaves out the libraries. Most holders are the user's own,
+    /// and are so compared even when there is no time for a second whole scan.
+    pub fn wants_users_only(&self) -> bool {
+        self.whole_seconds > SLOW_SCAN && !self.latest.is_users_only
     }
 
     fn place_probes(&mut self, now: Seconds) {
@@ -135,14 +150,14 @@ impl HolderLedger {
     }
 
     pub fn summary(&self, pid: Pid) -> PythonHeap {
-        let HeapScan { objects, seconds, collector_enabled, is_capped, .. } = self.latest;
+        let HeapScan { objects, seconds, collector_enabled, .. } = self.latest;
         PythonHeap {
             pid,
             scans: self.scans,
             objects,
             scan_seconds: (seconds * 100.0).round() / 100.0,
             collector_enabled,
-            growing_types: self.census.growing(is_capped),
+            growing_types: self.census.growing(self.is_whole_capped),
         }
     }
 }

@@ -33,7 +33,8 @@ pub fn add_holders(report: &mut Report, ledgers: &BTreeMap<Pid, HolderLedger>) -
     let any_grows = growers.iter().any(|(_, grower)| grower.certainty == Certainty::Steady);
     let ranked = ranking::rank(growers, growth, &report.findings);
     report.holders = ranked.iter().map(holder).collect();
-    report.holders_note = note::note(report, any_grows);
+    let has_compared_all = compared().all(|(_, ledger)| ledger.whole_scans >= 2);
+    report.holders_note = note::note(report, any_grows, has_compared_all);
     ranked.iter().map(|holder| holder.grower.key).collect()
 }
 

@@ -198,6 +198,16 @@ fn a_scan_of_the_users_variables_alone_forgets_no_library() {
 }
 
 #[test]
+fn slow_scans_take_turns_with_quick_ones() {
+    let mut ledger = HolderLedger::default();
+    let mut wants_after = |seconds, is_users_only| {
+        ledger.note_scan(HeapScan { seconds, is_users_only, ..HeapScan::default() });
+        ledger.wants_users_only()
+    };
+    assert_eq!([wants_after(0.2, false), wants_after(3.0, false), wants_after(0.1, true)], [false, true, false]);
+}
+
+#[test]
 fn a_row_holds_what_the_rows_within_it_hold() {
     let mut ledger = HolderLedger::default();
     for count in 1..=2 {
