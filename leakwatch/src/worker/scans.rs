@@ -47,6 +47,8 @@ impl Scans {
         self.not_before = clock::now() + PAUSE;
         let of_process = sampled.by_pid.get(&pid)?;
         let (process, heap) = (of_process.process.clone()?, of_process.interpreter.as_ref()?.heap(&of_process.space));
+        let is_users_only = state.holders.get(&pid).is_some_and(|ledger| ledger.wants_users_only());
+        let heap = if is_users_only { heap.users_only() } else { heap };
         let pages = state.ledgers.pages.resident(pid).map(|(address, _)| address);
         let blocks = state.ledgers.blocks.confirmed_in(pid, clock::now()).map(|(address, _)| address);
         let mut asked: Vec<_> = pages.chain(blocks).collect();

@@ -1,7 +1,7 @@
 //! The items of CPython's containers, and the attributes of its instances. A container that changes
 //! under a read gives some of its items, or addresses that the caller finds no object at.
 
-use super::types::{LENGTH, Shape, Type, flag};
+use super::shape::{LENGTH, Shape, Type, flag};
 use crate::python::code::string;
 use crate::python::layout::Offsets;
 use crate::target::Readable;

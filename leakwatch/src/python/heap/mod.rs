@@ -16,6 +16,7 @@ mod pools;
 mod request;
 mod roots;
 mod rows;
+mod shape;
 mod source;
 #[cfg(any(test, fuzzing))]
 mod specimen;
@@ -30,7 +31,9 @@ use std::sync::atomic::Ordering;
 
 pub use self::layout::Heap;
 pub use self::request::ScanRequest;
-pub use self::source::{Freshness, Objects};
+#[cfg(any(test, fuzzing))]
+pub use self::source::Freshness;
+pub use self::source::Objects;
 #[cfg(any(test, fuzzing))]
 pub use self::specimen::Specimen;
 use self::walk::Walk;

@@ -1,85 +1,19 @@
-//! What each type's objects look like, read once from the type object.
+//! Reads each type object once.
 
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
 use super::containers;
+pub use super::shape::*;
 use super::source::Objects;
 use crate::python::code::string;
 use crate::python::layout::Offsets;
 
-pub mod flag {
-    pub const INLINE_VALUES: u64 = 1 << 2;
-    pub const MANAGED_WEAKREF: u64 = 1 << 3;
-    pub const MANAGED_DICT: u64 = 1 << 4;
-    pub const HEAP_TYPE: u64 = 1 << 9;
-    pub const READY: u64 = 1 << 12;
-    pub const COLLECTED: u64 = 1 << 14;
-    pub const IS_EXCEPTION: u64 = 1 << 30;
-    pub const IS_METATYPE: u64 = 1 << 31;
-}
-
-pub const TYPE_OF: u32 = 8;
-/// Of any object with items, and of a dict.
-pub const LENGTH: u32 = 16;
-/// No real buffer is larger.
-pub const MAX_BYTES: u64 = 1 << 44;
 const MAX_KNOWN: usize = 400_000;
 const MAX_TYPES: usize = 100_000;
 const MAX_BASES: usize = 64;
 const MAX_MEMBERS: u32 = 256;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    Leaf,
-    Text,
-    ByteArray,
-    /// An `mmap.mmap`.
-    Mapping,
-    Array,
-    Tensor,
-    List,
-    Tuple,
-    Dict,
-    Set,
-    Deque,
-    Module,
-    Class,
-    Function,
-    Code,
-    Cell,
-    Generator,
-    Traceback,
-    Frame,
-    /// Its class is written in Python, and derives from no native one.
-    Instance,
-    /// Its layout is unknown: any word may be a pointer, and it may own any amount of memory.
-    Native,
-}
-
-pub struct Type {
-    pub address: u64,
-    pub name: String,
-    pub shape: Shape,
-    pub flags: u64,
-    pub basic_bytes: u64,
-    pub item_bytes: u64,
-    /// The collector's header and a managed dict's pointers lie before the object.
-    pub bytes_before: u64,
-    pub dict_offset: Option<u32>,
-    /// It comes from an extension module, and its words may point to blocks that it owns.
-    pub may_own_blocks: bool,
-    /// Slots with their step in a path, and without one the words of a native layout.
-    pub members: Vec<(u32, Option<Rc<str>>)>,
-}
-
-impl Type {
-    /// PyTorch makes such a class for each custom function, whose saved tensors its objects hold.
-    pub fn is_autograd_context(&self) -> bool {
-        self.may_own_blocks && self.name.ends_with("Backward")
-    }
-}
 
 /// With the objects that the walk reached, and those found in the allocator's pools.
 pub struct Counted {
