@@ -23,7 +23,7 @@ def imports(file: Path) -> Iterator[Module]:
 
 
 def main() -> None:
-    files = [file for file in SOURCE.rglob("*.rs") if file.stem != "tests"]
+    files = [file for file in SOURCE.rglob("*.rs") if not {"tests", "simulation"} & set(module_of(file))]
     modules = set(map(module_of, files))
     graph: dict[Module, set[Module]] = {}
     for file in files:

@@ -10,7 +10,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 use self::values::{Duration, address, duration, paths, pattern, percent, pids, size, user};
-use crate::analysis::policy::watch::Thresholds;
+use crate::analysis::watch::Thresholds;
 use crate::engine::{Policy, Rule, Rules, Scope};
 use crate::observation::{MIB, Pid, Uid};
 use crate::store::{DEFAULT_STATE_DIR, Retention};

@@ -12,7 +12,7 @@ use super::supervisor::{Phase, Terms};
 use crate::analysis::blame::job_report::{self, JobReport};
 use crate::analysis::policy::job::{History, Moment};
 use crate::analysis::policy::turns;
-use crate::analysis::policy::watch::Thresholds;
+use crate::analysis::watch::Thresholds;
 use crate::clock;
 use crate::observation::{Ending, Seconds};
 use crate::report::Report;

@@ -7,7 +7,7 @@ use leakwatch_common::Sampling;
 
 use super::survey::Description;
 use crate::analysis::policy::jobs::{self, Enclosure};
-use crate::analysis::policy::watch;
+use crate::analysis::watch;
 use crate::clock;
 use crate::observation::{Counters, Joiner, Pid, Role, Seconds, Uid, may_see};
 use crate::probes::Probes;

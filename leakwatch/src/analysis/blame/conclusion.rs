@@ -5,7 +5,7 @@ use super::findings;
 use crate::analysis::evidence::accounting::{Accounting, Reading};
 use crate::analysis::evidence::ledgers::Ledgers;
 use crate::analysis::evidence::usage::Usage;
-use crate::analysis::gpu::GpuSeries;
+use crate::analysis::evidence::gpu::GpuSeries;
 use crate::analysis::limits::{Height, first_limit, project};
 use crate::analysis::series;
 use crate::analysis::site::Names;

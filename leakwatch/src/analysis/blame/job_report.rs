@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::conclusion::{self, Circumstances};
 use crate::analysis::evidence::accounting::Reading;
 use crate::analysis::evidence::usage::Usage;
-use crate::analysis::gpu::GpuSeries;
+use crate::analysis::evidence::gpu::GpuSeries;
 use crate::analysis::policy::job::{Job, Moment};
 use crate::analysis::trend::Trend;
 use crate::observation::Seconds;
@@ -158,7 +158,7 @@ impl JobReport<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::policy::watch::Thresholds;
+    use crate::analysis::watch::Thresholds;
     use crate::observation::{Ceiling, Counters, Joiner, LimitKind, MIB, Measurement};
 
     #[test]

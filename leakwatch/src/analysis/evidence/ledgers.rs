@@ -11,7 +11,7 @@ use super::pages::{Mapping, Page, PageLedger};
 use super::segments::SegmentLedger;
 use super::stores::StoreLedger;
 use super::tasks::TaskLedger;
-use crate::analysis::gpu::DeviceLedger;
+use crate::analysis::evidence::gpu::DeviceLedger;
 use crate::observation::{
     Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId,
 };

@@ -1,5 +1,6 @@
 //! What was seen of a job, filed into ledgers.
 
+pub mod gpu;
 pub mod accounting;
 pub mod blocks;
 pub mod heap_walks;

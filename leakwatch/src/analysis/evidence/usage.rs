@@ -1,7 +1,7 @@
 //! A job's memory, members and limits, as its measurements tell them.
 
 use super::accounting::Accounting;
-use crate::analysis::gpu::GpuUsage;
+use crate::analysis::evidence::gpu::GpuUsage;
 use crate::observation::{Ceiling, Ending, Gap, GapCode, Measurement, Pid, Seconds};
 
 /// A job that ends this soon after one of its processes was OOM-killed ended because of that.

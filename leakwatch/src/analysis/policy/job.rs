@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::turns::Claim;
-use super::watch::{Growth, Thresholds, Watch};
+use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::analysis::evidence::accounting::Reading;
 use crate::analysis::evidence::usage::Usage;
-use crate::analysis::gpu::GpuHistory;
+use crate::analysis::evidence::gpu::GpuHistory;
 use crate::analysis::limits::first_limit;
 use crate::analysis::series::Series;
 use crate::analysis::trend::Trend;

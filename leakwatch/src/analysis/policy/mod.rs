@@ -5,4 +5,3 @@ pub mod job;
 pub mod jobs;
 pub mod patience;
 pub mod turns;
-pub mod watch;

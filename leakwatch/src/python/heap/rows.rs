@@ -137,9 +137,12 @@ fn sum_up(paths: &mut [Path]) {
     }
 }
 
+/// The lowest is kept first.
+type Rank = (u8, Reverse<u64>);
+
 fn choose(paths: &[Path]) -> Vec<bool> {
     let mut is_kept = vec![false; paths.len()];
-    let mut keep_first = |rank: &dyn Fn(&Path) -> Option<(u8, Reverse<u64>)>| {
+    let mut keep_first = |rank: &dyn Fn(&Path) -> Option<Rank>| {
         let named = paths.iter().enumerate().filter(|(_, path)| path.tally.largest.is_some());
         let mut ranked: Vec<_> = named.filter_map(|(id, path)| Some((rank(path)?, id))).collect();
         ranked.sort_unstable();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::policy::watch::{Thresholds, Watch};
+use crate::analysis::watch::{Thresholds, Watch};
 use crate::analysis::series::Series;
 use crate::analysis::trend::net_rate;
 use crate::observation::{Ceiling, GpuCapacity, GpuShare, LimitKind, Seconds};
