@@ -58,7 +58,11 @@ pub struct Registers {
 impl Registers {
     pub const SYSCALL_NUMBER_OFFSET: u64 = offset_of!(Self, orig_ax) as u64;
     /// Of the instruction, stack and frame pointers.
-    pub const POINTER_OFFSETS: [usize; 3] = [offset_of!(Self, ip), offset_of!(Self, sp), offset_of!(Self, bp)];
+    pub const POINTER_OFFSETS: [usize; 3] = [
+        offset_of!(Self, ip),
+        offset_of!(Self, sp),
+        offset_of!(Self, bp),
+    ];
 
     pub const fn instruction_pointer(&self) -> u64 {
         self.ip

@@ -20,12 +20,16 @@ pub fn registers(context: &impl EbpfContext) -> &Registers {
 /// A child forked in mid-window inherits the traps, so the pid is checked here as well.
 #[inline(always)]
 fn open_window() -> Option<&'static Window> {
-    WINDOW.get(0).filter(|window| window.pid != 0 && window.pid == kernel::current_pid())
+    WINDOW
+        .get(0)
+        .filter(|window| window.pid != 0 && window.pid == kernel::current_pid())
 }
 
 #[uprobe]
 pub fn on_call(context: ProbeContext) -> u32 {
-    let Some(window) = open_window() else { return 0 };
+    let Some(window) = open_window() else {
+        return 0;
+    };
     // SAFETY: the helper takes the program's own context.
     let tag = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
     maps::count(|counters| {
@@ -90,10 +94,16 @@ pub fn octave_of(size: u64) -> usize {
 
 #[uretprobe]
 pub fn on_return(context: RetProbeContext) -> u32 {
-    let Some(window) = open_window() else { return 0 };
+    let Some(window) = open_window() else {
+        return 0;
+    };
     maps::count(|counters| counters.return_hits += 1);
-    let Some(thread) = maps::thread() else { return 0 };
-    if thread.call_window != window.id || registers(&context).stack_pointer() <= thread.call_return_slot {
+    let Some(thread) = maps::thread() else {
+        return 0;
+    };
+    if thread.call_window != window.id
+        || registers(&context).stack_pointer() <= thread.call_return_slot
+    {
         return 0;
     }
     // Consumed, because a tail call returns through here twice.
@@ -109,22 +119,48 @@ pub fn on_return(context: RetProbeContext) -> u32 {
     if address == 0 || thread.call_weight == 0 {
         return 0;
     }
-    let Some(sampling) = maps::sampled(window.pid) else { return 0 };
-    if BLOCKS.insert(BlockKey { pid: window.pid.into(), address }, 0, 0).is_err() {
+    let Some(sampling) = maps::sampled(window.pid) else {
+        return 0;
+    };
+    if BLOCKS
+        .insert(
+            BlockKey {
+                pid: window.pid.into(),
+                address,
+            },
+            0,
+            0,
+        )
+        .is_err()
+    {
         maps::count(|counters| counters.samples_lost += 1);
         return 0;
     }
     maps::count(|counters| counters.block_stacks += 1);
     let (size, weight) = (thread.call_size, thread.call_weight);
-    output::send_with_stack(&Event { address, size, weight, ..event(kind::ALLOCATE, window.pid) }, sampling);
+    output::send_with_stack(
+        &Event {
+            address,
+            size,
+            weight,
+            ..event(kind::ALLOCATE, window.pid)
+        },
+        sampling,
+    );
     0
 }
 
 #[inline(always)]
 fn release(pid: u32, address: u64) {
-    let key = BlockKey { pid: pid.into(), address };
+    let key = BlockKey {
+        pid: pid.into(),
+        address,
+    };
     // A lookup takes no lock; a removal does, even when it finds nothing.
     if BLOCKS.get_ptr(key).is_some() && BLOCKS.remove(key).is_ok() {
-        output::send(&Event { address, ..event(kind::FREE, pid) });
+        output::send(&Event {
+            address,
+            ..event(kind::FREE, pid)
+        });
     }
 }

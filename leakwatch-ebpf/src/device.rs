@@ -19,26 +19,48 @@ const TORCH_CUDA: u8 = 1;
 /// `CU_MEM_LOCATION_TYPE_HOST` to `CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT`.
 const LOCATION_TYPE: u32 = 8;
 const HOST_LOCATIONS: core::ops::RangeInclusive<u32> = 2..=4;
-const HOST_CREATE: u64 = device_call::ALLOCATE | (space::HOST_HANDLE as u64) << device_call::SPACE_SHIFT;
+const HOST_CREATE: u64 =
+    device_call::ALLOCATE | (space::HOST_HANDLE as u64) << device_call::SPACE_SHIFT;
 
 #[inline(always)]
 fn key(pid: u32, space: u32, address: u64) -> BlockKey {
     // A release does not say which kind of handle it is given.
-    let space = if space == space::HOST_HANDLE { space::HANDLE } else { space };
-    BlockKey { pid: u64::from(space) << 32 | u64::from(pid), address }
+    let space = if space == space::HOST_HANDLE {
+        space::HANDLE
+    } else {
+        space
+    };
+    BlockKey {
+        pid: u64::from(space) << 32 | u64::from(pid),
+        address,
+    }
 }
 
 #[uprobe]
 pub fn on_device_call(context: ProbeContext) -> u32 {
     let pid = kernel::current_pid();
-    let Some(gpu_probes) = maps::gpu_probes(pid) else { return 0 };
+    let Some(gpu_probes) = maps::gpu_probes(pid) else {
+        return 0;
+    };
     // SAFETY: the helper takes the program's own context.
     let tag = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
-    maps::add(if tag & cookie::STEPPED != 0 { &mut gpu_probes.stepped_hits } else { &mut gpu_probes.emulated_hits }, 1);
+    maps::add(
+        if tag & cookie::STEPPED != 0 {
+            &mut gpu_probes.stepped_hits
+        } else {
+            &mut gpu_probes.emulated_hits
+        },
+        1,
+    );
     let registers = registers(&context);
-    let ([first, second, third], [fourth, fifth]) = (registers.call_arguments(), registers.further_arguments());
-    let mut block =
-        Event { address: first, size: second, flags: (tag >> device_call::SPACE_SHIFT) as u32, ..event(0, pid) };
+    let ([first, second, third], [fourth, fifth]) =
+        (registers.call_arguments(), registers.further_arguments());
+    let mut block = Event {
+        address: first,
+        size: second,
+        flags: (tag >> device_call::SPACE_SHIFT) as u32,
+        ..event(0, pid)
+    };
     match tag & device_call::MASK {
         device_call::REPORT if fifth as u8 == TORCH_CUDA => {
             let grown = note_totals(gpu_probes, (fifth >> 8) as usize, third, fourth);
@@ -53,15 +75,21 @@ pub fn on_device_call(context: ProbeContext) -> u32 {
             }
         }
         device_call::ALLOCATE | device_call::REGISTER => {
-            let Some(thread) = maps::thread() else { return 0 };
-            let is_on_host =
-                block.flags == space::HANDLE && HOST_LOCATIONS.contains(&kernel::read_user(third, LOCATION_TYPE));
+            let Some(thread) = maps::thread() else {
+                return 0;
+            };
+            let is_on_host = block.flags == space::HANDLE
+                && HOST_LOCATIONS.contains(&kernel::read_user(third, LOCATION_TYPE));
             thread.driver_call = maps::DriverCall {
                 session: gpu_probes.session,
                 tag: if is_on_host { HOST_CREATE } else { tag },
                 function: registers.instruction_pointer(),
                 first,
-                size: if tag & device_call::PITCHED != 0 { fourth } else { second },
+                size: if tag & device_call::PITCHED != 0 {
+                    fourth
+                } else {
+                    second
+                },
                 pitch_slot: second,
             };
         }
@@ -83,11 +111,15 @@ pub fn on_device_call(context: ProbeContext) -> u32 {
 #[uretprobe]
 pub fn on_device_back(context: RetProbeContext) -> u32 {
     let pid = kernel::current_pid();
-    let (Some(gpu_probes), Some(thread)) = (maps::gpu_probes(pid), maps::thread()) else { return 0 };
+    let (Some(gpu_probes), Some(thread)) = (maps::gpu_probes(pid), maps::thread()) else {
+        return 0;
+    };
     maps::add(&mut gpu_probes.return_hits, 1);
     let call = &mut thread.driver_call;
     // Consumed, so that of two functions that call each other only one counts.
-    if core::mem::take(&mut call.session) != gpu_probes.session || registers(&context).return_value() as u32 != 0 {
+    if core::mem::take(&mut call.session) != gpu_probes.session
+        || registers(&context).return_value() as u32 != 0
+    {
         return 0;
     }
     let address = if call.tag & device_call::MASK == device_call::REGISTER {
@@ -96,8 +128,18 @@ pub fn on_device_back(context: RetProbeContext) -> u32 {
         kernel::read_user(call.first, 0)
     };
     let flags = (call.tag >> device_call::SPACE_SHIFT) as u32;
-    let pitch: u64 = if call.tag & device_call::PITCHED != 0 { kernel::read_user(call.pitch_slot, 0) } else { 1 };
-    let mut block = Event { address, size: call.size * pitch, old_address: call.function, flags, ..event(0, pid) };
+    let pitch: u64 = if call.tag & device_call::PITCHED != 0 {
+        kernel::read_user(call.pitch_slot, 0)
+    } else {
+        1
+    };
+    let mut block = Event {
+        address,
+        size: call.size * pitch,
+        old_address: call.function,
+        flags,
+        ..event(0, pid)
+    };
     // If a tracked block had this address, it was freed while the probes were away.
     release(&mut block);
     sample(gpu_probes, &mut block);
@@ -106,19 +148,39 @@ pub fn on_device_back(context: RetProbeContext) -> u32 {
 
 /// Returns by how much the cache has grown.
 #[inline(always)]
-fn note_totals(gpu_probes: &mut GpuProbeState, device: usize, allocated: u64, reserved: u64) -> u64 {
+fn note_totals(
+    gpu_probes: &mut GpuProbeState,
+    device: usize,
+    allocated: u64,
+    reserved: u64,
+) -> u64 {
     let totals = &mut gpu_probes.devices[core::hint::black_box(device) % MAX_DEVICES];
     // SAFETY: the helper has no preconditions.
     let epoch = unsafe { bpf_ktime_get_ns() } >> EPOCH_SHIFT;
-    let grown = if totals.epoch == 0 { 0 } else { reserved.saturating_sub(totals.reserved) };
-    let lowest = if totals.epoch == epoch { totals.lowest.min(allocated) } else { allocated };
-    *totals = DeviceUse { allocated, reserved, lowest, epoch };
+    let grown = if totals.epoch == 0 {
+        0
+    } else {
+        reserved.saturating_sub(totals.reserved)
+    };
+    let lowest = if totals.epoch == epoch {
+        totals.lowest.min(allocated)
+    } else {
+        allocated
+    };
+    *totals = DeviceUse {
+        allocated,
+        reserved,
+        lowest,
+        epoch,
+    };
     grown
 }
 
 #[inline(never)]
 fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
-    let Some(sampling) = maps::sampled(block.pid) else { return };
+    let Some(sampling) = maps::sampled(block.pid) else {
+        return;
+    };
     let second = block.nanoseconds >> 30;
     let caller = python::fingerprint(
         &sampling.python,
@@ -128,7 +190,11 @@ fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
     if (u64::from(output::random()) * one_in) >> 32 >= ALWAYS_SAMPLED {
         return;
     }
-    if block.flags != space::CACHE && BLOCKS.insert(key(block.pid, block.flags, block.address), 0, 0).is_err() {
+    if block.flags != space::CACHE
+        && BLOCKS
+            .insert(key(block.pid, block.flags, block.address), 0, 0)
+            .is_err()
+    {
         maps::count(|counters| counters.samples_lost += 1);
         return;
     }
@@ -144,10 +210,18 @@ fn sample(gpu_probes: &mut GpuProbeState, block: &mut Event) {
 fn count_call(gpu_probes: &mut GpuProbeState, second: u16, hash: u64) -> u64 {
     let caller = (hash >> 16) as u16;
     let first = &gpu_probes.recent[core::hint::black_box(hash as usize) % CALLER_BUCKETS];
-    let choice = if first.second == second && first.caller != caller { hash >> CALLER_BUCKETS.ilog2() } else { hash };
+    let choice = if first.second == second && first.caller != caller {
+        hash >> CALLER_BUCKETS.ilog2()
+    } else {
+        hash
+    };
     let recent = &mut gpu_probes.recent[core::hint::black_box(choice as usize) % CALLER_BUCKETS];
     if recent.second != second {
-        *recent = RecentCalls { second, caller, count: 0 };
+        *recent = RecentCalls {
+            second,
+            caller,
+            count: 0,
+        };
     }
     recent.count += 1;
     recent.count.into()

@@ -1,7 +1,9 @@
 //! Reads of kernel structures and of the current process's memory. A failed read gives zero.
 
 use aya_ebpf::Global;
-use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs,
+};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
 use leakwatch_common::KernelLayout;
 use leakwatch_common::arch::Registers;
@@ -13,7 +15,10 @@ static LAYOUT: Global<KernelLayout> = Global::new(unsafe { core::mem::zeroed() }
 /// One field of [`LAYOUT`], without copying the rest to the stack.
 macro_rules! layout {
     ($field:ident) => {
-        $crate::kernel::layout_word(core::mem::offset_of!(leakwatch_common::KernelLayout, $field))
+        $crate::kernel::layout_word(core::mem::offset_of!(
+            leakwatch_common::KernelLayout,
+            $field
+        ))
     };
 }
 pub(crate) use layout;
@@ -21,7 +26,12 @@ pub(crate) use layout;
 #[inline(always)]
 pub fn layout_word(offset: usize) -> u32 {
     // SAFETY: `Global` is transparent, and `layout!` passes the offset of a `u32` field.
-    unsafe { (&raw const LAYOUT).byte_add(offset).cast::<u32>().read_volatile() }
+    unsafe {
+        (&raw const LAYOUT)
+            .byte_add(offset)
+            .cast::<u32>()
+            .read_volatile()
+    }
 }
 
 #[inline(always)]
@@ -58,18 +68,30 @@ pub fn user_pointers() -> [u64; 3] {
     // SAFETY: the helpers check their arguments.
     let saved = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
     let [instruction, stack, frame] = Registers::POINTER_OFFSETS;
-    [read(saved, instruction as u32), read(saved, stack as u32), read(saved, frame as u32)]
+    [
+        read(saved, instruction as u32),
+        read(saved, stack as u32),
+        read(saved, frame as u32),
+    ]
 }
 
 /// The current process's id in the daemon's PID namespace, or 0 if it has none there.
 #[inline(always)]
 pub fn current_pid() -> u32 {
-    if layout!(pid_namespace) == 0 { (bpf_get_current_pid_tgid() >> 32) as u32 } else { namespaced_pid(current_task()) }
+    if layout!(pid_namespace) == 0 {
+        (bpf_get_current_pid_tgid() >> 32) as u32
+    } else {
+        namespaced_pid(current_task())
+    }
 }
 
 #[inline(always)]
 pub fn pid_of(task: u64) -> u32 {
-    if layout!(pid_namespace) == 0 { read(task, layout!(task_tgid)) } else { namespaced_pid(task) }
+    if layout!(pid_namespace) == 0 {
+        read(task, layout!(task_tgid))
+    } else {
+        namespaced_pid(task)
+    }
 }
 
 #[inline(never)]
@@ -107,5 +129,10 @@ pub fn tmpfs_file(descriptor: u64) -> Option<(u64, u32)> {
     let superblock: u64 = read(inode, layout!(inode_superblock));
     let is_tmpfs_file = read::<u64>(superblock, layout!(superblock_magic)) == TMPFS_MAGIC
         && read::<u16>(inode, layout!(inode_mode)) & FILE_TYPE == REGULAR;
-    is_tmpfs_file.then(|| (read(inode, layout!(inode_number)), read(superblock, layout!(superblock_device))))
+    is_tmpfs_file.then(|| {
+        (
+            read(inode, layout!(inode_number)),
+            read(superblock, layout!(superblock_device)),
+        )
+    })
 }

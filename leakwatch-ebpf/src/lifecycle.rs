@@ -1,5 +1,8 @@
 //! Fork, exec, exit and OOM kills. A fork carries the scope and the sampling over to the child.
-#![expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take room on the 512-byte stack")]
+#![expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "a copy would take room on the 512-byte stack"
+)]
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -19,10 +22,18 @@ pub fn on_fork(context: RawTracePointContext) -> u32 {
     let task: u64 = context.arg(1);
     let thread: u32 = read(task, layout!(task_pid));
     let sampling = maps::sampled(pid);
-    let mut start = Event { child: thread, ..event(kind::THREAD_START, pid) };
+    let mut start = Event {
+        child: thread,
+        ..event(kind::THREAD_START, pid)
+    };
     if thread == read::<u32>(task, layout!(task_tgid)) {
         let child = kernel::pid_of(task);
-        let fresh = Watched { calls: [0; 4], copied_bytes: 0, program_break: 0, host_pid: thread.into() };
+        let fresh = Watched {
+            calls: [0; 4],
+            copied_bytes: 0,
+            program_break: 0,
+            host_pid: thread.into(),
+        };
         if WATCHED.insert(child, &fresh, 0).is_err() {
             maps::count(|counters| counters.processes_lost += 1);
             debug!(&context, "no room to watch process {}", child);
@@ -47,7 +58,9 @@ pub fn on_fork(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 pub fn on_exec(_: RawTracePointContext) -> u32 {
     let pid = kernel::current_pid();
-    let Some(process) = maps::watched(pid) else { return 0 };
+    let Some(process) = maps::watched(pid) else {
+        return 0;
+    };
     process.program_break = 0;
     if let Some(sampling) = maps::sampled(pid) {
         sampling.python.thread_list = 0;
@@ -72,7 +85,10 @@ pub fn on_exit(_: RawTracePointContext) -> u32 {
     } else if WATCHED.remove(pid).is_ok() {
         let _ = SAMPLED.remove(pid);
         let flags = read(task, layout!(task_exit_code));
-        output::send_lifecycle(&Event { flags, ..event(kind::EXIT, pid) });
+        output::send_lifecycle(&Event {
+            flags,
+            ..event(kind::EXIT, pid)
+        });
     }
     0
 }

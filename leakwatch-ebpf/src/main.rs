@@ -1,7 +1,10 @@
 //! leakwatch's kernel programs. Each one first checks that the current process is in scope.
 #![no_std]
 #![no_main]
-#![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
+#![expect(
+    internal_features,
+    reason = "the BPF target has atomic addition only as an intrinsic"
+)]
 #![feature(core_intrinsics)]
 
 mod allocator;

@@ -33,7 +33,10 @@ probe_on_return!(on_mremap, syscall::MREMAP);
 #[raw_tracepoint(tracepoint = "sys_exit")]
 pub fn on_any_syscall(context: RawTracePointContext) -> u32 {
     let number = kernel::read(context.arg(0), Registers::SYSCALL_NUMBER_OFFSET as u32);
-    if matches!(number, syscall::BRK | syscall::MMAP | syscall::MUNMAP | syscall::MREMAP) {
+    if matches!(
+        number,
+        syscall::BRK | syscall::MMAP | syscall::MUNMAP | syscall::MREMAP
+    ) {
         returned(number, context.arg(1));
     }
     0
@@ -47,9 +50,13 @@ fn whole_pages(bytes: u64) -> u64 {
 #[inline(always)]
 fn returned(number: u64, result: u64) {
     let pid = kernel::current_pid();
-    let Some(process) = maps::watched(pid) else { return };
+    let Some(process) = maps::watched(pid) else {
+        return;
+    };
     process.host_pid = bpf_get_current_pid_tgid() >> 32;
-    let Some(arguments) = native_arguments() else { return };
+    let Some(arguments) = native_arguments() else {
+        return;
+    };
     let calls = match number {
         syscall::BRK => &mut process.calls[0],
         syscall::MMAP => &mut process.calls[1],
@@ -90,7 +97,9 @@ fn returned(number: u64, result: u64) {
 
 #[inline(always)]
 fn native_arguments() -> Option<[u64; 5]> {
-    kernel::user_registers().filter(Registers::is_native).map(|registers| registers.syscall_arguments())
+    kernel::user_registers()
+        .filter(Registers::is_native)
+        .map(|registers| registers.syscall_arguments())
 }
 
 /// A failed brk returns the old break, so it changes nothing here.

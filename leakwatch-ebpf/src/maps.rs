@@ -100,7 +100,9 @@ pub fn sampled(pid: u32) -> Option<&'static mut Sampling> {
 #[inline(always)]
 pub fn gpu_probes(pid: u32) -> Option<&'static mut GpuProbeState> {
     // SAFETY: RCU keeps the value's memory valid until the program ends.
-    GPU_PROBES.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+    GPU_PROBES
+        .get_ptr_mut(pid)
+        .map(|value| unsafe { &mut *value })
 }
 
 /// Adds to a value that the process's other threads add to as well.

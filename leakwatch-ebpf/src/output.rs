@@ -20,7 +20,13 @@ struct WithStack {
 pub fn event(kind: u32, pid: u32) -> Event {
     // SAFETY: an event is made of integers, and the helper has no preconditions.
     let (blank, nanoseconds) = unsafe { (core::mem::zeroed(), bpf_ktime_get_ns()) };
-    Event { kind, pid, thread: bpf_get_current_pid_tgid() as u32, nanoseconds, ..blank }
+    Event {
+        kind,
+        pid,
+        thread: bpf_get_current_pid_tgid() as u32,
+        nanoseconds,
+        ..blank
+    }
 }
 
 #[inline(always)]
@@ -38,19 +44,30 @@ fn backlog(ring: &RingBuf) -> u64 {
 #[inline(always)]
 fn wakeup(ring: &RingBuf, capacity: u32) -> u64 {
     let filling = backlog(ring) > u64::from(capacity / 16);
-    if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
+    if filling {
+        BPF_RB_FORCE_WAKEUP
+    } else {
+        BPF_RB_NO_WAKEUP
+    }
+    .into()
 }
 
 #[inline(always)]
 pub fn send_lifecycle(event: &Event) {
-    if LIFECYCLE.output::<Event>(event, wakeup(&LIFECYCLE, LIFECYCLE_RING_BYTES)).is_err() {
+    if LIFECYCLE
+        .output::<Event>(event, wakeup(&LIFECYCLE, LIFECYCLE_RING_BYTES))
+        .is_err()
+    {
         maps::count(|counters| counters.lifecycle_lost += 1);
     }
 }
 
 #[inline(always)]
 pub fn send(event: &Event) {
-    if SAMPLES.output::<Event>(event, wakeup(&SAMPLES, SAMPLE_RING_BYTES)).is_err() {
+    if SAMPLES
+        .output::<Event>(event, wakeup(&SAMPLES, SAMPLE_RING_BYTES))
+        .is_err()
+    {
         maps::count(|counters| counters.samples_lost += 1);
     }
 }
@@ -58,7 +75,11 @@ pub fn send(event: &Event) {
 /// For events that are all needed but whose stacks the budget may ration.
 #[inline(always)]
 pub fn send_with_stack_by_chance(event: &Event, sampling: &Sampling) {
-    if random() <= sampling.stack_chance { send_with_stack(event, sampling) } else { send(event) }
+    if random() <= sampling.stack_chance {
+        send_with_stack(event, sampling)
+    } else {
+        send(event)
+    }
 }
 
 #[inline(never)]
@@ -83,7 +104,11 @@ fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
     stack.pages = 0;
     stack.replaced_slot = 0;
     stack.returned_from = 0;
-    [stack.instruction_pointer, stack.stack_pointer, stack.frame_pointer] = kernel::user_pointers();
+    [
+        stack.instruction_pointer,
+        stack.stack_pointer,
+        stack.frame_pointer,
+    ] = kernel::user_pointers();
     match maps::thread() {
         _ if event.kind == kind::DEVICE_ALLOCATE => stack.returned_from = event.old_address,
         Some(thread) if event.kind == kind::ALLOCATE => stack.returned_from = thread.call_function,
@@ -98,7 +123,9 @@ fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
     let mut address = stack.stack_pointer & !(PAGE_SIZE - 1);
     for page in stack.memory.chunks_exact_mut(PAGE_SIZE as usize) {
         // SAFETY: the destination is one page long, and the helper checks the source.
-        let failed = unsafe { bpf_probe_read_user(page.as_mut_ptr().cast(), PAGE_SIZE as u32, address as _) } != 0;
+        let failed = unsafe {
+            bpf_probe_read_user(page.as_mut_ptr().cast(), PAGE_SIZE as u32, address as _)
+        } != 0;
         if failed {
             break;
         }

@@ -50,9 +50,16 @@ pub fn on_page(context: RawTracePointContext) -> u32 {
         return 0;
     }
     let pid = kernel::current_pid();
-    let Some(sampling) = maps::sampled(pid) else { return 0 };
-    let Some((number, descriptor)) = current_syscall() else { return 0 };
-    let mut sample = Event { size: PAGE_SIZE << (order & 31), ..event(kind::PAGE, pid) };
+    let Some(sampling) = maps::sampled(pid) else {
+        return 0;
+    };
+    let Some((number, descriptor)) = current_syscall() else {
+        return 0;
+    };
+    let mut sample = Event {
+        size: PAGE_SIZE << (order & 31),
+        ..event(kind::PAGE, pid)
+    };
     let chosen = match descriptor.and_then(kernel::tmpfs_file) {
         Some(file) => written_page(file, order, sampling, &mut sample),
         None => faulted_page(number, order, flags, sampling, &mut sample),
@@ -68,7 +75,10 @@ pub fn on_page(context: RawTracePointContext) -> u32 {
 fn current_syscall() -> Option<(u64, Option<u64>)> {
     let registers = kernel::user_registers()?;
     let (number, arguments) = (registers.syscall_number(), registers.syscall_arguments());
-    Some((number, syscall::written_descriptor(number).map(|index| arguments[index])))
+    Some((
+        number,
+        syscall::written_descriptor(number).map(|index| arguments[index]),
+    ))
 }
 
 #[inline(always)]
@@ -84,15 +94,25 @@ fn written_page(file: (u64, u32), order: u32, sampling: &Sampling, sample: &mut 
 }
 
 #[inline(always)]
-fn faulted_page(syscall: u64, order: u32, flags: u32, sampling: &Sampling, sample: &mut Event) -> bool {
-    let Some(thread) = maps::thread() else { return false };
+fn faulted_page(
+    syscall: u64,
+    order: u32,
+    flags: u32,
+    sampling: &Sampling,
+    sample: &mut Event,
+) -> bool {
+    let Some(thread) = maps::thread() else {
+        return false;
+    };
     let address = core::mem::take(&mut thread.fault_address);
     // A user-mode fault that needed no page is over once the thread is in a system call.
     if address == 0 || (thread.fault_in_user_mode != 0) != (syscall == syscall::NONE) {
         return false;
     }
     // Replacing the zero page is also a write to a present page, but copies nothing.
-    if u64::from(thread.fault_code) & FAULT_WRITE_TO_PRESENT == FAULT_WRITE_TO_PRESENT && flags & GFP_ZERO == 0 {
+    if u64::from(thread.fault_code) & FAULT_WRITE_TO_PRESENT == FAULT_WRITE_TO_PRESENT
+        && flags & GFP_ZERO == 0
+    {
         sample.flags = PAGE_COPIED;
         if let Some(process) = maps::watched(sample.pid) {
             maps::add(&mut process.copied_bytes, sample.size);

@@ -38,12 +38,20 @@ fn thread_state(python: &PythonLayout) -> u64 {
 #[inline(always)]
 fn frame_of(python: &PythonLayout, state: u64) -> u64 {
     let frame = word(state, python.state_frame);
-    if python.cframe_frame == ABSENT { frame } else { word(frame, python.cframe_frame) }
+    if python.cframe_frame == ABSENT {
+        frame
+    } else {
+        word(frame, python.cframe_frame)
+    }
 }
 
 #[inline(never)]
 fn innermost_frame(python: &PythonLayout) -> u64 {
-    if python.thread_list == 0 { 0 } else { frame_of(python, thread_state(python)) }
+    if python.thread_list == 0 {
+        0
+    } else {
+        frame_of(python, thread_state(python))
+    }
 }
 
 /// Whether a frame's function is named like those from which torch enters its autograd engine:
@@ -52,7 +60,10 @@ fn innermost_frame(python: &PythonLayout) -> u64 {
 fn may_run_backward(python: &PythonLayout, frame: u64) -> bool {
     let code = word(frame, python.frame_code) & !POINTER_TAG;
     let name = word(word(code, python.code_name), python.string_data).to_le_bytes();
-    matches!(&name, b"_engine_" | b"backward" | [b'g', b'r', b'a', b'd', 0, ..])
+    matches!(
+        &name,
+        b"_engine_" | b"backward" | [b'g', b'r', b'a', b'd', 0, ..]
+    )
 }
 
 /// The innermost frame of the one thread that waits in a backward pass. With several there is no telling whose work
@@ -87,7 +98,8 @@ pub fn fingerprint(python: &PythonLayout, salt: u64) -> u64 {
         if frame == 0 {
             break;
         }
-        hash = (hash.rotate_left(23) ^ u64::from(word(frame, python.frame_instruction) as u32)).wrapping_mul(MIX);
+        hash = (hash.rotate_left(23) ^ u64::from(word(frame, python.frame_instruction) as u32))
+            .wrapping_mul(MIX);
         frame = word(frame, python.frame_previous);
     }
     hash >> 32
@@ -109,7 +121,10 @@ pub fn walk(python: &PythonLayout, stack: &mut StackCapture) {
         *slot = PythonFrame {
             code,
             instruction: word(frame, python.frame_instruction),
-            identity: code_identity(word(code, python.code_filename), word(code, python.code_line_table)),
+            identity: code_identity(
+                word(code, python.code_filename),
+                word(code, python.code_line_table),
+            ),
             marker: word(frame, python.frame_marker) as u32 & 0xff,
         };
         stack.python_depth += 1;

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register};
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
+    Register,
+};
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("leakwatch runs on x86-64 Linux only");
@@ -24,9 +27,18 @@ pub struct Placement {
 
 /// For each function entry in `text`, the cheapest place to probe that is provably the same as the
 /// entry: every call passes it exactly once, with its `arguments` and stack pointer untouched.
-pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64], arguments: usize) -> Vec<Placement> {
+pub fn probe_placements(
+    text: &[u8],
+    text_address: u64,
+    entries: &[u64],
+    arguments: usize,
+) -> Vec<Placement> {
     let mut jumped_to = BTreeSet::new();
-    let near_an_entry = |target: u64| entries.iter().any(|entry| (entry + 1..entry + 128).contains(&target));
+    let near_an_entry = |target: u64| {
+        entries
+            .iter()
+            .any(|entry| (entry + 1..entry + 128).contains(&target))
+    };
     for instruction in Decoder::with_ip(64, text, text_address, DecoderOptions::NONE) {
         if near_an_entry(instruction.near_branch_target()) {
             jumped_to.insert(instruction.near_branch_target());
@@ -34,12 +46,18 @@ pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64], argumen
     }
     let place = |entry: u64| {
         let body = text.get(usize::try_from(entry.checked_sub(text_address)?).ok()?..)?;
-        for instruction in Decoder::with_ip(64, body, entry, DecoderOptions::NONE).into_iter().take(8) {
+        for instruction in Decoder::with_ip(64, body, entry, DecoderOptions::NONE)
+            .into_iter()
+            .take(8)
+        {
             if instruction.ip() != entry && jumped_to.contains(&instruction.ip()) {
                 break;
             }
             if is_emulated(&instruction) {
-                return Some(Placement { address: instruction.ip(), emulated: true });
+                return Some(Placement {
+                    address: instruction.ip(),
+                    emulated: true,
+                });
             }
             if !leaves_call_intact(&instruction, arguments) {
                 break;
@@ -47,7 +65,15 @@ pub fn probe_placements(text: &[u8], text_address: u64, entries: &[u64], argumen
         }
         None
     };
-    entries.iter().map(|&entry| place(entry).unwrap_or(Placement { address: entry, emulated: false })).collect()
+    entries
+        .iter()
+        .map(|&entry| {
+            place(entry).unwrap_or(Placement {
+                address: entry,
+                emulated: false,
+            })
+        })
+        .collect()
 }
 
 /// Nops are left out: since Linux 6.18 a probed one may become a system call, which seccomp sees.
@@ -58,14 +84,27 @@ fn is_emulated(instruction: &Instruction) -> bool {
 }
 
 fn leaves_call_intact(instruction: &Instruction, arguments: usize) -> bool {
-    let needed =
-        &[Register::RSP, Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8][..=arguments];
-    let writes =
-        |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+    let needed = &[
+        Register::RSP,
+        Register::RDI,
+        Register::RSI,
+        Register::RDX,
+        Register::RCX,
+        Register::R8,
+    ][..=arguments];
+    let writes = |access| {
+        !matches!(
+            access,
+            OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
+        )
+    };
     let mut factory = InstructionInfoFactory::new();
     let info = factory.info(instruction);
     instruction.flow_control() == FlowControl::Next
-        && !info.used_memory().iter().any(|memory| writes(memory.access()))
+        && !info
+            .used_memory()
+            .iter()
+            .any(|memory| writes(memory.access()))
         && !info
             .used_registers()
             .iter()
@@ -84,8 +123,13 @@ pub enum Call {
 pub fn call_ending(code: &[u8], end: u64) -> Option<Call> {
     [5, 6, 2, 3, 7, 4].into_iter().find_map(|length: usize| {
         let start = end.checked_sub(length as u64)?;
-        let instruction =
-            Decoder::with_ip(64, code.get(code.len().checked_sub(length)?..)?, start, DecoderOptions::NONE).decode();
+        let instruction = Decoder::with_ip(
+            64,
+            code.get(code.len().checked_sub(length)?..)?,
+            start,
+            DecoderOptions::NONE,
+        )
+        .decode();
         match instruction.flow_control() {
             _ if instruction.len() != length => None,
             _ if instruction.is_call_near() => Some(Call::Direct(instruction.near_branch_target())),
@@ -129,7 +173,10 @@ mod tests {
     fn moves_past_instructions_that_change_nothing_needed() {
         assert_eq!(placement(&[0x55, 0xc3]), (0, true));
         // endbr64; test rdi,rdi; je
-        assert_eq!(placement(&[0xf3, 0x0f, 0x1e, 0xfa, 0x48, 0x85, 0xff, 0x74, 0x00, 0xc3]), (7, true));
+        assert_eq!(
+            placement(&[0xf3, 0x0f, 0x1e, 0xfa, 0x48, 0x85, 0xff, 0x74, 0x00, 0xc3]),
+            (7, true)
+        );
     }
 
     #[test]

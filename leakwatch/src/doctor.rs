@@ -24,7 +24,11 @@ pub struct Check {
 }
 
 fn check(grade: Grade, topic: &str, text: impl Into<String>) -> Check {
-    Check { grade, topic: topic.to_owned(), text: text.into() }
+    Check {
+        grade,
+        topic: topic.to_owned(),
+        text: text.into(),
+    }
 }
 
 pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
@@ -35,13 +39,25 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
             checks.push(check(
                 Grade::Works,
                 "kernel",
-                format!("Linux {} with BTF, and the right to load probes", release.trim()),
+                format!(
+                    "Linux {} with BTF, and the right to load probes",
+                    release.trim()
+                ),
             ));
-            checks.extend(probes.statuses.iter().map(|(family, status)| probe_family(*family, status)));
+            checks.extend(
+                probes
+                    .statuses
+                    .iter()
+                    .map(|(family, status)| probe_family(*family, status)),
+            );
             checks.extend(traps(&mut tracer));
             checks.push(watchpoints(&mut probes));
         }
-        Err(error) => checks.push(check(Grade::Broken, "kernel", format!("Linux {}: {error}", release.trim()))),
+        Err(error) => checks.push(check(
+            Grade::Broken,
+            "kernel",
+            format!("Linux {}: {error}", release.trim()),
+        )),
     }
     checks.extend(proc_files());
     checks.extend([gpus(nvml_library), daemon(socket)]);
@@ -50,28 +66,46 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
 
 fn probe_family(family: Family, status: &Result<String, String>) -> Check {
     let (loss, option) = match family {
-        Family::Lifecycle | Family::OomKill => ("OOM kills look like any SIGKILL", "CONFIG_BPF_EVENTS"),
-        Family::Mappings => ("large blocks are blamed by first touch only", "CONFIG_FTRACE_SYSCALLS"),
+        Family::Lifecycle | Family::OomKill => {
+            ("OOM kills look like any SIGKILL", "CONFIG_BPF_EVENTS")
+        }
+        Family::Mappings => (
+            "large blocks are blamed by first touch only",
+            "CONFIG_FTRACE_SYSCALLS",
+        ),
         Family::Pages => ("growth is measured but not attributed", "CONFIG_BPF_EVENTS"),
-        Family::Malloc => ("heap growth is blamed by first touch only", "CONFIG_UPROBE_EVENTS"),
+        Family::Malloc => (
+            "heap growth is blamed by first touch only",
+            "CONFIG_UPROBE_EVENTS",
+        ),
     };
     let topic = format!("{} probes", family.name());
     match status {
         Ok(method) => check(Grade::Works, &topic, format!("by {method}")),
-        Err(cause) => check(Grade::Limited, &topic, format!("{cause}; {loss}. Use a kernel built with {option}")),
+        Err(cause) => check(
+            Grade::Limited,
+            &topic,
+            format!("{cause}; {loss}. Use a kernel built with {option}"),
+        ),
     }
 }
 
 /// On a word of our own that nothing writes.
 fn watchpoints(probes: &mut Probes) -> Check {
     static WORD: u64 = 0;
-    let watch = |id| WatchpointProgram::by_id(id)?.watch(std::process::id(), &raw const WORD as u64);
-    match probes.watchpoint_program().and_then(|id| watch(id).map_err(|error| error.to_string())) {
+    let watch =
+        |id| WatchpointProgram::by_id(id)?.watch(std::process::id(), &raw const WORD as u64);
+    match probes
+        .watchpoint_program()
+        .and_then(|id| watch(id).map_err(|error| error.to_string()))
+    {
         Ok(_) => check(Grade::Works, "watchpoints", "debug registers can be set"),
         Err(cause) => check(
             Grade::Limited,
             "watchpoints",
-            format!("{cause}; the lines that store into holders stay unknown. Use a host or a VM with debug registers"),
+            format!(
+                "{cause}; the lines that store into holders stay unknown. Use a host or a VM with debug registers"
+            ),
         ),
     }
 }
@@ -90,14 +124,20 @@ fn traps(tracer: &mut Tracer) -> Vec<Check> {
             return vec![check(
                 Grade::Limited,
                 "trap cost",
-                format!("{cause}; malloc will not be traced. Use a kernel built with CONFIG_UPROBE_EVENTS"),
+                format!(
+                    "{cause}; malloc will not be traced. Use a kernel built with CONFIG_UPROBE_EVENTS"
+                ),
             )];
         }
     };
     let [emulated, stepped, returned] =
         [costs.emulated_hit, costs.stepped_hit, costs.return_hit].map(|seconds| seconds * 1e6);
     let seccomp = if costs.safe_under_seccomp {
-        check(Grade::Works, "seccomp", "return probes are safe on filtered processes")
+        check(
+            Grade::Works,
+            "seccomp",
+            "return probes are safe on filtered processes",
+        )
     } else {
         check(
             Grade::Limited,
@@ -109,7 +149,9 @@ fn traps(tracer: &mut Tracer) -> Vec<Check> {
         check(
             Grade::Works,
             "trap cost",
-            format!("charged as {emulated:.1} µs emulated, {stepped:.1} µs stepped, {returned:.1} µs on return"),
+            format!(
+                "charged as {emulated:.1} µs emulated, {stepped:.1} µs stepped, {returned:.1} µs on return"
+            ),
         ),
         seccomp,
     ]
@@ -117,7 +159,10 @@ fn traps(tracer: &mut Tracer) -> Vec<Check> {
 
 fn proc_files() -> Vec<Check> {
     let us = match Process::open(std::process::id()) {
-        Ok((us, _)) if std::fs::read_link("/proc/self").is_ok_and(|link| link == Path::new(&us.pid().to_string())) => {
+        Ok((us, _))
+            if std::fs::read_link("/proc/self")
+                .is_ok_and(|link| link == Path::new(&us.pid().to_string())) =>
+        {
             us
         }
         _ => {
@@ -130,33 +175,50 @@ fn proc_files() -> Vec<Check> {
     };
     let pages = match us.memory().and(us.rollup()) {
         Ok(_) => check(Grade::Works, "/proc", "page tables and memory can be read"),
-        Err(error) => {
-            check(Grade::Broken, "/proc", format!("{error}. Use a kernel built with CONFIG_PROC_PAGE_MONITOR"))
-        }
+        Err(error) => check(
+            Grade::Broken,
+            "/proc",
+            format!("{error}. Use a kernel built with CONFIG_PROC_PAGE_MONITOR"),
+        ),
     };
     vec![pages, cgroups(&us)]
 }
 
 fn cgroups(us: &Process) -> Check {
-    const REMEDY: &str = "Mount the host's /sys/fs/cgroup; in Docker, add --pid=host or --cgroupns=host";
+    const REMEDY: &str =
+        "Mount the host's /sys/fs/cgroup; in Docker, add --pid=host or --cgroupns=host";
     let limited = |text: &str| check(Grade::Limited, "cgroups", text);
     if limits::unreadable_cgroup(us) {
-        return limited(&format!("the memory controller is out of sight, so cgroup limits are unknown. {REMEDY}"));
+        return limited(&format!(
+            "the memory controller is out of sight, so cgroup limits are unknown. {REMEDY}"
+        ));
     }
     // Version 2 has these files only where the controller is enabled, and in the root cgroup.
-    let has_controller = |folder: PathBuf| folder.ancestors().any(|folder| folder.join("memory.stat").exists());
+    let has_controller = |folder: PathBuf| {
+        folder
+            .ancestors()
+            .any(|folder| folder.join("memory.stat").exists())
+    };
     if !us.memory_cgroup().is_some_and(has_controller) {
-        return limited("no memory controller is enabled, so no cgroup limits are read. Enable it to limit jobs");
+        return limited(
+            "no memory controller is enabled, so no cgroup limits are read. Enable it to limit jobs",
+        );
     }
     if !cgroup::is_whole_host_visible() {
-        return limited(&format!("only the limits set on this container and inside it can be read. {REMEDY}"));
+        return limited(&format!(
+            "only the limits set on this container and inside it can be read. {REMEDY}"
+        ));
     }
     check(Grade::Works, "cgroups", "memory limits can be read")
 }
 
 fn gpus(library: Option<&Path>) -> Check {
     if gpu::is_off(library) {
-        return check(Grade::Limited, "GPU", "NVML is turned off. For GPU totals and limits, leave out --nvml-library");
+        return check(
+            Grade::Limited,
+            "GPU",
+            "NVML is turned off. For GPU totals and limits, leave out --nvml-library",
+        );
     }
     let wait = |monitor: GpuMonitor| loop {
         match monitor.answer() {
@@ -164,35 +226,59 @@ fn gpus(library: Option<&Path>) -> Check {
             None => std::thread::sleep(Duration::from_millis(10)),
         }
     };
-    match GpuMonitor::start(library.map(Path::to_owned)).map_err(|error| error.to_string()).and_then(wait) {
+    match GpuMonitor::start(library.map(Path::to_owned))
+        .map_err(|error| error.to_string())
+        .and_then(wait)
+    {
         Ok(reading) => {
-            match reading.devices.iter().find(|device| device.memory.is_none() || device.processes.is_none()) {
+            match reading
+                .devices
+                .iter()
+                .find(|device| device.memory.is_none() || device.processes.is_none())
+            {
                 Some(lost) => check(
                     Grade::Limited,
                     "GPU",
-                    format!("GPU {} does not answer: see `nvidia-smi` and `dmesg`", lost.name),
+                    format!(
+                        "GPU {} does not answer: see `nvidia-smi` and `dmesg`",
+                        lost.name
+                    ),
                 ),
-                None => check(Grade::Works, "GPU", format!("NVML sees {} devices", reading.devices.len())),
+                None => check(
+                    Grade::Works,
+                    "GPU",
+                    format!("NVML sees {} devices", reading.devices.len()),
+                ),
             }
         }
         Err(cause) => check(
             Grade::Limited,
             "GPU",
-            format!("no GPU figures ({cause}). If this host has one, install NVIDIA's driver or pass --nvml-library"),
+            format!(
+                "no GPU figures ({cause}). If this host has one, install NVIDIA's driver or pass --nvml-library"
+            ),
         ),
     }
 }
 
 fn daemon(socket: &Path) -> Check {
-    match Client::connect(socket).and_then(|client| client.map(|client| client.ask(&Query::Ping, || true)).transpose())
-    {
-        Ok(Some(Answer::Pong { version, pid })) => {
-            check(Grade::Works, "daemon", format!("version {version}, pid {pid}, on {}", socket.display()))
-        }
+    match Client::connect(socket).and_then(|client| {
+        client
+            .map(|client| client.ask(&Query::Ping, || true))
+            .transpose()
+    }) {
+        Ok(Some(Answer::Pong { version, pid })) => check(
+            Grade::Works,
+            "daemon",
+            format!("version {version}, pid {pid}, on {}", socket.display()),
+        ),
         Ok(_) => check(
             Grade::Limited,
             "daemon",
-            format!("none on {}; `inspect` works without one. For metrics, start `leakwatch daemon`", socket.display()),
+            format!(
+                "none on {}; `inspect` works without one. For metrics, start `leakwatch daemon`",
+                socket.display()
+            ),
         ),
         Err(error) => check(Grade::Limited, "daemon", format!("{error:#}")),
     }

@@ -64,8 +64,10 @@ pub struct Health {
     pub stage_seconds: [Seconds; Stage::LABELS.len()],
 }
 
-static HEALTH: Mutex<Health> =
-    Mutex::new(Health { read_failures: [0; ReadFailure::LABELS.len()], stage_seconds: [0.0; Stage::LABELS.len()] });
+static HEALTH: Mutex<Health> = Mutex::new(Health {
+    read_failures: [0; ReadFailure::LABELS.len()],
+    stage_seconds: [0.0; Stage::LABELS.len()],
+});
 
 fn health() -> MutexGuard<'static, Health> {
     HEALTH.lock().unwrap_or_else(PoisonError::into_inner)

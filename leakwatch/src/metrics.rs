@@ -41,7 +41,11 @@ impl Families {
         let mut family = MetricFamily::default();
         family.set_name(format!("leakwatch_{name}"));
         family.set_help(help.to_owned());
-        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
+        family.set_field_type(if is_counter {
+            MetricType::COUNTER
+        } else {
+            MetricType::GAUGE
+        });
         family.set_metric(series.into_iter().map(metric).collect());
         if !family.get_metric().is_empty() {
             self.0.push(family);
@@ -49,25 +53,45 @@ impl Families {
     }
 
     /// A job for which `value` is unknown has no series.
-    fn add_for_jobs(&mut self, name: &str, help: &str, jobs: &[JobView], value: impl Fn(&JobView) -> Option<f64>) {
+    fn add_for_jobs(
+        &mut self,
+        name: &str,
+        help: &str,
+        jobs: &[JobView],
+        value: impl Fn(&JobView) -> Option<f64>,
+    ) {
         self.add(
             name,
             help,
-            jobs.iter().filter_map(|job| Some((vec![("job_id", job.summary.job_id.clone())], value(job)?))),
+            jobs.iter().filter_map(|job| {
+                Some((vec![("job_id", job.summary.job_id.clone())], value(job)?))
+            }),
         );
     }
 }
 
 fn process_labels(job: &JobView, pid: u32, name: &str, extra: (&'static str, String)) -> Labels {
-    vec![("pid", pid.to_string()), ("name", name.to_owned()), ("job_id", job.summary.job_id.clone()), extra]
+    vec![
+        ("pid", pid.to_string()),
+        ("name", name.to_owned()),
+        ("job_id", job.summary.job_id.clone()),
+        extra,
+    ]
 }
 
-pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, store: &Store) -> prometheus::Result<Vec<u8>> {
+pub fn encode(
+    snapshot: &Snapshot,
+    gpus: Option<&[Gpu]>,
+    store: &Store,
+) -> prometheus::Result<Vec<u8>> {
     let mut families = Families::default();
     add_jobs(&mut families, &snapshot.jobs);
     add_processes(&mut families, &snapshot.jobs);
     add_gpus(&mut families, snapshot, gpus);
-    add_gpu_users(&mut families, if gpus.is_some() { &snapshot.jobs } else { &[] });
+    add_gpu_users(
+        &mut families,
+        if gpus.is_some() { &snapshot.jobs } else { &[] },
+    );
     add_oom_kills(&mut families, snapshot);
     add_health(&mut families, snapshot, store);
     let mut text = Vec::new();
@@ -76,27 +100,52 @@ pub fn encode(snapshot: &Snapshot, gpus: Option<&[Gpu]>, store: &Store) -> prome
 }
 
 fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
-    let probes = snapshot
-        .probes
-        .iter()
-        .map(|(family, status)| (vec![("probe", family.name().to_owned())], f64::from(status.is_ok())));
+    let probes = snapshot.probes.iter().map(|(family, status)| {
+        (
+            vec![("probe", family.name().to_owned())],
+            f64::from(status.is_ok()),
+        )
+    });
     families.add("probe_up", "Whether a family of probes is working.", probes);
     for (name, help, value) in [
-        ("events_lost_total", "Events, stacks and processes that did not fit a kernel buffer.", snapshot.events_lost),
-        ("jobs_omitted", "Jobs that have no series because of the cap.", snapshot.jobs_left_out as u64),
-        ("jobs_waiting", "Growing jobs that wait for their turn to be sampled.", snapshot.jobs_waiting as u64),
+        (
+            "events_lost_total",
+            "Events, stacks and processes that did not fit a kernel buffer.",
+            snapshot.events_lost,
+        ),
+        (
+            "jobs_omitted",
+            "Jobs that have no series because of the cap.",
+            snapshot.jobs_left_out as u64,
+        ),
+        (
+            "jobs_waiting",
+            "Growing jobs that wait for their turn to be sampled.",
+            snapshot.jobs_waiting as u64,
+        ),
         (
             "worker_failures_total",
             "Investigations whose worker crashed or stopped answering.",
             snapshot.worker_failures,
         ),
-        ("store_up", "Whether reports can be saved.", store.is_up().into()),
-        ("reports_lost_total", "Reports that were dropped because they could not be saved.", store.reports_lost()),
+        (
+            "store_up",
+            "Whether reports can be saved.",
+            store.is_up().into(),
+        ),
+        (
+            "reports_lost_total",
+            "Reports that were dropped because they could not be saved.",
+            store.reports_lost(),
+        ),
     ] {
         families.add(name, help, [(vec![], value as f64)]);
     }
-    let failures = ReadFailure::LABELS.iter().zip(snapshot.health.read_failures);
-    let failures = failures.map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
+    let failures = ReadFailure::LABELS
+        .iter()
+        .zip(snapshot.health.read_failures);
+    let failures =
+        failures.map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
     families.add(
         "read_failures_total",
         "Reads of watched jobs that failed, which is routine for some reasons.",
@@ -104,7 +153,11 @@ fn add_health(families: &mut Families, snapshot: &Snapshot, store: &Store) {
     );
     let stages = Stage::LABELS.iter().zip(snapshot.health.stage_seconds);
     let stages = stages.map(|(stage, seconds)| (vec![("stage", stage.to_string())], seconds));
-    families.add("stage_seconds_total", "Time that the daemon and its workers spent in each stage.", stages);
+    families.add(
+        "stage_seconds_total",
+        "Time that the daemon and its workers spent in each stage.",
+        stages,
+    );
     families.add(
         "build_info",
         "The daemon's version.",
@@ -120,7 +173,10 @@ fn add_oom_kills(families: &mut Families, snapshot: &Snapshot) {
     );
     let kills = snapshot.oom_kills.iter().map(|kill| {
         (
-            vec![("job_id", kill.job_id.clone()), ("site", kill.site.clone().unwrap_or("unknown".into()))],
+            vec![
+                ("job_id", kill.job_id.clone()),
+                ("site", kill.site.clone().unwrap_or("unknown".into())),
+            ],
             kill.unix_seconds,
         )
     });
@@ -133,20 +189,42 @@ fn add_oom_kills(families: &mut Families, snapshot: &Snapshot) {
 
 fn add_jobs(families: &mut Families, jobs: &[JobView]) {
     let help = "Anonymous, shared and swapped memory of a job, with shared pages counted once.";
-    families.add_for_jobs("job_memory_bytes", help, jobs, |job| Some(job.summary.memory_bytes? as f64));
+    families.add_for_jobs("job_memory_bytes", help, jobs, |job| {
+        Some(job.summary.memory_bytes? as f64)
+    });
     let help = "How fast the floor of a job's memory rises; 0 while no growth shows.";
     families.add_for_jobs("job_growth_bytes_per_second", help, jobs, |job| {
         Some(job.summary.growth_bytes_per_second? as f64)
     });
     let help = "Whether a job's host memory is taken to leak.";
-    families.add_for_jobs("job_leak_suspected", help, jobs, |job| Some(job.summary.leak_suspected.into()));
+    families.add_for_jobs("job_leak_suspected", help, jobs, |job| {
+        Some(job.summary.leak_suspected.into())
+    });
     let help = "Whether a job's history says that it will reach its limit.";
-    families.add_for_jobs("job_limit_alert", help, jobs, |job| Some(job.summary.limit_alert.into()));
-    let answers = jobs.iter().map(|job| &job.summary).filter(|job| job.holder.is_some() || job.top_site.is_some());
+    families.add_for_jobs("job_limit_alert", help, jobs, |job| {
+        Some(job.summary.limit_alert.into())
+    });
+    let answers = jobs
+        .iter()
+        .map(|job| &job.summary)
+        .filter(|job| job.holder.is_some() || job.top_site.is_some());
     let answers = answers.map(|job| {
-        let parts = [("holder", &job.holder), ("kept_at", &job.kept_at), ("site", &job.top_site), ("role", &job.role)];
-        let labels = parts.into_iter().map(|(name, value)| (name, value.clone().unwrap_or_default()));
-        ([("job_id", job.job_id.clone())].into_iter().chain(labels).collect(), 1.0)
+        let parts = [
+            ("holder", &job.holder),
+            ("kept_at", &job.kept_at),
+            ("site", &job.top_site),
+            ("role", &job.role),
+        ];
+        let labels = parts
+            .into_iter()
+            .map(|(name, value)| (name, value.clone().unwrap_or_default()));
+        (
+            [("job_id", job.job_id.clone())]
+                .into_iter()
+                .chain(labels)
+                .collect(),
+            1.0,
+        )
     });
     families.add(
         "job_answer_info",
@@ -154,15 +232,30 @@ fn add_jobs(families: &mut Families, jobs: &[JobView]) {
         answers,
     );
     let help = "When a growing job will reach its tightest limit.";
-    families.add_for_jobs("job_seconds_to_limit", help, jobs, |job| Some(job.summary.seconds_to_limit? as f64));
+    families.add_for_jobs("job_seconds_to_limit", help, jobs, |job| {
+        Some(job.summary.seconds_to_limit? as f64)
+    });
     let help = "The share of a job's time that leakwatch takes, estimated from counted events.";
-    families.add_for_jobs("job_overhead_ratio", help, jobs, |job| Some(job.overhead_ratio));
+    families.add_for_jobs("job_overhead_ratio", help, jobs, |job| {
+        Some(job.overhead_ratio)
+    });
     let sites = jobs.iter().flat_map(|job| {
         job.sites.iter().map(|((kind, site), rate)| {
-            (vec![("job_id", job.summary.job_id.clone()), ("kind", label(kind)), ("site", site.clone())], *rate as f64)
+            (
+                vec![
+                    ("job_id", job.summary.job_id.clone()),
+                    ("kind", label(kind)),
+                    ("site", site.clone()),
+                ],
+                *rate as f64,
+            )
         })
     });
-    families.add("site_growth_bytes_per_second", "The growth of a job that comes from one line.", sites);
+    families.add(
+        "site_growth_bytes_per_second",
+        "The growth of a job that comes from one line.",
+        sites,
+    );
     let help = "Processes of a job that have no series because of the cap.";
     families.add_for_jobs("job_processes_omitted", help, jobs, |job| {
         (job.processes_left_out > 0).then_some(job.processes_left_out as f64)
@@ -170,7 +263,10 @@ fn add_jobs(families: &mut Families, jobs: &[JobView]) {
 }
 
 fn add_processes(families: &mut Families, jobs: &[JobView]) {
-    let processes = || jobs.iter().flat_map(|job| job.processes.iter().map(move |process| (job, process)));
+    let processes = || {
+        jobs.iter()
+            .flat_map(|job| job.processes.iter().map(move |process| (job, process)))
+    };
     let memory = processes().flat_map(|(job, process)| {
         let counters = process.counters;
         [
@@ -179,52 +275,124 @@ fn add_processes(families: &mut Families, jobs: &[JobView]) {
             ("swap", counters.swap),
             ("file", counters.file),
         ]
-        .map(|(kind, bytes)| (process_labels(job, process.pid, &process.name, ("type", kind.to_owned())), bytes as f64))
+        .map(|(kind, bytes)| {
+            (
+                process_labels(job, process.pid, &process.name, ("type", kind.to_owned())),
+                bytes as f64,
+            )
+        })
     });
-    families.add("process_memory_bytes", "Resident or swapped memory of a process, by type.", memory);
+    families.add(
+        "process_memory_bytes",
+        "Resident or swapped memory of a process, by type.",
+        memory,
+    );
     let roles = processes().filter_map(|(job, process)| {
-        let mut labels = process_labels(job, process.pid, &process.name, ("role", process.role.label()?));
-        labels.push(("rank", process.role.rank.map(|rank| rank.to_string()).unwrap_or_default()));
+        let mut labels = process_labels(
+            job,
+            process.pid,
+            &process.name,
+            ("role", process.role.label()?),
+        );
+        labels.push((
+            "rank",
+            process
+                .role
+                .rank
+                .map(|rank| rank.to_string())
+                .unwrap_or_default(),
+        ));
         Some((labels, 1.0))
     });
-    families.add("process_info", "The rank and role of a process that has one.", roles);
+    families.add(
+        "process_info",
+        "The rank and role of a process that has one.",
+        roles,
+    );
     let calls = processes().flat_map(|(job, process)| {
         let counts = SYSCALL_NAMES.into_iter().zip(process.calls);
         counts.map(|(call, count)| {
-            (process_labels(job, process.pid, &process.name, ("syscall", call.to_owned())), count as f64)
+            (
+                process_labels(
+                    job,
+                    process.pid,
+                    &process.name,
+                    ("syscall", call.to_owned()),
+                ),
+                count as f64,
+            )
         })
     });
-    families.add("process_syscalls_total", "Memory system calls of a process since it was first watched.", calls);
+    families.add(
+        "process_syscalls_total",
+        "Memory system calls of a process since it was first watched.",
+        calls,
+    );
 }
 
 fn add_gpus(families: &mut Families, snapshot: &Snapshot, gpus: Option<&[Gpu]>) {
-    families.add("gpu_up", "Whether NVML answers.", [(vec![], f64::from(gpus.is_some()))]);
+    families.add(
+        "gpu_up",
+        "Whether NVML answers.",
+        [(vec![], f64::from(gpus.is_some()))],
+    );
     let gpus = gpus.unwrap_or_default();
-    let answering = gpus
-        .iter()
-        .map(|gpu| (vec![("gpu", gpu.name.clone())], f64::from(gpu.memory.is_some() && gpu.processes.is_some())));
+    let answering = gpus.iter().map(|gpu| {
+        (
+            vec![("gpu", gpu.name.clone())],
+            f64::from(gpu.memory.is_some() && gpu.processes.is_some()),
+        )
+    });
     families.add("gpu_device_up", "Whether a GPU answers.", answering);
     let labels = |gpu: &Gpu| vec![("gpu", gpu.name.clone()), ("uuid", gpu.uuid.clone())];
-    let memory =
-        |pick: fn(GpuCapacity) -> u64| gpus.iter().filter_map(move |gpu| Some((labels(gpu), pick(gpu.memory?) as f64)));
-    families.add("gpu_memory_used_bytes", "Memory in use on a GPU.", memory(|memory| memory.used));
-    families.add("gpu_memory_capacity_bytes", "Memory that a GPU has.", memory(|memory| memory.total));
-    let of_others =
-        gpus.iter().filter_map(|gpu| Some((labels(gpu), *snapshot.gpu_bytes_of_others.get(&gpu.name)? as f64)));
-    families.add("gpu_memory_unwatched_bytes", "Memory on a GPU of processes that the daemon does not see.", of_others);
+    let memory = |pick: fn(GpuCapacity) -> u64| {
+        gpus.iter()
+            .filter_map(move |gpu| Some((labels(gpu), pick(gpu.memory?) as f64)))
+    };
+    families.add(
+        "gpu_memory_used_bytes",
+        "Memory in use on a GPU.",
+        memory(|memory| memory.used),
+    );
+    families.add(
+        "gpu_memory_capacity_bytes",
+        "Memory that a GPU has.",
+        memory(|memory| memory.total),
+    );
+    let of_others = gpus.iter().filter_map(|gpu| {
+        Some((
+            labels(gpu),
+            *snapshot.gpu_bytes_of_others.get(&gpu.name)? as f64,
+        ))
+    });
+    families.add(
+        "gpu_memory_unwatched_bytes",
+        "Memory on a GPU of processes that the daemon does not see.",
+        of_others,
+    );
 }
 
 fn add_gpu_users(families: &mut Families, jobs: &[JobView]) {
-    let processes = jobs.iter().flat_map(|job| job.processes.iter().map(move |process| (job, process)));
+    let processes = jobs
+        .iter()
+        .flat_map(|job| job.processes.iter().map(move |process| (job, process)));
     let by_process = processes.flat_map(|(job, process)| {
         process.gpus.iter().filter_map(|(gpu, bytes)| {
-            Some((process_labels(job, process.pid, &process.name, ("gpu", gpu.clone())), (*bytes)? as f64))
+            Some((
+                process_labels(job, process.pid, &process.name, ("gpu", gpu.clone())),
+                (*bytes)? as f64,
+            ))
         })
     });
-    families.add("process_gpu_memory_bytes", "Memory that a process holds on a GPU.", by_process);
+    families.add(
+        "process_gpu_memory_bytes",
+        "Memory that a process holds on a GPU.",
+        by_process,
+    );
     let help = "Memory that a job holds on all GPUs.";
-    families
-        .add_for_jobs("job_gpu_memory_bytes", help, jobs, |job| Some(job.summary.gpu.as_ref()?.memory_bytes as f64));
+    families.add_for_jobs("job_gpu_memory_bytes", help, jobs, |job| {
+        Some(job.summary.gpu.as_ref()?.memory_bytes as f64)
+    });
     let help = "How fast the floor of a job's GPU memory rises; 0 while no growth shows.";
     families.add_for_jobs("job_gpu_growth_bytes_per_second", help, jobs, |job| {
         Some(job.summary.gpu.as_ref()?.growth_bytes_per_second? as f64)

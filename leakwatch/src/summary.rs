@@ -52,7 +52,10 @@ impl JobSummary {
 
     pub fn is_growing(&self) -> bool {
         self.growth_bytes_per_second > Some(0)
-            || self.gpu.as_ref().is_some_and(|gpu| gpu.growth_bytes_per_second > Some(0))
+            || self
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.growth_bytes_per_second > Some(0))
     }
 }
 
@@ -87,12 +90,21 @@ impl ReportSummary {
             verdict: report.verdict,
             memory_bytes: report.memory_bytes,
             growth_bytes_per_second: report.growth_bytes_per_second,
-            gpu_growth_bytes_per_second: report.gpu.as_ref().and_then(|gpu| gpu.growth_bytes_per_second),
+            gpu_growth_bytes_per_second: report
+                .gpu
+                .as_ref()
+                .and_then(|gpu| gpu.growth_bytes_per_second),
             leak_suspected: report.is_suspected(),
             ended: report.ended,
             top_site: report.top_site(),
-            holder: report.answer.as_ref().and_then(|answer| answer.holder.clone()),
-            kept_at: report.answer.as_ref().and_then(|answer| Some(answer.kept_at.as_ref()?.site.to_string())),
+            holder: report
+                .answer
+                .as_ref()
+                .and_then(|answer| answer.holder.clone()),
+            kept_at: report
+                .answer
+                .as_ref()
+                .and_then(|answer| Some(answer.kept_at.as_ref()?.site.to_string())),
         }
     }
 }

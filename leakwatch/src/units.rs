@@ -4,8 +4,13 @@ use crate::observation::Seconds;
 
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
     let text = text.trim();
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let number = text[..end].parse().ok().filter(|number: &f64| *number < 1e18)?;
+    let end = text
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(text.len());
+    let number = text[..end]
+        .parse()
+        .ok()
+        .filter(|number: &f64| *number < 1e18)?;
     Some((number, text[end..].trim().to_lowercase()))
 }
 
@@ -13,12 +18,17 @@ pub fn parse_duration(text: &str) -> Result<Seconds, String> {
     const YEAR: Seconds = 365.0 * 86_400.0;
     let seconds = match number_and_unit(text) {
         Some((seconds, unit)) if unit.is_empty() => Some(seconds),
-        _ => humantime::parse_duration(&text.trim().to_lowercase()).ok().map(|duration| duration.as_secs_f64()),
+        _ => humantime::parse_duration(&text.trim().to_lowercase())
+            .ok()
+            .map(|duration| duration.as_secs_f64()),
     };
     // "2M" is two months to systemd and two minutes to others, unless hours or seconds stand beside it.
     let units = || text.split(|c: char| !c.is_alphabetic());
-    if units().any(|unit| unit == "M") && !units().any(|unit| ["h", "H", "s", "S"].contains(&unit)) {
-        return Err(format!("'{text}' is not a duration: M can mean minutes or months, so write it like 2m or 60d"));
+    if units().any(|unit| unit == "M") && !units().any(|unit| ["h", "H", "s", "S"].contains(&unit))
+    {
+        return Err(format!(
+            "'{text}' is not a duration: M can mean minutes or months, so write it like 2m or 60d"
+        ));
     }
     seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 10.0 * YEAR).ok_or_else(|| {
         format!("'{text}' is not a duration above zero: write it like 30s, 2m, 1.5h or 7d (a bare number is seconds)")
@@ -27,10 +37,16 @@ pub fn parse_duration(text: &str) -> Result<Seconds, String> {
 
 /// A duration ago, or a date and time in UTC. Returns Unix seconds.
 pub fn parse_past_time(text: &str) -> Result<Seconds, String> {
-    let (text, now) = (text.trim().trim_end_matches("ago").trim(), crate::clock::unix_now());
-    let stated =
-        ["", ":00", " 00:00:00"].iter().find_map(|rest| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok());
-    let stated = stated.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok()).map(|time| time.as_secs_f64());
+    let (text, now) = (
+        text.trim().trim_end_matches("ago").trim(),
+        crate::clock::unix_now(),
+    );
+    let stated = ["", ":00", " 00:00:00"]
+        .iter()
+        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok());
+    let stated = stated
+        .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok())
+        .map(|time| time.as_secs_f64());
     stated.or(parse_duration(text).ok().map(|ago| now - ago)).filter(|time| *time < now).ok_or_else(|| {
         format!("'{text}' is not a time in the past: write it like 10m, or in UTC like '2026-01-31 03:00'")
     })
@@ -39,17 +55,25 @@ pub fn parse_past_time(text: &str) -> Result<Seconds, String> {
 /// To the second, in UTC.
 pub fn date(unix_seconds: Seconds) -> String {
     const YEAR_9999: Seconds = 253_402_000_000.0;
-    let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(unix_seconds.clamp(0.0, YEAR_9999) as u64);
-    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
+    let time = std::time::UNIX_EPOCH
+        + std::time::Duration::from_secs(unix_seconds.clamp(0.0, YEAR_9999) as u64);
+    humantime::format_rfc3339_seconds(time)
+        .to_string()
+        .replace('T', " ")
+        .replace('Z', " UTC")
 }
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let parsed = number_and_unit(text).and_then(|(number, unit)| {
         let (prefix, base) = match unit.strip_suffix("ib") {
             Some(prefix) => (prefix, 1024.0_f64),
-            None => unit.strip_suffix('b').map_or((&*unit, 1024.0), |prefix| (prefix, 1000.0)),
+            None => unit
+                .strip_suffix('b')
+                .map_or((&*unit, 1024.0), |prefix| (prefix, 1000.0)),
         };
-        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix.trim_end_matches('i'))?;
+        let power = ["", "k", "m", "g", "t"]
+            .iter()
+            .position(|known| *known == prefix.trim_end_matches('i'))?;
         Some((number * base.powi(power as i32)) as u64)
     });
     parsed
@@ -60,8 +84,12 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 /// Returns a fraction. The percent sign is required, since a bare 1 could mean 1% or 100%.
 pub fn parse_percent(text: &str) -> Result<f64, String> {
     match number_and_unit(text) {
-        Some((percent, unit)) if unit == "%" && percent > 0.0 && percent <= 100.0 => Ok(percent / 100.0),
-        _ => Err(format!("'{text}' is not a percentage above 0% and up to 100%: write it like 1% or 0.5%")),
+        Some((percent, unit)) if unit == "%" && percent > 0.0 && percent <= 100.0 => {
+            Ok(percent / 100.0)
+        }
+        _ => Err(format!(
+            "'{text}' is not a percentage above 0% and up to 100%: write it like 1% or 0.5%"
+        )),
     }
 }
 
@@ -77,11 +105,17 @@ pub fn number(value: f64) -> String {
 
 pub fn bytes(value: f64) -> String {
     const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
-    let power = (0..UNITS.len()).rfind(|power| value.abs() >= 1024_f64.powi(*power as i32)).unwrap_or(0);
+    let power = (0..UNITS.len())
+        .rfind(|power| value.abs() >= 1024_f64.powi(*power as i32))
+        .unwrap_or(0);
     if power == 0 {
         return format!("{} B", value.round() as i64);
     }
-    format!("{} {}", number(value / 1024_f64.powi(power as i32)), UNITS[power])
+    format!(
+        "{} {}",
+        number(value / 1024_f64.powi(power as i32)),
+        UNITS[power]
+    )
 }
 
 /// With its sign.
@@ -91,7 +125,11 @@ pub fn change(value: f64) -> String {
 
 /// With commas between the thousands.
 pub fn grouped(value: u64) -> String {
-    if value < 1000 { value.to_string() } else { format!("{},{:03}", grouped(value / 1000), value % 1000) }
+    if value < 1000 {
+        value.to_string()
+    } else {
+        format!("{},{:03}", grouped(value / 1000), value % 1000)
+    }
 }
 
 pub fn rate(bytes_per_second: f64) -> String {
@@ -113,13 +151,30 @@ mod tests {
 
     #[test]
     fn reads_what_people_type() {
-        for (text, seconds) in [("30", 30.0), ("2m", 120.0), ("1.5h", 5400.0), (" 20 s ", 20.0), ("1h 30m", 5400.0)] {
+        for (text, seconds) in [
+            ("30", 30.0),
+            ("2m", 120.0),
+            ("1.5h", 5400.0),
+            (" 20 s ", 20.0),
+            ("1h 30m", 5400.0),
+        ] {
             assert_eq!(parse_duration(text), Ok(seconds), "{text}");
         }
-        for (text, seconds) in [("2H", 7200.0), ("45 Min", 2700.0), ("7D", 604_800.0), ("1H30M", 5400.0)] {
+        for (text, seconds) in [
+            ("2H", 7200.0),
+            ("45 Min", 2700.0),
+            ("7D", 604_800.0),
+            ("1H30M", 5400.0),
+        ] {
             assert_eq!(parse_duration(text), Ok(seconds), "{text}");
         }
-        for (text, bytes) in [("1.5 GiB", 3 << 29), ("8M", 8 << 20), ("8Mi", 8 << 20), ("2MB", 2_000_000), ("77", 77)] {
+        for (text, bytes) in [
+            ("1.5 GiB", 3 << 29),
+            ("8M", 8 << 20),
+            ("8Mi", 8 << 20),
+            ("2MB", 2_000_000),
+            ("77", 77),
+        ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         assert_eq!(parse_percent("1 %"), Ok(0.01));
@@ -127,9 +182,21 @@ mod tests {
 
     #[test]
     fn refuses_what_is_ambiguous_or_absurd() {
-        assert!(["", "0", "-3s", "2M", "1y 2M", "soon", "1e400"].iter().all(|text| parse_duration(text).is_err()));
-        assert!(["", "0", "1,5G", "8 parsecs"].iter().all(|text| parse_size(text).is_err()));
-        assert!(["5", "0%", "101%", "%"].iter().all(|text| parse_percent(text).is_err()));
+        assert!(
+            ["", "0", "-3s", "2M", "1y 2M", "soon", "1e400"]
+                .iter()
+                .all(|text| parse_duration(text).is_err())
+        );
+        assert!(
+            ["", "0", "1,5G", "8 parsecs"]
+                .iter()
+                .all(|text| parse_size(text).is_err())
+        );
+        assert!(
+            ["5", "0%", "101%", "%"]
+                .iter()
+                .all(|text| parse_percent(text).is_err())
+        );
     }
 
     #[test]

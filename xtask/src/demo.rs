@@ -10,10 +10,16 @@ pub fn run() -> Result<()> {
     let leakwatch = shell::build_leakwatch()?;
     let program = shell::target_directory().join("demo-server");
     let source = shell::workspace().join("xtask/demo_server.c");
-    run_command(Command::new("cc").args(["-O2", "-g", "-o"]).arg(&program).arg(source))?;
+    run_command(
+        Command::new("cc")
+            .args(["-O2", "-g", "-o"])
+            .arg(&program)
+            .arg(source),
+    )?;
     // It ends when its standard input closes, so it cannot outlive this process.
     let mut server = Command::new(&program).stdin(Stdio::piped()).spawn()?;
-    let result = run_command(as_root(leakwatch).args(["inspect", &server.id().to_string(), "--for", "10s"]));
+    let result =
+        run_command(as_root(leakwatch).args(["inspect", &server.id().to_string(), "--for", "10s"]));
     server.wait()?;
     result
 }

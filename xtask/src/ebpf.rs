@@ -16,15 +16,34 @@ const DIGEST: &str = "leakwatch/src/probes/leakwatch.bpf.sha256";
 
 fn bpf_cargo(subcommand: &str) -> Result<Command> {
     let sources = tools::rust_sources()?;
-    let cargo_home = std::env::var("CARGO_HOME").or(std::env::var("HOME").map(|home| home + "/.cargo"))?;
-    let mut flags = vec![r#"--cfg=bpf_target_arch="x86_64""#.to_owned(), "-Clink-arg=--btf".to_owned()];
+    let cargo_home =
+        std::env::var("CARGO_HOME").or(std::env::var("HOME").map(|home| home + "/.cargo"))?;
+    let mut flags = vec![
+        r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
+        "-Clink-arg=--btf".to_owned(),
+    ];
     // BTF carries source paths, which must not be this machine's.
     let mut private = vec![shell::workspace().to_owned(), sources.clone()];
-    private.extend(fs::read_dir(cargo_home + "/registry/src")?.flatten().map(|registry| registry.path()));
-    flags.extend(private.iter().map(|path| format!("--remap-path-prefix={}=.", path.display())));
+    private.extend(
+        fs::read_dir(cargo_home + "/registry/src")?
+            .flatten()
+            .map(|registry| registry.path()),
+    );
+    flags.extend(
+        private
+            .iter()
+            .map(|path| format!("--remap-path-prefix={}=.", path.display())),
+    );
     let mut command = cargo(subcommand);
     command
-        .args(["--release", "--locked", "--target", "bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
+        .args([
+            "--release",
+            "--locked",
+            "--target",
+            "bpfel-unknown-none",
+            "-Zbuild-std=core",
+            "--target-dir",
+        ])
         .arg(shell::target_directory().join("ebpf"))
         .current_dir("leakwatch-ebpf")
         .env("PATH", tools::path_with_bpf_linker()?)
@@ -38,12 +57,19 @@ pub fn rebuild() -> Result<()> {
     run(&mut bpf_cargo("build")?)?;
     let built = shell::target_directory().join("ebpf/bpfel-unknown-none/release/leakwatch-ebpf");
     let path = tools::path_with_bpf_linker()?;
-    run(Command::new("llvm-objcopy").env("PATH", path).arg("--strip-debug").arg(built).arg(OBJECT))?;
+    run(Command::new("llvm-objcopy")
+        .env("PATH", path)
+        .arg("--strip-debug")
+        .arg(built)
+        .arg(OBJECT))?;
     Ok(fs::write(DIGEST, digest()?)?)
 }
 
 pub fn check() -> Result<()> {
-    ensure!(fs::read_to_string(DIGEST)? == digest()?, "{OBJECT} is stale: run `cargo xtask ebpf` and commit it");
+    ensure!(
+        fs::read_to_string(DIGEST)? == digest()?,
+        "{OBJECT} is stale: run `cargo xtask ebpf` and commit it"
+    );
     Ok(())
 }
 
@@ -52,7 +78,13 @@ pub fn clippy() -> Result<()> {
 }
 
 fn digest() -> Result<String> {
-    let mut inputs = ["leakwatch-ebpf/Cargo.toml", "leakwatch-ebpf/Cargo.lock", OBJECT].map(PathBuf::from).to_vec();
+    let mut inputs = [
+        "leakwatch-ebpf/Cargo.toml",
+        "leakwatch-ebpf/Cargo.lock",
+        OBJECT,
+    ]
+    .map(PathBuf::from)
+    .to_vec();
     for folder in ["leakwatch-ebpf/src", "leakwatch-common/src"] {
         inputs.extend(fs::read_dir(folder)?.flatten().map(|entry| entry.path()));
     }
@@ -61,5 +93,10 @@ fn digest() -> Result<String> {
     for input in inputs {
         hasher.update(fs::read(input)?);
     }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>() + "\n")
+    Ok(hasher
+        .finalize()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect::<String>()
+        + "\n")
 }

@@ -13,12 +13,24 @@ pub fn run_all(seconds: u32) -> Result<()> {
         run(cargo("install cargo-fuzz --locked --root").arg(&installed))?;
     }
     // The parsers are safe Rust: overflow checks find their faults, and a sanitizer would only slow them.
-    let build = ["build", "--sanitizer", "none", "--debug-assertions", "--release", "--codegen-units", "16"];
-    run(Command::new(installed.join("bin/cargo-fuzz")).args(build).env_remove("CARGO_TARGET_DIR"))?;
+    let build = [
+        "build",
+        "--sanitizer",
+        "none",
+        "--debug-assertions",
+        "--release",
+        "--codegen-units",
+        "16",
+    ];
+    run(Command::new(installed.join("bin/cargo-fuzz"))
+        .args(build)
+        .env_remove("CARGO_TARGET_DIR"))?;
     for source in std::fs::read_dir("fuzz/fuzz_targets")?.flatten() {
         let name = source.path().file_stem().unwrap_or_default().to_owned();
-        let (built, corpus) =
-            (shell::workspace().join("fuzz/target"), shell::workspace().join("fuzz/target/corpus").join(&name));
+        let (built, corpus) = (
+            shell::workspace().join("fuzz/target"),
+            shell::workspace().join("fuzz/target/corpus").join(&name),
+        );
         std::fs::create_dir_all(&corpus)?;
         if name == "elf_file" {
             // Mutation alone would never arrive at a valid file.
@@ -36,7 +48,10 @@ pub fn run_all(seconds: u32) -> Result<()> {
             "-print_final_stats=1".into(),
         ]);
         run(fuzzer
-            .arg(format!("-dict={}/fuzz/words.dict", shell::workspace().display()))
+            .arg(format!(
+                "-dict={}/fuzz/words.dict",
+                shell::workspace().display()
+            ))
             .arg(corpus)
             .current_dir(built))?;
     }

@@ -21,7 +21,9 @@ fn cargo_deb() -> Result<PathBuf> {
     let program = root.join("bin/cargo-deb");
     if !program.exists() {
         // Those programs do the heavy work, so the build that compiles fastest will do.
-        let mut install = cargo("install --locked --debug --no-default-features --config profile.dev.debug=false");
+        let mut install = cargo(
+            "install --locked --debug --no-default-features --config profile.dev.debug=false",
+        );
         run(install.arg(CARGO_DEB).arg("--root").arg(&root))?;
     }
     Ok(program)
@@ -33,7 +35,9 @@ fn generate_manual() -> Result<()> {
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder)?;
     run(cargo("run --release --locked --package leakwatch --example manual --").arg(&folder))?;
-    run(Command::new("sh").args(["-c", "gzip -9n *.1"]).current_dir(folder))
+    run(Command::new("sh")
+        .args(["-c", "gzip -9n *.1"])
+        .current_dir(folder))
 }
 
 pub fn build() -> Result<()> {
@@ -44,13 +48,27 @@ pub fn build() -> Result<()> {
     generate_manual()?;
 
     let deb = out.join(format!("leakwatch_{VERSION}_amd64.deb"));
-    let flags = ["--package", "leakwatch", "--locked", "--no-build", "--strip", "--output"];
+    let flags = [
+        "--package",
+        "leakwatch",
+        "--locked",
+        "--no-build",
+        "--strip",
+        "--output",
+    ];
     run(Command::new(cargo_deb()?).args(flags).arg(&deb))?;
 
     let name = format!("leakwatch-{VERSION}-x86_64-linux");
     let tarball = out.join(format!("{name}.tar.gz"));
-    run(Command::new("dpkg-deb").arg("--extract").arg(&deb).arg(out.join(&name)))?;
-    run(Command::new("tar").args(["--owner=0", "--group=0", "-czf"]).arg(&tarball).arg(&name).current_dir(&out))?;
+    run(Command::new("dpkg-deb")
+        .arg("--extract")
+        .arg(&deb)
+        .arg(out.join(&name)))?;
+    run(Command::new("tar")
+        .args(["--owner=0", "--group=0", "-czf"])
+        .arg(&tarball)
+        .arg(&name)
+        .current_dir(&out))?;
     fs::remove_dir_all(out.join(name))?;
     println!("{}", tarball.display());
     Ok(())

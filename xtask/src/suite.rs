@@ -22,12 +22,21 @@ const TEST_PACKAGES: [&str; 12] = [
     "tmux",
     "util-linux",
 ];
-const VM_PACKAGES: [&str; 6] = ["busybox-static", "cpio", "g++", "golang-go", "python3", "qemu-system-x86"];
+const VM_PACKAGES: [&str; 6] = [
+    "busybox-static",
+    "cpio",
+    "g++",
+    "golang-go",
+    "python3",
+    "qemu-system-x86",
+];
 
 /// The test environment's Python, as root, told where the binary and the cache are.
 fn test_python() -> Result<Command> {
     let mut python = as_root(tools::python_environment()?.join("python"));
-    python.env("LEAKWATCH", shell::build_leakwatch()?).env("LEAKWATCH_CACHE", tools::cache());
+    python
+        .env("LEAKWATCH", shell::build_leakwatch()?)
+        .env("LEAKWATCH_CACHE", tools::cache());
     python.env("PYTHONDONTWRITEBYTECODE", "1");
     Ok(python)
 }
@@ -41,7 +50,12 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     package::build()?;
     let pytest = |arguments: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(arguments));
     if !pytest_arguments.is_empty() {
-        return pytest(&pytest_arguments.iter().map(String::as_str).collect::<Vec<_>>());
+        return pytest(
+            &pytest_arguments
+                .iter()
+                .map(String::as_str)
+                .collect::<Vec<_>>(),
+        );
     }
     // Tests that keep a CPU busy would starve the paced programs of the others.
     pytest(&["-m", "not busy"]).and(pytest(&["-m", "busy", "--numprocesses", "2"]))
@@ -50,7 +64,16 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
 pub fn vm(windows: u32, kills: u32) -> Result<()> {
     tools::debian_packages(&VM_PACKAGES)?;
     tools::guest_kernels()?;
-    let tests = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadgroup", "-rP", "tests/vm"];
+    let tests = [
+        "-m",
+        "pytest",
+        "--numprocesses",
+        "2",
+        "--dist",
+        "loadgroup",
+        "-rP",
+        "tests/vm",
+    ];
     run(test_python()?
         .env("LEAKWATCH_WINDOWS", windows.to_string())
         .env("LEAKWATCH_KILLS", kills.to_string())
@@ -72,14 +95,23 @@ pub fn bench(arguments: &[String]) -> Result<()> {
 
 pub fn python_offsets(arguments: &[&str]) -> Result<()> {
     let interpreters = tools::interpreters()?;
-    let newest = interpreters.last().map_or(Path::new("python3"), |python| python);
-    run(Command::new(newest).arg("xtask/python_offsets.py").args(arguments).args(&interpreters))
+    let newest = interpreters
+        .last()
+        .map_or(Path::new("python3"), |python| python);
+    run(Command::new(newest)
+        .arg("xtask/python_offsets.py")
+        .args(arguments)
+        .args(&interpreters))
 }
 
 pub fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
-    ["leakwatch-ebpf", "fuzz"].into_iter().try_for_each(|folder| run(cargo("fmt --check").current_dir(folder)))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets -- --deny warnings"))?;
+    ["leakwatch-ebpf", "fuzz"]
+        .into_iter()
+        .try_for_each(|folder| run(cargo("fmt --check").current_dir(folder)))?;
+    run(&mut cargo(
+        "clippy --locked --workspace --all-targets -- --deny warnings",
+    ))?;
     ebpf::clippy()?;
     ebpf::check()?;
     python_offsets(&["--check"])?;

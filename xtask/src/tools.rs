@@ -15,14 +15,20 @@ pub fn cache() -> PathBuf {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     variable("LEAKWATCH_CACHE").unwrap_or_else(|| {
         let home_cache = variable("HOME").unwrap_or_default().join(".cache");
-        variable("XDG_CACHE_HOME").unwrap_or(home_cache).join("leakwatch")
+        variable("XDG_CACHE_HOME")
+            .unwrap_or(home_cache)
+            .join("leakwatch")
     })
 }
 
 pub fn debian_packages(names: &[&str]) -> Result<()> {
     let installed = |name: &&str| {
-        output(Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", name]))
-            .is_some_and(|status| status == "installed")
+        output(Command::new("dpkg-query").args([
+            "--show",
+            "--showformat=${db:Status-Status}",
+            name,
+        ]))
+        .is_some_and(|status| status == "installed")
     };
     if names.iter().all(installed) {
         return Ok(());
@@ -30,17 +36,27 @@ pub fn debian_packages(names: &[&str]) -> Result<()> {
     run(as_root("apt-get").arg("update"))
         .with_context(|| format!("these Debian packages are needed: {}", names.join(" ")))?;
     let install = ["install", "--yes", "--no-install-recommends"];
-    run(as_root("apt-get").env("DEBIAN_FRONTEND", "noninteractive").args(install).args(names))
+    run(as_root("apt-get")
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .args(install)
+        .args(names))
 }
 
 /// The `bin` folder of an environment with the packages of `tests/requirements.txt`.
 pub fn python_environment() -> Result<PathBuf> {
     let environment = cache().join("torch");
-    let (wanted, stamp) = (shell::workspace().join("tests/requirements.txt"), environment.join("requirements.txt"));
+    let (wanted, stamp) = (
+        shell::workspace().join("tests/requirements.txt"),
+        environment.join("requirements.txt"),
+    );
     if fs::read(&stamp).ok() != Some(fs::read(&wanted)?) {
         debian_packages(&["python3-venv"])?;
-        run(Command::new("python3").args(["-m", "venv"]).arg(&environment))?;
-        run(Command::new(environment.join("bin/pip")).args(["install", "--quiet", "--requirement"]).arg(&wanted))?;
+        run(Command::new("python3")
+            .args(["-m", "venv"])
+            .arg(&environment))?;
+        run(Command::new(environment.join("bin/pip"))
+            .args(["install", "--quiet", "--requirement"])
+            .arg(&wanted))?;
         fs::copy(wanted, stamp)?;
     }
     Ok(environment.join("bin"))
@@ -51,8 +67,18 @@ fn conda_package(prefix: &Path, arguments: &[&str]) -> Result<()> {
         .into_iter()
         .find(|name| output(Command::new(name).arg("--version")).is_some())
         .context("micromamba, mamba or conda is needed to fetch from conda-forge: install one and put it on PATH")?;
-    let create = ["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"];
-    run(Command::new(manager).args(create).arg(prefix).args(arguments))
+    let create = [
+        "create",
+        "--yes",
+        "--quiet",
+        "--channel",
+        "conda-forge",
+        "--prefix",
+    ];
+    run(Command::new(manager)
+        .args(create)
+        .arg(prefix)
+        .args(arguments))
 }
 
 /// One real interpreter of each supported version.
@@ -70,8 +96,10 @@ pub fn interpreters() -> Result<Vec<PathBuf>> {
 
 /// Unpacks Debian's newest build of each guest kernel as `kernel-VERSION` in the cache.
 pub fn guest_kernels() -> Result<()> {
-    let missing: Vec<_> =
-        ["6.1", "6.12"].into_iter().filter(|version| !cache().join(format!("kernel-{version}")).exists()).collect();
+    let missing: Vec<_> = ["6.1", "6.12"]
+        .into_iter()
+        .filter(|version| !cache().join(format!("kernel-{version}")).exists())
+        .collect();
     if !missing.is_empty() {
         run(as_root("apt-get").arg("update"))?;
     }
@@ -79,10 +107,12 @@ pub fn guest_kernels() -> Result<()> {
         let fetch = r#"set -e; mkdir -p "$2.parts"; cd "$2.parts"
             apt-get download "$(apt-cache search --names-only "^linux-image-$1\.[^a-z]*(deb.*)?-cloud-amd64$" | cut -d' ' -f1 | sort -V | tail -1)"
             dpkg-deb --fsys-tarfile *.deb | tar -x ./boot; mv boot/vmlinuz-* "$2"; rm -r "$2.parts""#;
-        let fetched =
-            run(Command::new("sh").args(["-c", fetch, "-", version]).arg(cache().join(format!("kernel-{version}"))));
-        fetched
-            .with_context(|| format!("Linux {version} comes from Debian 12's packages, with its security updates"))?;
+        let fetched = run(Command::new("sh")
+            .args(["-c", fetch, "-", version])
+            .arg(cache().join(format!("kernel-{version}"))));
+        fetched.with_context(|| {
+            format!("Linux {version} comes from Debian 12's packages, with its security updates")
+        })?;
     }
     Ok(())
 }
@@ -90,10 +120,15 @@ pub fn guest_kernels() -> Result<()> {
 /// PATH with bpf-linker and its LLVM on it.
 pub fn path_with_bpf_linker() -> Result<String> {
     let root = cache().join("bpf-linker");
-    let path = format!("{}:{LLVM_BIN}:{}", root.join("bin").display(), env::var("PATH")?);
+    let path = format!(
+        "{}:{LLVM_BIN}:{}",
+        root.join("bin").display(),
+        env::var("PATH")?
+    );
     debian_packages(&["llvm-22-dev"])?;
     if !root.join("bin/bpf-linker").exists() {
-        let install = "install bpf-linker@0.13.0 --locked --no-default-features --features llvm-22 --root";
+        let install =
+            "install bpf-linker@0.13.0 --locked --no-default-features --features llvm-22 --root";
         run(cargo(install).arg(&root).env("PATH", &path))?;
     }
     Ok(path)
@@ -102,9 +137,13 @@ pub fn path_with_bpf_linker() -> Result<String> {
 /// The sources of `core`, which must be compiled for the BPF target.
 pub fn rust_sources() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let sysroot = output(Command::new("rustc").args(["--print", "sysroot"])).context("cannot run rustc")?;
+    let sysroot =
+        output(Command::new("rustc").args(["--print", "sysroot"])).context("cannot run rustc")?;
     let version = output(Command::new("rustc").arg("--version")).context("cannot run rustc")?;
-    let version = version.split(' ').nth(1).context("rustc printed no version")?;
+    let version = version
+        .split(' ')
+        .nth(1)
+        .context("rustc printed no version")?;
     let prefix = cache().join(format!("rust-src-{version}"));
     let candidates = [Path::new(&sysroot).join(LIBRARY), prefix.join(LIBRARY)];
     if !candidates.iter().any(|folder| folder.exists())
@@ -113,6 +152,9 @@ pub fn rust_sources() -> Result<PathBuf> {
         conda_package(&prefix, &["--no-deps", &format!("rust-src={version}")])?;
     }
     let found = candidates.into_iter().find(|folder| folder.exists());
-    ensure!(found.is_some(), "the Rust sources are missing: run `rustup component add rust-src`");
+    ensure!(
+        found.is_some(),
+        "the Rust sources are missing: run `rustup component add rust-src`"
+    );
     Ok(found.unwrap_or_default())
 }

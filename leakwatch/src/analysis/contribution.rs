@@ -22,8 +22,15 @@ pub struct Contribution {
 }
 
 impl Contribution {
-    pub fn new(kind: Kind, evidence: Evidence, pid: Pid, stack: Option<StackId>, rate: f64) -> Self {
-        let (blocks_per_second, block_bytes, started_per_second, fragmentation, shared) = Default::default();
+    pub fn new(
+        kind: Kind,
+        evidence: Evidence,
+        pid: Pid,
+        stack: Option<StackId>,
+        rate: f64,
+    ) -> Self {
+        let (blocks_per_second, block_bytes, started_per_second, fragmentation, shared) =
+            Default::default();
         Self {
             kind,
             evidence,
@@ -31,7 +38,8 @@ impl Contribution {
             stack,
             rate,
             samples: 1,
-            may_be_reused: evidence == Evidence::FirstTouch && matches!(kind, Kind::Heap | Kind::PythonObjects),
+            may_be_reused: evidence == Evidence::FirstTouch
+                && matches!(kind, Kind::Heap | Kind::PythonObjects),
             blocks_per_second,
             block_bytes,
             started_per_second,
@@ -47,9 +55,16 @@ impl Contribution {
 }
 
 /// Shares a positive `rate` among `items` by weight.
-pub fn spread<T>(rate: f64, items: &[T], weight: impl Fn(&T) -> f64) -> impl Iterator<Item = (&T, f64)> {
+pub fn spread<T>(
+    rate: f64,
+    items: &[T],
+    weight: impl Fn(&T) -> f64,
+) -> impl Iterator<Item = (&T, f64)> {
     let total: f64 = items.iter().map(&weight).sum();
-    items.iter().filter(move |_| rate > 0.0 && total > 0.0).map(move |item| (item, rate * weight(item) / total))
+    items
+        .iter()
+        .filter(move |_| rate > 0.0 && total > 0.0)
+        .map(move |item| (item, rate * weight(item) / total))
 }
 
 #[derive(Clone)]

@@ -12,7 +12,10 @@ pub struct Series<T> {
 
 impl<T: Copy> Series<T> {
     pub fn new(capacity: usize) -> Self {
-        Self { points: Vec::new(), capacity }
+        Self {
+            points: Vec::new(),
+            capacity,
+        }
     }
 
     pub fn push(&mut self, time: Seconds, value: T, height: impl Fn(&T) -> f64) {
@@ -37,15 +40,26 @@ impl<T: Copy> Series<T> {
         if self.points.len() >= self.capacity {
             let octaves = |then: Seconds| (1.0 + (time - then) / FINEST).log2();
             let per_octave = (self.capacity / 3) as f64 / octaves(self.points[0].0);
-            self.points = extremes(&self.points, |then| (octaves(then) * per_octave) as u64, height);
+            self.points = extremes(
+                &self.points,
+                |then| (octaves(then) * per_octave) as u64,
+                height,
+            );
         }
         self.points.push((time, value));
     }
 
     /// With the last point before `time`, so that a level stretch is not lost.
     pub fn since(&self, time: Seconds) -> Vec<(Seconds, T)> {
-        let mut points = self.points[self.points.partition_point(|point| point.0 <= time).saturating_sub(1)..].to_vec();
-        points.iter_mut().take(1).for_each(|first| first.0 = first.0.max(time));
+        let mut points = self.points[self
+            .points
+            .partition_point(|point| point.0 <= time)
+            .saturating_sub(1)..]
+            .to_vec();
+        points
+            .iter_mut()
+            .take(1)
+            .for_each(|first| first.0 = first.0.max(time));
         points
     }
 
@@ -58,17 +72,31 @@ impl<T: Copy> Series<T> {
     }
 
     pub fn values_since_mut(&mut self, since: Seconds) -> impl Iterator<Item = &mut T> {
-        self.points.iter_mut().filter(move |(time, _)| *time >= since).map(|(_, value)| value)
+        self.points
+            .iter_mut()
+            .filter(move |(time, _)| *time >= since)
+            .map(|(_, value)| value)
     }
 
     pub fn project(&self, height: impl Fn(&T) -> f64) -> Vec<(Seconds, f64)> {
-        self.points.iter().map(|(time, value)| (*time, height(value))).collect()
+        self.points
+            .iter()
+            .map(|(time, value)| (*time, height(value)))
+            .collect()
     }
 }
 
 /// About `wanted` points, the first and the last among them.
-pub fn thin<T: Copy>(points: &[(Seconds, T)], wanted: usize, height: impl Fn(&T) -> f64) -> Vec<(Seconds, T)> {
-    let Some((first, last)) = points.first().zip(points.last()).filter(|_| points.len() > wanted) else {
+pub fn thin<T: Copy>(
+    points: &[(Seconds, T)],
+    wanted: usize,
+    height: impl Fn(&T) -> f64,
+) -> Vec<(Seconds, T)> {
+    let Some((first, last)) = points
+        .first()
+        .zip(points.last())
+        .filter(|_| points.len() > wanted)
+    else {
         return points.to_vec();
     };
     let stretch = (last.0 - first.0) / (wanted / 2).max(1) as f64;
@@ -77,23 +105,34 @@ pub fn thin<T: Copy>(points: &[(Seconds, T)], wanted: usize, height: impl Fn(&T)
 
 /// The last value up to `time`.
 pub fn value_at(points: &[(Seconds, f64)], time: Seconds) -> Option<f64> {
-    points[..points.partition_point(|point| point.0 <= time + 1e-6)].last().map(|point| point.1)
+    points[..points.partition_point(|point| point.0 <= time + 1e-6)]
+        .last()
+        .map(|point| point.1)
 }
 
 /// At every time that any part has. A part that begins late counts as level until then.
 pub fn sum(parts: &[Vec<(Seconds, f64)>]) -> Vec<(Seconds, f64)> {
     let mut times: Vec<_> = parts.iter().flatten().map(|point| point.0).collect();
     times.sort_by(f64::total_cmp);
-    let total = |time| parts.iter().filter_map(|part| value_at(part, time).or(Some(part.first()?.1))).sum();
+    let total = |time| {
+        parts
+            .iter()
+            .filter_map(|part| value_at(part, time).or(Some(part.first()?.1)))
+            .sum()
+    };
     times.into_iter().map(|time| (time, total(time))).collect()
 }
 
 /// The values at `count` even intervals, between the points around each.
 pub fn resample(points: &[(Seconds, f64)], count: usize) -> Vec<f64> {
-    let [first, .., last] = points else { return Vec::new() };
+    let [first, .., last] = points else {
+        return Vec::new();
+    };
     let value_at = |index: usize| {
         let time = first.0 + (last.0 - first.0) * index as f64 / (count - 1) as f64;
-        let next = points.partition_point(|point| point.0 < time).clamp(1, points.len() - 1);
+        let next = points
+            .partition_point(|point| point.0 < time)
+            .clamp(1, points.len() - 1);
         let (before, after) = (points[next - 1], points[next]);
         before.1 + (after.1 - before.1) * (time - before.0) / (after.0 - before.0).max(f64::EPSILON)
     };
@@ -105,11 +144,16 @@ fn extremes<T: Copy>(
     stretch_of: impl Fn(Seconds) -> u64,
     height: impl Fn(&T) -> f64,
 ) -> Vec<(Seconds, T)> {
-    let [first, between @ .., last] = points else { return points.to_vec() };
+    let [first, between @ .., last] = points else {
+        return points.to_vec();
+    };
     let mut kept = vec![*first];
     for run in between.chunk_by(|earlier, later| stretch_of(earlier.0) == stretch_of(later.0)) {
         let by_height = |a: &usize, b: &usize| height(&run[*a].1).total_cmp(&height(&run[*b].1));
-        let (lowest, highest) = ((0..run.len()).min_by(by_height), (0..run.len()).max_by(by_height));
+        let (lowest, highest) = (
+            (0..run.len()).min_by(by_height),
+            (0..run.len()).max_by(by_height),
+        );
         kept.extend(
             run.iter()
                 .enumerate()
@@ -128,7 +172,9 @@ mod tests {
     #[test]
     fn a_long_life_keeps_its_recent_past_in_detail() {
         let mut series = Series::new(1024);
-        (0..1_000_000).for_each(|step| series.push_ageing(f64::from(step), f64::from(step % 100), |value| *value));
+        (0..1_000_000).for_each(|step| {
+            series.push_ageing(f64::from(step), f64::from(step % 100), |value| *value)
+        });
         assert!(series.points().len() <= 1024 && series.points()[0].0 == 0.0);
         assert!(series.since(999_400.0).len() > 100);
     }
@@ -137,7 +183,11 @@ mod tests {
     fn stays_bounded_and_keeps_the_extremes_and_the_ends() {
         let mut series = Series::new(64);
         for step in 0..100_000 {
-            let value = if step == 777 { -5.0 } else { f64::from(step % 100) };
+            let value = if step == 777 {
+                -5.0
+            } else {
+                f64::from(step % 100)
+            };
             series.push(f64::from(step), value, |value| *value);
         }
         let points = series.points();

@@ -7,8 +7,16 @@ use crate::observation::{Frame, Language, StackId};
 use crate::report::Site;
 
 pub const ALLOCATOR_MODULES: [&str; 4] = ["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl"];
-pub const RUNTIME_MODULES: [&str; 8] =
-    ["libc.so", "libc-2", "ld-", "libstdc++", "libc++", "libpthread", "libcuda.so", "libcudart"];
+pub const RUNTIME_MODULES: [&str; 8] = [
+    "libc.so",
+    "libc-2",
+    "ld-",
+    "libstdc++",
+    "libc++",
+    "libpthread",
+    "libcuda.so",
+    "libcudart",
+];
 const ALLOCATOR_FUNCTIONS: [&str; 10] = [
     "malloc",
     "malloc_impl",
@@ -22,8 +30,20 @@ const ALLOCATOR_FUNCTIONS: [&str; 10] = [
     "mi_",
 ];
 /// What a statically linked libc runs on its caller's behalf.
-const RUNTIME_FUNCTIONS: [&str; 12] =
-    ["mem", "str", "mmap", "mremap", "syscall", "sysmalloc", "alloc_", "clone", "fork", "pthread_", "read", "write"];
+const RUNTIME_FUNCTIONS: [&str; 12] = [
+    "mem",
+    "str",
+    "mmap",
+    "mremap",
+    "syscall",
+    "sysmalloc",
+    "alloc_",
+    "clone",
+    "fork",
+    "pthread_",
+    "read",
+    "write",
+];
 
 pub type Names = FxHashMap<StackId, NamedStack>;
 
@@ -40,7 +60,10 @@ pub fn site_of(names: &Names, stack: Option<StackId>) -> Option<&Site> {
 }
 
 fn module_is(frame: &Frame, prefixes: &[&str]) -> bool {
-    frame.module.as_ref().is_some_and(|module| prefixes.iter().any(|prefix| module.starts_with(prefix)))
+    frame
+        .module
+        .as_ref()
+        .is_some_and(|module| prefixes.iter().any(|prefix| module.starts_with(prefix)))
 }
 
 pub fn is_interpreter(frame: &Frame) -> bool {
@@ -59,24 +82,33 @@ pub fn is_allocator(frame: &Frame) -> bool {
             .any(|known| name == *known || (known.ends_with(['_', 'w']) && name.starts_with(known)))
     };
     frame.language == Language::Native
-        && (module_is(frame, &ALLOCATOR_MODULES) || frame.function.as_ref().is_some_and(is_named_so))
+        && (module_is(frame, &ALLOCATOR_MODULES)
+            || frame.function.as_ref().is_some_and(is_named_so))
 }
 
 /// Frames that say nothing about who wanted the memory.
 pub fn is_plumbing(frame: &Frame) -> bool {
     let is_static_runtime = |name: &String| {
-        let is_known =
-            |known: &&str| name.strip_prefix(known).is_some_and(|rest| known.ends_with('_') || rest.len() <= 4);
+        let is_known = |known: &&str| {
+            name.strip_prefix(known)
+                .is_some_and(|rest| known.ends_with('_') || rest.len() <= 4)
+        };
         frame.file.is_none()
-            && (name.starts_with("__") || name.starts_with("_int_") || RUNTIME_FUNCTIONS.iter().any(is_known))
+            && (name.starts_with("__")
+                || name.starts_with("_int_")
+                || RUNTIME_FUNCTIONS.iter().any(is_known))
     };
-    is_allocator(frame) || module_is(frame, &RUNTIME_MODULES) || frame.function.as_ref().is_none_or(is_static_runtime)
+    is_allocator(frame)
+        || module_is(frame, &RUNTIME_MODULES)
+        || frame.function.as_ref().is_none_or(is_static_runtime)
 }
 
 impl NamedStack {
     pub fn new(frames: Vec<Arc<Frame>>, truncated: bool) -> Self {
         // Whatever an allocator calls is the allocator's own business, in a static binary too.
-        let native_run = frames.iter().take_while(|frame| frame.language == Language::Native && frame.line.is_none());
+        let native_run = frames
+            .iter()
+            .take_while(|frame| frame.language == Language::Native && frame.line.is_none());
         let callers = &frames[native_run
             .take(12)
             .enumerate()
@@ -104,13 +136,23 @@ impl NamedStack {
                 cell: None,
             })
         });
-        Self { frames, truncated, searched: false, site }
+        Self {
+            frames,
+            truncated,
+            searched: false,
+            site,
+        }
     }
 
     /// The innermost Python function below the site, which a library ran on the site's behalf.
     pub fn library_function(&self) -> Option<&Frame> {
-        let inner = self.frames.iter().take_while(|frame| !self.site.as_ref().is_some_and(|site| site.is_at(frame)));
-        inner.map(|frame| &**frame).find(|frame| frame.language == Language::Python && frame.function.is_some())
+        let inner = self
+            .frames
+            .iter()
+            .take_while(|frame| !self.site.as_ref().is_some_and(|site| site.is_at(frame)));
+        inner
+            .map(|frame| &**frame)
+            .find(|frame| frame.language == Language::Python && frame.function.is_some())
     }
 
     pub fn passes_through(&self, module: &str) -> bool {
@@ -118,7 +160,10 @@ impl NamedStack {
     }
 
     pub fn passes_through_allocator(&self) -> bool {
-        self.frames.iter().take_while(|frame| frame.language == Language::Native).any(|frame| is_allocator(frame))
+        self.frames
+            .iter()
+            .take_while(|frame| frame.language == Language::Native)
+            .any(|frame| is_allocator(frame))
     }
 }
 
@@ -128,8 +173,19 @@ pub mod tests {
 
     /// A stack of one frame for each line, with the line as its id.
     pub fn at_lines(lines: impl IntoIterator<Item = u32>) -> Names {
-        let stack = |line| NamedStack::new(vec![Arc::new(Frame { line: Some(line), ..python("/a.py", "f") })], false);
-        lines.into_iter().map(|line| (StackId(line), stack(line))).collect()
+        let stack = |line| {
+            NamedStack::new(
+                vec![Arc::new(Frame {
+                    line: Some(line),
+                    ..python("/a.py", "f")
+                })],
+                false,
+            )
+        };
+        lines
+            .into_iter()
+            .map(|line| (StackId(line), stack(line)))
+            .collect()
     }
 
     /// Only what lies in /srv and /home is the user's.
@@ -139,28 +195,48 @@ pub mod tests {
             module: module.rsplit('/').next().map(str::to_owned),
             file: source.map(str::to_owned),
             line: source.map(|_| 1),
-            user_code: ["/srv", "/home"].iter().any(|folder| source.unwrap_or(module).starts_with(folder)),
+            user_code: ["/srv", "/home"]
+                .iter()
+                .any(|folder| source.unwrap_or(module).starts_with(folder)),
             ..Frame::default()
         }
     }
 
     pub fn python(file: &str, function: &str) -> Frame {
-        Frame { language: Language::Python, module: None, ..native("", function, Some(file)) }
+        Frame {
+            language: Language::Python,
+            module: None,
+            ..native("", function, Some(file))
+        }
     }
 
     fn site(frames: &[Frame]) -> String {
-        NamedStack::new(frames.iter().cloned().map(Arc::new).collect(), false).site.unwrap().function.unwrap()
+        NamedStack::new(frames.iter().cloned().map(Arc::new).collect(), false)
+            .site
+            .unwrap()
+            .function
+            .unwrap()
     }
 
     #[test]
     fn the_site_is_the_innermost_frame_of_the_users_own() {
         let library = [
             native("/usr/lib/libc.so.6", "malloc", None),
-            native("/opt/conda/lib/libz.so.1", "inflateInit", Some("/build/inflate.c")),
-            python("/opt/conda/lib/python3.12/site-packages/torch/nn/linear.py", "forward"),
+            native(
+                "/opt/conda/lib/libz.so.1",
+                "inflateInit",
+                Some("/build/inflate.c"),
+            ),
+            python(
+                "/opt/conda/lib/python3.12/site-packages/torch/nn/linear.py",
+                "forward",
+            ),
             python("<frozen runpy>", "run"),
         ];
-        assert_eq!(site(&[&library[..], &[python("/home/ml/train.py", "step")]].concat()), "step");
+        assert_eq!(
+            site(&[&library[..], &[python("/home/ml/train.py", "step")]].concat()),
+            "step"
+        );
         assert_eq!(site(&library), "forward");
         assert_eq!(site(&library[..2]), "inflateInit");
     }
@@ -172,7 +248,15 @@ pub mod tests {
             native("/srv/app", "load", Some("/srv/a.cc")),
         ];
         assert_eq!(site(&inlined), "load");
-        assert_eq!(site(&["sysmalloc", "grow", "malloc", "load"].map(|name| native("/srv/app", name, None))), "load");
-        assert_eq!(site(&["memset", "memoize_result"].map(|name| native("/srv/app", name, None))), "memoize_result");
+        assert_eq!(
+            site(
+                &["sysmalloc", "grow", "malloc", "load"].map(|name| native("/srv/app", name, None))
+            ),
+            "load"
+        );
+        assert_eq!(
+            site(&["memset", "memoize_result"].map(|name| native("/srv/app", name, None))),
+            "memoize_result"
+        );
     }
 }

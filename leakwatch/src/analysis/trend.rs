@@ -60,13 +60,25 @@ impl<'a> Floor<'a> {
         let (start, end) = (points[0].0, points[points.len() - 1].0);
         // The newest memory may be a spike or a cycle's first half. From trough to trough is exact.
         let unconfirmed = longest.max(((end - start) / 50.0).min(0.3));
-        let confirmed = points.partition_point(|point| point.0 <= end - unconfirmed).saturating_sub(1);
+        let confirmed = points
+            .partition_point(|point| point.0 <= end - unconfirmed)
+            .saturating_sub(1);
         let trough_near = |cycle: Option<&Excursion>, edge: Seconds| {
-            cycle.map(|cycle| cycle.trough).filter(|trough| (points[*trough].0 - edge).abs() <= 1.5 * longest)
+            cycle
+                .map(|cycle| cycle.trough)
+                .filter(|trough| (points[*trough].0 - edge).abs() <= 1.5 * longest)
         };
         let last = trough_near(cycles.last(), end).unwrap_or(confirmed).max(1);
-        let first = trough_near(cycles.first(), start).filter(|trough| *trough < last).unwrap_or(0);
-        Self { points, levels, cycles, first, last }
+        let first = trough_near(cycles.first(), start)
+            .filter(|trough| *trough < last)
+            .unwrap_or(0);
+        Self {
+            points,
+            levels,
+            cycles,
+            first,
+            last,
+        }
     }
 
     fn start(&self) -> Seconds {
@@ -82,7 +94,9 @@ impl<'a> Floor<'a> {
     }
 
     fn index_at(&self, fraction: f64) -> usize {
-        self.points.partition_point(|point| point.0 < self.start() + fraction * self.seconds()).min(self.last)
+        self.points
+            .partition_point(|point| point.0 < self.start() + fraction * self.seconds())
+            .min(self.last)
     }
 
     fn rise_between(&self, from: f64, to: f64) -> f64 {
@@ -95,35 +109,63 @@ impl<'a> Floor<'a> {
         let previous = next.saturating_sub(1);
         let gap = self.points[next].0 - self.points[previous].0;
         let early = self.points[next].0 - (self.start() + fraction * self.seconds());
-        let share = if gap > self.seconds() / 4.0 { (early / gap).max(0.0) } else { 0.0 };
+        let share = if gap > self.seconds() / 4.0 {
+            (early / gap).max(0.0)
+        } else {
+            0.0
+        };
         self.levels[next] - share * (self.levels[next] - self.levels[previous])
     }
 
     /// When the floor passed each level.
     fn crossings(&self) -> Vec<Seconds> {
-        let level = |number: usize| self.levels[self.first] + self.rise() * (number as f64 + 0.5) / LEVELS as f64;
-        let crossing = |number| self.levels.partition_point(|reached| *reached < level(number)).min(self.last);
-        (0..LEVELS).map(|number| self.points[crossing(number)].0).collect()
+        let level = |number: usize| {
+            self.levels[self.first] + self.rise() * (number as f64 + 0.5) / LEVELS as f64
+        };
+        let crossing = |number| {
+            self.levels
+                .partition_point(|reached| *reached < level(number))
+                .min(self.last)
+        };
+        (0..LEVELS)
+            .map(|number| self.points[crossing(number)].0)
+            .collect()
     }
 
     /// How far the lowest point of the second half lies below that of the first.
     fn fall(&self) -> f64 {
-        let lowest = |part: &[Point]| part.iter().map(|point| point.1).fold(f64::INFINITY, f64::min);
+        let lowest = |part: &[Point]| {
+            part.iter()
+                .map(|point| point.1)
+                .fold(f64::INFINITY, f64::min)
+        };
         let middle = (self.points[0].0 + self.points[self.points.len() - 1].0) / 2.0;
-        let (early, late) =
-            self.points.split_at(self.points.partition_point(|point| point.0 <= middle).min(self.points.len() - 1));
+        let (early, late) = self.points.split_at(
+            self.points
+                .partition_point(|point| point.0 <= middle)
+                .min(self.points.len() - 1),
+        );
         (lowest(early) - lowest(late)).max(0.0)
     }
 
     fn rate(&self) -> f64 {
-        let half = (self.points[self.points.len() - 1].0 - self.points[0].0).max(f64::EPSILON) / 2.0;
-        if self.fall() > self.rise() { -self.fall() / half } else { self.rise() / self.seconds() }
+        let half =
+            (self.points[self.points.len() - 1].0 - self.points[0].0).max(f64::EPSILON) / 2.0;
+        if self.fall() > self.rise() {
+            -self.fall() / half
+        } else {
+            self.rise() / self.seconds()
+        }
     }
 }
 
 fn excursions(points: &[Point], levels: &[f64]) -> Vec<Excursion> {
     const SIGNIFICANT: f64 = 2.0 * MIB as f64;
-    let heights: Vec<f64> = points.iter().zip(levels).map(|(point, level)| point.1 - level).collect();
+    let heights: Vec<f64> = points
+        .iter()
+        .zip(levels)
+        .map(|(point, level)| point.1 - level)
+        .collect();
     let mut found = Vec::new();
     let (mut left_at, mut height, mut peak) = (0, 0.0_f64, f64::MIN);
     for (index, point) in points.iter().enumerate() {
@@ -133,7 +175,12 @@ fn excursions(points: &[Point], levels: &[f64]) -> Vec<Excursion> {
             continue;
         }
         if height >= SIGNIFICANT {
-            found.push(Excursion { trough: index, seconds: point.0 - points[left_at].0, height, peak });
+            found.push(Excursion {
+                trough: index,
+                seconds: point.0 - points[left_at].0,
+                height,
+                peak,
+            });
         }
         (left_at, height, peak) = (index, 0.0, f64::MIN);
     }
@@ -148,7 +195,9 @@ pub fn net_rate(points: &[Point]) -> Option<f64> {
 impl Trend {
     /// `None` without two points.
     pub fn of(points: &[Point], min_growth: f64) -> Option<Self> {
-        let [first, .., last] = points else { return None };
+        let [first, .., last] = points else {
+            return None;
+        };
         let floor = Floor::of(points);
         let mut trend = Self {
             reason: Reason::Rising,
@@ -172,14 +221,21 @@ impl Trend {
         let each_third_rises = [0.0, 1.0, 2.0]
             .iter()
             .all(|third| floor.rise_between(third / 3.0, (third + 1.0) / 3.0) > floor.rise() / 5.0);
-        let tall: Vec<_> = floor.cycles.iter().filter(|cycle| cycle.height >= min_growth / 2.0).collect();
+        let tall: Vec<_> = floor
+            .cycles
+            .iter()
+            .filter(|cycle| cycle.height >= min_growth / 2.0)
+            .collect();
         if floor.rise() >= min_growth / 4.0 && each_third_rises {
             self.reason = Reason::BelowMinimum;
         } else if let [first, .., last] = tall[..] {
             self.reason = Reason::ReleasedEachCycle;
             self.amount = tall.iter().map(|cycle| cycle.height).fold(0.0, f64::max);
-            self.duration = (floor.points[last.trough].0 - floor.points[first.trough].0) / (tall.len() - 1) as f64;
-        } else if floor.points[floor.points.len() - 1].1 - floor.levels[floor.last] >= min_growth && !tall.is_empty() {
+            self.duration = (floor.points[last.trough].0 - floor.points[first.trough].0)
+                / (tall.len() - 1) as f64;
+        } else if floor.points[floor.points.len() - 1].1 - floor.levels[floor.last] >= min_growth
+            && !tall.is_empty()
+        {
             self.reason = Reason::WithinEarlierPeak;
         } else if floor.fall() >= min_growth {
             (self.reason, self.amount) = (Reason::Shrinking, floor.fall());
@@ -192,12 +248,16 @@ impl Trend {
         let (seconds, crossings) = (floor.seconds(), floor.crossings());
         // Noise on a plateau can pass the last levels at any time.
         let climb = &crossings[..LEVELS - 2];
-        let longest_pause = climb.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
+        let longest_pause = climb
+            .windows(2)
+            .map(|pair| pair[1] - pair[0])
+            .fold(0.0, f64::max);
         let level_for = floor.start() + seconds - climb[climb.len() - 1];
         let late_rise = floor.rise_between(0.5, 1.0);
         let is_one_step = crossings[LEVELS - 3] - crossings[2] < seconds / 12.0;
         let has_stopped = level_for > (2.0 * longest_pause).max(seconds / 5.0);
-        let slows = late_rise < floor.rise() / 4.0 && (longest_pause < seconds / 4.0 || late_rise < floor.rise() / 8.0);
+        let slows = late_rise < floor.rise() / 4.0
+            && (longest_pause < seconds / 4.0 || late_rise < floor.rise() / 8.0);
 
         // A steep start may be warm-up that hides a slower leak: the second half then decides.
         if (slows || is_one_step) && late_rise >= min_growth && late_rise < floor.rise() / 2.0 {
@@ -208,14 +268,17 @@ impl Trend {
             }
         }
         let ends_below = |cycle: &Excursion| {
-            cycle.seconds > seconds / 8.0 && floor.levels[floor.last] < cycle.peak + min_growth / 2.0
+            cycle.seconds > seconds / 8.0
+                && floor.levels[floor.last] < cycle.peak + min_growth / 2.0
         };
         self.duration = level_for;
         self.reason = match &floor.cycles[..] {
             [only] if ends_below(only) => Reason::WithinEarlierPeak,
             _ if is_one_step && level_for < seconds / 3.0 => Reason::RecentStep,
             _ if is_one_step => Reason::SteppedUp,
-            _ if has_stopped || (slows && late_rise < min_growth / 4.0 && longest_pause < seconds / 4.0) => {
+            _ if has_stopped
+                || (slows && late_rise < min_growth / 4.0 && longest_pause < seconds / 4.0) =>
+            {
                 Reason::LevelledOff
             }
             _ if slows => Reason::Slowing,
@@ -236,14 +299,27 @@ impl Trend {
 /// The size and period of the floor's steps, if it rises in steps of like size.
 fn steps(crossings: &[Seconds], rise: f64) -> Option<Cycle> {
     const MIN_PERIOD: Seconds = 1.5;
-    let longest_pause = crossings.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max);
-    let steps: Vec<_> = crossings.chunk_by(|earlier, later| later - earlier < longest_pause / 2.0).collect();
-    let (first, last) = (steps.first()?, steps.last().filter(|_| (2..=LEVELS / 3).contains(&steps.len()))?);
+    let longest_pause = crossings
+        .windows(2)
+        .map(|pair| pair[1] - pair[0])
+        .fold(0.0, f64::max);
+    let steps: Vec<_> = crossings
+        .chunk_by(|earlier, later| later - earlier < longest_pause / 2.0)
+        .collect();
+    let (first, last) = (
+        steps.first()?,
+        steps
+            .last()
+            .filter(|_| (2..=LEVELS / 3).contains(&steps.len()))?,
+    );
     let seconds = (last[last.len() / 2] - first[first.len() / 2]) / (steps.len() - 1) as f64;
-    let is_step =
-        |step: &&[Seconds]| step[step.len() - 1] - step[0] < seconds / 2.0 && step.len() * steps.len() * 2 >= LEVELS;
-    (seconds >= MIN_PERIOD && steps.iter().all(is_step))
-        .then(|| Cycle { bytes: (rise / steps.len() as f64) as u64, seconds })
+    let is_step = |step: &&[Seconds]| {
+        step[step.len() - 1] - step[0] < seconds / 2.0 && step.len() * steps.len() * 2 >= LEVELS
+    };
+    (seconds >= MIN_PERIOD && steps.iter().all(is_step)).then(|| Cycle {
+        bytes: (rise / steps.len() as f64) as u64,
+        seconds,
+    })
 }
 
 #[cfg(test)]
@@ -255,13 +331,18 @@ mod tests {
     fn trend(shape: impl Fn(f64) -> f64) -> Trend {
         let mut random = fastrand::Rng::with_seed(7);
         let times = (0..=200).map(|tick| f64::from(tick) / 10.0);
-        let points: Vec<_> = times.map(|t| (t, (300.0 + shape(t) + random.f64() * 0.3) * MIB as f64)).collect();
+        let points: Vec<_> = times
+            .map(|t| (t, (300.0 + shape(t) + random.f64() * 0.3) * MIB as f64))
+            .collect();
         Trend::of(&points, 8.0 * MIB as f64).unwrap()
     }
 
     fn assert_grows(trend: &Trend, mib_per_second: f64) {
         assert_eq!(trend.reason, Reason::Rising, "{trend:?}");
-        assert!((trend.rate / MIB as f64 / mib_per_second - 1.0).abs() < 0.12, "{trend:?}");
+        assert!(
+            (trend.rate / MIB as f64 / mib_per_second - 1.0).abs() < 0.12,
+            "{trend:?}"
+        );
     }
 
     fn phases(period: f64) -> impl Iterator<Item = f64> {
@@ -273,7 +354,10 @@ mod tests {
         assert_grows(&trend(|t| 0.5 * t), 0.5);
         assert_grows(&trend(|t| t + (50.0 * t).min(200.0)), 1.0);
         for phase in phases(3.0) {
-            assert_grows(&trend(|t| 4.0 * t + if (t + phase) % 1.0 < 0.2 { 100.0 } else { 0.0 }), 4.0);
+            assert_grows(
+                &trend(|t| 4.0 * t + if (t + phase) % 1.0 < 0.2 { 100.0 } else { 0.0 }),
+                4.0,
+            );
             assert_grows(&trend(|t| 2.0 * t + 30.0 * ((t + phase) % 3.0)), 2.0);
         }
     }
@@ -284,7 +368,10 @@ mod tests {
             let found = trend(|t| 50.0 * ((t + phase) / 10.0).floor());
             assert_grows(&found, 5.0);
             let cycle = found.cycle.unwrap();
-            assert_eq!((cycle.bytes.div_ceil(MIB / 2) / 2, cycle.seconds.round()), (50, 10.0));
+            assert_eq!(
+                (cycle.bytes.div_ceil(MIB / 2) / 2, cycle.seconds.round()),
+                (50, 10.0)
+            );
         }
         assert_eq!(trend(|t| 4.0 * t).cycle, None);
     }
@@ -295,7 +382,10 @@ mod tests {
         assert_eq!(trend(|t| -3.0 * t).reason, Reason::Shrinking);
         assert_eq!(trend(|t| (8.0 * t).min(40.0)).reason, Reason::LevelledOff);
         assert_eq!(trend(|t| (8.0 * t).min(110.0)).reason, Reason::LevelledOff);
-        assert_eq!(trend(|t| if t > 6.0 { 500.0 } else { 0.0 }).reason, Reason::SteppedUp);
+        assert_eq!(
+            trend(|t| if t > 6.0 { 500.0 } else { 0.0 }).reason,
+            Reason::SteppedUp
+        );
         for period in [1.0, 3.0, 7.0] {
             for phase in phases(period) {
                 assert_eq!(
@@ -310,10 +400,20 @@ mod tests {
     #[test]
     fn what_cannot_be_known_yet_is_not_called_growth() {
         assert_eq!(trend(|t| 0.25 * t).reason, Reason::BelowMinimum);
-        assert_eq!(trend(|t| if t > 18.0 { 500.0 } else { 0.0 }).reason, Reason::RecentStep);
-        assert_ne!(trend(|t| 100.0 * (1.0 - (-t / 4.0).exp())).reason.verdict(), Verdict::Growing);
+        assert_eq!(
+            trend(|t| if t > 18.0 { 500.0 } else { 0.0 }).reason,
+            Reason::RecentStep
+        );
+        assert_ne!(
+            trend(|t| 100.0 * (1.0 - (-t / 4.0).exp())).reason.verdict(),
+            Verdict::Growing
+        );
         for phase in phases(14.0) {
-            assert_ne!(trend(|t| 8.0 * ((t + phase) % 14.0)).reason.verdict(), Verdict::Growing, "{phase}");
+            assert_ne!(
+                trend(|t| 8.0 * ((t + phase) % 14.0)).reason.verdict(),
+                Verdict::Growing,
+                "{phase}"
+            );
         }
     }
 }

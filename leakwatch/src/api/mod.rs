@@ -48,8 +48,16 @@ pub enum Answer {
 impl Answer {
     /// Another user's report is answered as one that does not exist.
     pub fn saved(database: &Database, viewer: Uid, id: Option<&str>) -> Result<Self, StoreError> {
-        let Some(id) = id else { return database.list(viewer).map(Self::Saved) };
-        let missing = || Self::Error(format!("you have no saved report '{id}': `leakwatch reports` lists them"));
-        Ok(database.report(viewer, id)?.map_or_else(missing, |report| Self::Report(Box::new(report))))
+        let Some(id) = id else {
+            return database.list(viewer).map(Self::Saved);
+        };
+        let missing = || {
+            Self::Error(format!(
+                "you have no saved report '{id}': `leakwatch reports` lists them"
+            ))
+        };
+        Ok(database
+            .report(viewer, id)?
+            .map_or_else(missing, |report| Self::Report(Box::new(report))))
     }
 }

@@ -56,7 +56,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let report = match through_daemon(&arguments, &interrupted)? {
         Some(report) => report,
         None if arguments.since.is_some() => {
-            bail!("--since needs the history of a daemon that watches the process: start one, or use --for")
+            bail!(
+                "--since needs the history of a daemon that watches the process: start one, or use --for"
+            )
         }
         None => by_itself(&arguments, interrupted)?,
     };
@@ -64,12 +66,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Option<Report>> {
-    let &Arguments { pid, seconds, since, budget, min_growth, .. } = arguments;
+    let &Arguments {
+        pid,
+        seconds,
+        since,
+        budget,
+        min_growth,
+        ..
+    } = arguments;
     // A daemon writes to no path that a client names.
     if arguments.evidence.record.is_some() {
         return Ok(None);
     }
-    let Some(client) = Client::connect(&arguments.socket.path)? else { return Ok(None) };
+    let Some(client) = Client::connect(&arguments.socket.path)? else {
+        return Ok(None);
+    };
     let progress = seconds.map(|seconds| Progress::new(pid, seconds));
     let keep_waiting = || {
         progress.iter().for_each(Progress::update);
@@ -99,7 +110,10 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
 
 fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Report> {
     let (pid, seconds) = (arguments.pid, arguments.seconds);
-    let scope = Scope::Only { pids: vec![pid], cgroups: Vec::new() };
+    let scope = Scope::Only {
+        pids: vec![pid],
+        cgroups: Vec::new(),
+    };
     let mut engine = Engine::start(scope, GpuMonitor::start(arguments.nvml.library.clone())?)?;
     let terms = Terms {
         viewer: ROOT,
@@ -130,8 +144,10 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
             finish_early.fetch_or(patience::is_sure(&report), Ordering::Relaxed);
         }
         // Also for a worker that has failed, and sends no more reports.
-        finish_early
-            .fetch_or(seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST, Ordering::Relaxed);
+        finish_early.fetch_or(
+            seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST,
+            Ordering::Relaxed,
+        );
         progress.update();
     }
 }
@@ -146,26 +162,44 @@ struct Progress {
 
 impl Progress {
     fn new(pid: Pid, seconds: Seconds) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {bar:24} {msg}").expect("the template is valid");
-        let bar = ProgressBar::new((seconds * 1000.0) as u64).with_style(style).with_prefix(format!("Observing {pid}"));
-        Self { bar, started: Instant::now(), told: None }
+        let style =
+            ProgressStyle::with_template("{prefix} {bar:24} {msg}").expect("the template is valid");
+        let bar = ProgressBar::new((seconds * 1000.0) as u64)
+            .with_style(style)
+            .with_prefix(format!("Observing {pid}"));
+        Self {
+            bar,
+            started: Instant::now(),
+            told: None,
+        }
     }
 
     /// A line whenever something new is known, on a terminal or not.
     fn tell(&mut self, report: &Report) {
         let known = render::known_so_far(report);
         if self.told.as_ref() != Some(&known) {
-            self.bar.suspend(|| log::info!("after {}: {known}", units::duration(report.observed_seconds)));
+            self.bar.suspend(|| {
+                log::info!(
+                    "after {}: {known}",
+                    units::duration(report.observed_seconds)
+                )
+            });
             self.told = Some(known);
         }
     }
 
     fn update(&self) {
         let elapsed = self.started.elapsed().as_millis() as u64;
-        let left = self.bar.length().unwrap_or(0).saturating_sub(elapsed).div_ceil(1000);
+        let left = self
+            .bar
+            .length()
+            .unwrap_or(0)
+            .saturating_sub(elapsed)
+            .div_ceil(1000);
         self.bar.set_position(elapsed);
         let at_most = if self.told.is_some() { "at most " } else { "" };
-        self.bar.set_message(format!("{at_most}{left} s left (Ctrl-C reports now)"));
+        self.bar
+            .set_message(format!("{at_most}{left} s left (Ctrl-C reports now)"));
     }
 }
 

@@ -65,7 +65,8 @@ struct Nvml {
     library: Option<PathBuf>,
 }
 
-const MISMATCH: &str = "the daemon answered something else than was asked: use the same version of leakwatch as it";
+const MISMATCH: &str =
+    "the daemon answered something else than was asked: use the same version of leakwatch as it";
 
 /// For the manual page and the shell completions.
 pub fn command() -> clap::Command {
@@ -74,9 +75,17 @@ pub fn command() -> clap::Command {
 
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    env_logger::Builder::from_env(env_logger::Env::new().filter_or("LEAKWATCH_LOG", "leakwatch=info"))
-        .format(|out, record| writeln!(out, "leakwatch: {}", render::printable(&record.args().to_string())))
-        .init();
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("LEAKWATCH_LOG", "leakwatch=info"),
+    )
+    .format(|out, record| {
+        writeln!(
+            out,
+            "leakwatch: {}",
+            render::printable(&record.args().to_string())
+        )
+    })
+    .init();
     dispatch(command).unwrap_or_else(|error| {
         eprintln!("leakwatch: {}", render::printable(&format!("{error:#}")));
         ExitCode::FAILURE
@@ -93,7 +102,10 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Reports(arguments) => reports::run(arguments)?,
         Command::Daemon(arguments) => daemon::run(arguments)?,
         Command::Doctor { socket, nvml } => {
-            output::print(&render::checks(&doctor::examine(&socket.path, nvml.library.as_deref())))?;
+            output::print(&render::checks(&doctor::examine(
+                &socket.path,
+                nvml.library.as_deref(),
+            )))?;
         }
     }
     Ok(ExitCode::SUCCESS)

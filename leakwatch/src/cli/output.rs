@@ -58,9 +58,14 @@ impl Output {
 
     fn render(&self, report: &Report, on_terminal: bool) -> Result<Vec<u8>> {
         Ok(match self.format {
-            Format::Text => {
-                render::text(report, Style { color: on_terminal && render::wants_color(), full: self.full }).into()
-            }
+            Format::Text => render::text(
+                report,
+                Style {
+                    color: on_terminal && render::wants_color(),
+                    full: self.full,
+                },
+            )
+            .into(),
             Format::Json => render::json(report)?.into(),
             Format::Html => render::html(report)?.into(),
             Format::Pprof => render::pprof(report)?,
@@ -78,18 +83,33 @@ impl Output {
 
     /// Standard output is the command's. A new file is given to `owner`, a user and a group.
     pub fn write_beside_command(&self, report: &Report, owner: Option<(u32, u32)>) -> Result<()> {
-        let new_file = self.file.as_ref().filter(|path| path.symlink_metadata().is_err());
-        self.deliver(&self.render(report, self.file.is_none() && io::stderr().is_terminal())?, &mut io::stderr())?;
+        let new_file = self
+            .file
+            .as_ref()
+            .filter(|path| path.symlink_metadata().is_err());
+        self.deliver(
+            &self.render(report, self.file.is_none() && io::stderr().is_terminal())?,
+            &mut io::stderr(),
+        )?;
         Ok(new_file
             .zip(owner)
-            .map_or(Ok(()), |(path, (user, group))| std::os::unix::fs::lchown(path, Some(user), Some(group)))?)
+            .map_or(Ok(()), |(path, (user, group))| {
+                std::os::unix::fs::lchown(path, Some(user), Some(group))
+            })?)
     }
 
     fn deliver(&self, bytes: &[u8], stream: &mut dyn Write) -> Result<()> {
-        let Some(path) = &self.file else { return write_to(stream, bytes) };
+        let Some(path) = &self.file else {
+            return write_to(stream, bytes);
+        };
         std::fs::write(path, bytes).or_else(|error| {
             write_to(stream, bytes)?;
-            Err(error).with_context(|| format!("cannot write to {}, so the report was printed instead", path.display()))
+            Err(error).with_context(|| {
+                format!(
+                    "cannot write to {}, so the report was printed instead",
+                    path.display()
+                )
+            })
         })
     }
 }
@@ -97,7 +117,9 @@ impl Output {
 /// A reader that has seen enough, such as `head`, is no error.
 fn write_to(stream: &mut dyn Write, bytes: &[u8]) -> Result<()> {
     match stream.write_all(bytes).and_then(|()| stream.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot print the output"),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(error).context("cannot print the output")
+        }
         _ => Ok(()),
     }
 }
@@ -107,6 +129,15 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn sudo_caller() -> Option<(Uid, Gid)> {
-    let id = |name| std::env::var(name).ok()?.parse().ok().filter(|id| *id != u32::MAX);
-    Some((Uid::from_raw(id("SUDO_UID")?), Gid::from_raw(id("SUDO_GID")?)))
+    let id = |name| {
+        std::env::var(name)
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|id| *id != u32::MAX)
+    };
+    Some((
+        Uid::from_raw(id("SUDO_UID")?),
+        Gid::from_raw(id("SUDO_GID")?),
+    ))
 }

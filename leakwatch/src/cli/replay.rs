@@ -25,7 +25,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     arguments.output.check()?;
     let cannot = || format!("cannot replay {}", arguments.recording.display());
     let file = File::open(&arguments.recording).with_context(cannot)?;
-    arguments.output.write(&recording::replay(file).with_context(cannot)?)
+    arguments
+        .output
+        .write(&recording::replay(file).with_context(cannot)?)
 }
 
 #[derive(clap::Args)]
@@ -41,10 +43,22 @@ pub struct Evidence {
 impl Evidence {
     /// Under sudo, a new file is the calling user's.
     pub fn create_recording(&self) -> Result<Option<File>> {
-        let Some(path) = &self.record else { return Ok(None) };
+        let Some(path) = &self.record else {
+            return Ok(None);
+        };
         let is_new = path.symlink_metadata().is_err();
-        let file = File::options().write(true).create(true).truncate(true).mode(0o644).open(path);
-        let file = file.with_context(|| format!("cannot write to {}: choose another --record", path.display()))?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o644)
+            .open(path);
+        let file = file.with_context(|| {
+            format!(
+                "cannot write to {}: choose another --record",
+                path.display()
+            )
+        })?;
         if let Some((user, group)) = super::output::sudo_caller().filter(|_| is_new) {
             std::os::unix::fs::fchown(&file, Some(user.as_raw()), Some(group.as_raw()))?;
         }

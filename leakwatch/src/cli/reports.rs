@@ -25,9 +25,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { id, state_dir, output, socket } = arguments;
+    let Arguments {
+        id,
+        state_dir,
+        output,
+        socket,
+    } = arguments;
     output.check()?;
-    let client = if state_dir.is_none() { Client::connect(&socket.path)? } else { None };
+    let client = if state_dir.is_none() {
+        Client::connect(&socket.path)?
+    } else {
+        None
+    };
     let answer = match client {
         Some(client) => client.ask(&Query::Saved { id }, || true)?,
         None => {
@@ -44,9 +53,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     match (answer, output.format) {
         (Answer::Report(report), _) => output.write(&report),
-        (Answer::Saved(list), Format::Text) => output.write_bytes(render::table::saved_reports(&list).as_bytes()),
+        (Answer::Saved(list), Format::Text) => {
+            output.write_bytes(render::table::saved_reports(&list).as_bytes())
+        }
         (Answer::Saved(list), Format::Json) => output.write_bytes(render::json(&list)?.as_bytes()),
-        (Answer::Saved(_), _) => bail!("the list is text or json: give a report's number for this format"),
+        (Answer::Saved(_), _) => {
+            bail!("the list is text or json: give a report's number for this format")
+        }
         (Answer::Error(message), _) => bail!(message),
         _ => bail!(super::MISMATCH),
     }

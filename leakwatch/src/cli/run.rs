@@ -9,7 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use rustix::process::{Gid, Resource, Rlimit, Uid, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
+use rustix::process::{
+    Gid, Resource, Rlimit, Uid, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid,
+};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use uzers::os::unix::UserExt;
 
@@ -49,7 +51,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     arguments.output.check()?;
     let (caller, descriptors) = (sudo_caller(), getrlimit(Resource::Nofile));
     let mut engine = Engine::start(
-        Scope::Only { pids: Vec::new(), cgroups: Vec::new() },
+        Scope::Only {
+            pids: Vec::new(),
+            cgroups: Vec::new(),
+        },
         GpuMonitor::start(arguments.nvml.library)?,
     )?;
     let recording = arguments.evidence.create_recording()?;
@@ -66,8 +71,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             is_from_start: true,
             own_code: arguments.evidence.own_code.clone(),
         };
-        let (finish_early, deliver) = (finish_early.clone(), Box::new(move |report| drop(sender.send(report))));
-        engine.inspect(Inspection { pid, terms, recording, finish_early, progress: None, deliver })?;
+        let (finish_early, deliver) = (
+            finish_early.clone(),
+            Box::new(move |report| drop(sender.send(report))),
+        );
+        engine.inspect(Inspection {
+            pid,
+            terms,
+            recording,
+            finish_early,
+            progress: None,
+            deliver,
+        })?;
         while engine.is_preparing() {
             engine.step(None);
         }
@@ -80,19 +95,24 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
                 "cannot run {}: {error}. Check its name and PATH, which sudo resets",
                 arguments.command[0].display()
             );
-            return Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound {
-                NOT_FOUND
-            } else {
-                NOT_RUNNABLE
-            }));
+            return Ok(ExitCode::from(
+                if error.kind() == std::io::ErrorKind::NotFound {
+                    NOT_FOUND
+                } else {
+                    NOT_RUNNABLE
+                },
+            ));
         }
     };
     pass_on_signals(&child);
     let report = loop {
         // What the command leaves running does not keep us. Its exit is seen first, so the step hears of it.
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let has_exited =
-            waitid(WaitId::Pid(rustix::process::Pid::from_child(&child)), options).is_ok_and(|status| status.is_some());
+        let has_exited = waitid(
+            WaitId::Pid(rustix::process::Pid::from_child(&child)),
+            options,
+        )
+        .is_ok_and(|status| status.is_some());
         finish_early.store(has_exited, Ordering::Relaxed);
         engine.step(None);
         if let Ok(report) = delivered.try_recv() {
@@ -101,12 +121,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     CHILD.store(0, Ordering::Relaxed);
     let status = child.wait()?;
-    if let Err(error) =
-        arguments.output.write_beside_command(&report, caller.map(|(user, group)| (user.as_raw(), group.as_raw())))
-    {
+    if let Err(error) = arguments.output.write_beside_command(
+        &report,
+        caller.map(|(user, group)| (user.as_raw(), group.as_raw())),
+    ) {
         log::error!("{error:#}");
     }
-    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+    Ok(ExitCode::from(
+        status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8,
+    ))
 }
 
 /// The child waits before its exec until `watch` has returned, so that nothing it does is missed.
@@ -119,13 +145,20 @@ fn start(
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]);
     let mut groups = Vec::new();
-    if let Some((user, group)) = caller.and_then(|(user, group)| Some((uzers::get_user_by_uid(user.as_raw())?, group)))
+    if let Some((user, group)) =
+        caller.and_then(|(user, group)| Some((uzers::get_user_by_uid(user.as_raw())?, group)))
     {
-        command.env("HOME", user.home_dir()).env("USER", user.name()).env("LOGNAME", user.name());
+        command
+            .env("HOME", user.home_dir())
+            .env("USER", user.name())
+            .env("LOGNAME", user.name());
         let listed = uzers::get_user_groups(user.name(), group.as_raw()).unwrap_or_default();
         // The lookup pads its answer with root's group.
         groups.extend(
-            listed.iter().map(|group| Gid::from_raw(group.gid())).filter(|id| !id.is_root() || group.is_root()),
+            listed
+                .iter()
+                .map(|group| Gid::from_raw(group.gid()))
+                .filter(|id| !id.is_root() || group.is_root()),
         );
     }
     let (mut ours, mut theirs) = UnixStream::pair()?;
@@ -143,9 +176,9 @@ fn start(
     unsafe { command.pre_exec(prepare) };
     let spawning = std::thread::spawn(move || command.spawn());
     let mut pid = [0; 4];
-    let watched = ours
-        .read_exact(&mut pid)
-        .map_or(Ok(()), |()| watch(Pid::from_ne_bytes(pid)).and_then(|()| Ok(ours.write_all(&[0])?)));
+    let watched = ours.read_exact(&mut pid).map_or(Ok(()), |()| {
+        watch(Pid::from_ne_bytes(pid)).and_then(|()| Ok(ours.write_all(&[0])?))
+    });
     let _ = ours.shutdown(std::net::Shutdown::Both);
     let spawned = spawning.join().ok().context("cannot start the command")?;
     watched.map(|()| spawned)
@@ -168,13 +201,27 @@ extern "C" fn pass_on(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void)
 /// Whoever signals `run` means the command, as if it had been started directly.
 fn pass_on_signals(child: &Child) {
     CHILD.store(child.id() as i32, Ordering::Relaxed);
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
+    for signal in [
+        libc::SIGHUP,
+        libc::SIGINT,
+        libc::SIGQUIT,
+        libc::SIGTERM,
+        libc::SIGUSR1,
+        libc::SIGUSR2,
+    ] {
         // SAFETY: an all-zero `sigaction` is valid, and the handler has the signature of SA_SIGINFO.
         unsafe {
-            let (sa_sigaction, sa_flags) = (pass_on as *const () as usize, libc::SA_SIGINFO | libc::SA_RESTART);
+            let (sa_sigaction, sa_flags) = (
+                pass_on as *const () as usize,
+                libc::SA_SIGINFO | libc::SA_RESTART,
+            );
             libc::sigaction(
                 signal,
-                &libc::sigaction { sa_sigaction, sa_flags, ..std::mem::zeroed() },
+                &libc::sigaction {
+                    sa_sigaction,
+                    sa_flags,
+                    ..std::mem::zeroed()
+                },
                 std::ptr::null_mut(),
             );
         }

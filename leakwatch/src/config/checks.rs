@@ -17,13 +17,18 @@ const DAY: Seconds = 24.0 * HOUR;
 
 pub fn listen_address(address: &str) -> Result<()> {
     let wrong = |cause: &str| {
-        anyhow!("cannot listen on '{address}': {cause}. Write web.listen-address as HOST:PORT, like 127.0.0.1:9847")
+        anyhow!(
+            "cannot listen on '{address}': {cause}. Write web.listen-address as HOST:PORT, like 127.0.0.1:9847"
+        )
     };
     if address.contains('/') {
         return Err(wrong("it is a URL or a path"));
     }
-    let (host, port) = address.rsplit_once(':').ok_or_else(|| wrong("it lacks a host or a port"))?;
-    port.parse::<u16>().map_err(|_| wrong("a port is a number up to 65535"))?;
+    let (host, port) = address
+        .rsplit_once(':')
+        .ok_or_else(|| wrong("it lacks a host or a port"))?;
+    port.parse::<u16>()
+        .map_err(|_| wrong("a port is a number up to 65535"))?;
     if !host.is_empty() {
         // Any free port shows whether the address is this host's, even while a daemon holds the real one.
         UdpSocket::bind(format!("{host}:0"))
@@ -34,11 +39,19 @@ pub fn listen_address(address: &str) -> Result<()> {
 
 pub fn socket(path: &Path) -> Result<()> {
     let shown = path.display();
-    ensure!(path.file_name().is_some(), "'{shown}' names no file: choose another --socket");
+    ensure!(
+        path.file_name().is_some(),
+        "'{shown}' names no file: choose another --socket"
+    );
     std::os::unix::net::SocketAddr::from_pathname(path)
         .with_context(|| format!("cannot listen on {shown}: choose a shorter --socket"))?;
-    let is_taken = path.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket());
-    ensure!(!is_taken, "{shown} exists and is not a socket: choose another --socket");
+    let is_taken = path
+        .symlink_metadata()
+        .is_ok_and(|found| !found.file_type().is_socket());
+    ensure!(
+        !is_taken,
+        "{shown} exists and is not a socket: choose another --socket"
+    );
     Ok(())
 }
 
@@ -82,19 +95,33 @@ pub fn min_growth(bytes: u64) -> Option<String> {
 }
 
 pub fn state_dir(path: &Path) -> Option<String> {
-    let file = path.ancestors().find(|part| part.exists()).filter(|part| !part.is_dir())?;
-    Some(format!("{} is not a folder, so no report can be saved: choose another state-dir", file.display()))
+    let file = path
+        .ancestors()
+        .find(|part| part.exists())
+        .filter(|part| !part.is_dir())?;
+    Some(format!(
+        "{} is not a folder, so no report can be saved: choose another state-dir",
+        file.display()
+    ))
 }
 
 pub fn nvml_library(path: &Path) -> Option<String> {
     // The loader searches for a name without a slash.
     (path.components().count() > 1 && !path.is_file()).then(|| {
-        format!("there is no file {}, so there are no GPU figures until there is: check nvml-library", path.display())
+        format!(
+            "there is no file {}, so there are no GPU figures until there is: check nvml-library",
+            path.display()
+        )
     })
 }
 
 pub fn home_folder(key: &str, path: &Path) -> Option<String> {
-    path.starts_with("~").then(|| format!("{key} is {}, but ~ is not expanded: write the whole path", path.display()))
+    path.starts_with("~").then(|| {
+        format!(
+            "{key} is {}, but ~ is not expanded: write the whole path",
+            path.display()
+        )
+    })
 }
 
 pub fn cgroup_rule(pattern: &Pattern) -> Option<String> {

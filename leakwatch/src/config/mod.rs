@@ -114,26 +114,50 @@ pub struct Settings {
 
 impl Options {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}: check --config", path.display()))?;
+        let bytes = std::fs::read(path)
+            .with_context(|| format!("cannot read {}: check --config", path.display()))?;
         Self::parse(&bytes).map_err(|error| anyhow!("{}, {error}", path.display()))
     }
 
     /// The error begins with the line's number.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let line_at =
-            |offset: usize| bytes[..offset.min(bytes.len())].iter().filter(|byte| **byte == b'\n').count() + 1;
-        if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
+        let line_at = |offset: usize| {
+            bytes[..offset.min(bytes.len())]
+                .iter()
+                .filter(|byte| **byte == b'\n')
+                .count()
+                + 1
+        };
+        if bytes.starts_with(&[0xff, 0xfe])
+            || bytes.starts_with(&[0xfe, 0xff])
+            || bytes.contains(&0)
+        {
             return Err("line 1: the file seems to be UTF-16: save it as UTF-8".into());
         }
         let text = str::from_utf8(bytes).map_err(|error| {
-            format!("line {}: this is not UTF-8: save the file as UTF-8", line_at(error.valid_up_to()))
+            format!(
+                "line {}: this is not UTF-8: save the file as UTF-8",
+                line_at(error.valid_up_to())
+            )
         })?;
         let options: Self = toml::from_str(text).map_err(|error| {
             let line = line_at(error.span().map_or(0, |span| span.start));
-            let written: String = text.lines().nth(line - 1).unwrap_or_default().trim().chars().take(80).collect();
-            format!("line {line} ({written}): {}", error.message().trim().replace('\n', "; "))
+            let written: String = text
+                .lines()
+                .nth(line - 1)
+                .unwrap_or_default()
+                .trim()
+                .chars()
+                .take(80)
+                .collect();
+            format!(
+                "line {line} ({written}): {}",
+                error.message().trim().replace('\n', "; ")
+            )
         })?;
-        let is_empty = |rule: &WrittenRule| rule.name.is_none() && rule.user.is_none() && rule.cgroup.is_none();
+        let is_empty = |rule: &WrittenRule| {
+            rule.name.is_none() && rule.user.is_none() && rule.cgroup.is_none()
+        };
         if options.include.iter().chain(&options.exclude).any(is_empty) {
             return Err("an [[include]] or [[exclude]] rule is empty, and would match everything: give it a name, user or cgroup".into());
         }
@@ -143,11 +167,17 @@ impl Options {
     /// A scope in the flags replaces the file's whole.
     pub fn over(self, file: Self) -> Result<Settings> {
         let has_scope = self.pid.is_some() || self.cgroup.is_some();
-        let (pid, cgroup) = if has_scope { (self.pid, self.cgroup) } else { (file.pid, file.cgroup) };
+        let (pid, cgroup) = if has_scope {
+            (self.pid, self.cgroup)
+        } else {
+            (file.pid, file.cgroup)
+        };
         let merged = Self {
             pid,
             cgroup,
-            web: Web { listen_address: self.web.listen_address.or(file.web.listen_address) },
+            web: Web {
+                listen_address: self.web.listen_address.or(file.web.listen_address),
+            },
             socket: self.socket.or(file.socket),
             state_dir: self.state_dir.or(file.state_dir),
             budget: self.budget.or(file.budget),
@@ -170,51 +200,92 @@ impl Options {
     fn with_defaults(self) -> Result<Settings> {
         let warnings = self.warnings();
         let pids = self.pid.unwrap_or_default();
-        ensure!(!pids.contains(&0), "there is no process 0: find the job's pid with `ps`");
+        ensure!(
+            !pids.contains(&0),
+            "there is no process 0: find the job's pid with `ps`"
+        );
         let find = |path: &PathBuf| {
-            cgroup::find_folder(path)
-                .with_context(|| format!("{} is not a cgroup: give a folder under /sys/fs/cgroup", path.display()))
+            cgroup::find_folder(path).with_context(|| {
+                format!(
+                    "{} is not a cgroup: give a folder under /sys/fs/cgroup",
+                    path.display()
+                )
+            })
         };
-        let cgroups = self.cgroup.iter().flatten().map(find).collect::<Result<Vec<_>>>()?;
-        let own_code = self.own_code.iter().flatten().map(std::path::absolute).collect::<Result<_, _>>();
+        let cgroups = self
+            .cgroup
+            .iter()
+            .flatten()
+            .map(find)
+            .collect::<Result<Vec<_>>>()?;
+        let own_code = self
+            .own_code
+            .iter()
+            .flatten()
+            .map(std::path::absolute)
+            .collect::<Result<_, _>>();
         let rules = |written: Vec<WrittenRule>| {
-            written.into_iter().map(|WrittenRule { name, user, cgroup }| Rule { name, user, cgroup }).collect()
+            written
+                .into_iter()
+                .map(|WrittenRule { name, user, cgroup }| Rule { name, user, cgroup })
+                .collect()
         };
         Ok(Settings {
-            scope: if pids.is_empty() && cgroups.is_empty() { Scope::Host } else { Scope::Only { pids, cgroups } },
+            scope: if pids.is_empty() && cgroups.is_empty() {
+                Scope::Host
+            } else {
+                Scope::Only { pids, cgroups }
+            },
             policy: Policy {
                 thresholds: Thresholds {
                     min_growth: self.min_growth.unwrap_or(DEFAULT_MIN_GROWTH),
                     suspect_after: self.suspect_after.map_or(1800.0, |written| written.seconds),
                 },
                 budget: self.budget.unwrap_or(0.01),
-                rules: Rules { include: rules(self.include), exclude: rules(self.exclude) },
+                rules: Rules {
+                    include: rules(self.include),
+                    exclude: rules(self.exclude),
+                },
             },
             listen_address: self.web.listen_address.unwrap_or("127.0.0.1:9847".into()),
             socket: self.socket.unwrap_or(api::DEFAULT_SOCKET.into()),
             state_dir: self.state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
             retention: Retention {
-                seconds: self.retention.map_or(30.0 * 86_400.0, |written| written.seconds),
+                seconds: self
+                    .retention
+                    .map_or(30.0 * 86_400.0, |written| written.seconds),
                 bytes: self.max_state_size.unwrap_or(256 * MIB),
             },
             max_user_budget: self.max_user_budget.unwrap_or(0.05),
             nvml_library: self.nvml_library,
-            own_code: own_code.context("own-code is not a path: give the folder that holds the code")?,
+            own_code: own_code
+                .context("own-code is not a path: give the folder that holds the code")?,
             warnings,
         })
     }
 
     fn warnings(&self) -> Vec<String> {
         let mut found = Vec::new();
-        let scope_lengths = [self.pid.as_ref().map(Vec::len), self.cgroup.as_ref().map(Vec::len)];
+        let scope_lengths = [
+            self.pid.as_ref().map(Vec::len),
+            self.cgroup.as_ref().map(Vec::len),
+        ];
         if scope_lengths.into_iter().flatten().max() == Some(0) {
             found.push(
                 "pid and cgroup list nothing, so the whole host is watched: list what to watch, or remove the key"
                     .to_owned(),
             );
         }
-        if self.cgroup.iter().flatten().any(|path| path.as_os_str().is_empty()) {
-            found.push("a cgroup is \"\", so the whole host is watched: give its path, or remove it".to_owned());
+        if self
+            .cgroup
+            .iter()
+            .flatten()
+            .any(|path| path.as_os_str().is_empty())
+        {
+            found.push(
+                "a cgroup is \"\", so the whole host is watched: give its path, or remove it"
+                    .to_owned(),
+            );
         }
         found.extend(self.retention.and_then(checks::retention));
         found.extend(self.suspect_after.and_then(checks::suspect_after));
@@ -222,9 +293,22 @@ impl Options {
         found.extend(self.min_growth.and_then(checks::min_growth));
         found.extend(self.state_dir.as_deref().and_then(checks::state_dir));
         found.extend(self.nvml_library.as_deref().and_then(checks::nvml_library));
-        found.extend(self.socket.as_deref().and_then(|path| checks::home_folder("socket", path)));
-        found.extend(self.state_dir.as_deref().and_then(|path| checks::home_folder("state-dir", path)));
-        found.extend(self.own_code.iter().flatten().filter_map(|path| checks::home_folder("own-code", path)));
+        found.extend(
+            self.socket
+                .as_deref()
+                .and_then(|path| checks::home_folder("socket", path)),
+        );
+        found.extend(
+            self.state_dir
+                .as_deref()
+                .and_then(|path| checks::home_folder("state-dir", path)),
+        );
+        found.extend(
+            self.own_code
+                .iter()
+                .flatten()
+                .filter_map(|path| checks::home_folder("own-code", path)),
+        );
         let rules = self.include.iter().chain(&self.exclude);
         found.extend(rules.filter_map(|rule| checks::cgroup_rule(rule.cgroup.as_ref()?)));
         found
@@ -233,28 +317,62 @@ impl Options {
 
 impl std::fmt::Display for Settings {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Policy { thresholds, budget, rules } = &self.policy;
+        let Policy {
+            thresholds,
+            budget,
+            rules,
+        } = &self.policy;
         match &self.scope {
             Scope::Host => writeln!(out, "scope: the whole host")?,
-            Scope::Only { pids, cgroups } => writeln!(out, "scope: pids {pids:?}, cgroups {cgroups:?}")?,
+            Scope::Only { pids, cgroups } => {
+                writeln!(out, "scope: pids {pids:?}, cgroups {cgroups:?}")?
+            }
         }
-        writeln!(out, "rules: {} to include, {} to exclude", rules.include.len(), rules.exclude.len())?;
+        writeln!(
+            out,
+            "rules: {} to include, {} to exclude",
+            rules.include.len(),
+            rules.exclude.len()
+        )?;
         writeln!(out, "web.listen-address: {}", self.listen_address)?;
-        writeln!(out, "socket: {}\nstate-dir: {}", self.socket.display(), self.state_dir.display())?;
+        writeln!(
+            out,
+            "socket: {}\nstate-dir: {}",
+            self.socket.display(),
+            self.state_dir.display()
+        )?;
         writeln!(
             out,
             "budget: {}%\nmax-user-budget: {}%",
             units::number(budget * 100.0),
             units::number(self.max_user_budget * 100.0)
         )?;
-        writeln!(out, "min-growth: {}", units::bytes(thresholds.min_growth as f64))?;
-        writeln!(out, "suspect-after: {}", units::duration(thresholds.suspect_after))?;
-        writeln!(out, "retention: {}", units::duration(self.retention.seconds))?;
-        writeln!(out, "max-state-size: {}", units::bytes(self.retention.bytes as f64))?;
+        writeln!(
+            out,
+            "min-growth: {}",
+            units::bytes(thresholds.min_growth as f64)
+        )?;
+        writeln!(
+            out,
+            "suspect-after: {}",
+            units::duration(thresholds.suspect_after)
+        )?;
+        writeln!(
+            out,
+            "retention: {}",
+            units::duration(self.retention.seconds)
+        )?;
+        writeln!(
+            out,
+            "max-state-size: {}",
+            units::bytes(self.retention.bytes as f64)
+        )?;
         if let Some(library) = &self.nvml_library {
             writeln!(out, "nvml-library: {}", library.display())?;
         }
-        self.own_code.iter().try_for_each(|folder| writeln!(out, "own-code: {}", folder.display()))
+        self.own_code
+            .iter()
+            .try_for_each(|folder| writeln!(out, "own-code: {}", folder.display()))
     }
 }
 
@@ -264,13 +382,24 @@ mod tests {
 
     #[test]
     fn reads_a_file_saved_on_windows_with_values_as_people_type_them() {
-        let text =
-            "\u{feff}budget = '2 %'\r\nsuspect-after = 30\r\nmin-growth = \"1.5 GiB\"\r\nweb.listen-address = ':1'\r\n";
-        let flags = Options { budget: Some(0.03), ..Options::default() };
-        let settings = flags.over(Options::parse(text.as_bytes()).unwrap()).unwrap();
-        let Policy { thresholds, budget, .. } = settings.policy;
+        let text = "\u{feff}budget = '2 %'\r\nsuspect-after = 30\r\nmin-growth = \"1.5 GiB\"\r\nweb.listen-address = ':1'\r\n";
+        let flags = Options {
+            budget: Some(0.03),
+            ..Options::default()
+        };
+        let settings = flags
+            .over(Options::parse(text.as_bytes()).unwrap())
+            .unwrap();
+        let Policy {
+            thresholds, budget, ..
+        } = settings.policy;
         assert_eq!(
-            (budget, thresholds.suspect_after, thresholds.min_growth, &*settings.listen_address),
+            (
+                budget,
+                thresholds.suspect_after,
+                thresholds.min_growth,
+                &*settings.listen_address
+            ),
             (0.03, 30.0, 3 << 29, ":1")
         );
     }
@@ -281,7 +410,10 @@ mod tests {
             ("\n\nbudgett = '1%'", ["line 3", "unknown field `budgett`"]),
             ("pid = [1]\nbudget = 1", ["line 2", "not a percentage"]),
             ("budget = 1%", ["line 1", "budget = 1%"]),
-            ("[[exclude]]\nname = 'a'\nuser = 'no such user'", ["line 3", "no user"]),
+            (
+                "[[exclude]]\nname = 'a'\nuser = 'no such user'",
+                ["line 3", "no user"],
+            ),
             ("pid = '1, 2'", ["line 1", "not a pid"]),
             ("[[include]]", ["rule is empty", "name"]),
         ] {

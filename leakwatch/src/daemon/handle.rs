@@ -49,7 +49,10 @@ impl EngineHandle {
         )?;
         let store = Store::start(settings.state_dir.clone(), settings.retention)?;
         // The store's thread says why, if this fails.
-        for (job_id, past, report) in store.with(|database| database.resume(&engine.job_starts())).unwrap_or_default() {
+        for (job_id, past, report) in store
+            .with(|database| database.resume(&engine.job_starts()))
+            .unwrap_or_default()
+        {
             engine.restore(&job_id, past, report);
         }
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -58,20 +61,44 @@ impl EngineHandle {
             wake,
             stopping: AtomicBool::new(false),
         });
-        let ((requests, queue), (running, stopped)) = (mpsc::sync_channel(MAX_QUEUED_QUERIES), oneshot::channel());
-        let terms =
-            Terms { min_growth: settings.policy.thresholds.min_growth, max_user_budget: settings.max_user_budget };
+        let ((requests, queue), (running, stopped)) =
+            (mpsc::sync_channel(MAX_QUEUED_QUERIES), oneshot::channel());
+        let terms = Terms {
+            min_growth: settings.policy.thresholds.min_growth,
+            max_user_budget: settings.max_user_budget,
+        };
         let own_code = settings.own_code.clone();
         let (for_thread, store_for_thread) = (shared.clone(), store.clone());
-        std::thread::Builder::new().name("engine".into()).spawn(move || {
-            drive(engine, &queue, &for_thread, &store_for_thread, terms, &own_code);
-            drop(running);
-        })?;
-        Ok((Self { requests, shared, store, gpus }, stopped))
+        std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || {
+                drive(
+                    engine,
+                    &queue,
+                    &for_thread,
+                    &store_for_thread,
+                    terms,
+                    &own_code,
+                );
+                drop(running);
+            })?;
+        Ok((
+            Self {
+                requests,
+                shared,
+                store,
+                gpus,
+            },
+            stopped,
+        ))
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.shared.snapshot.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.shared
+            .snapshot
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     pub fn stop(&self) {
@@ -80,16 +107,31 @@ impl EngineHandle {
     }
 
     pub async fn ask(&self, viewer: Uid, query: Query, finish_early: Arc<AtomicBool>) -> Answer {
-        let shutting_down = || Answer::Error("the daemon is shutting down: try again without it".into());
+        let shutting_down =
+            || Answer::Error("the daemon is shutting down: try again without it".into());
         if let Query::Saved { id } = query {
             let store = self.store.clone();
-            let read = move || store.with(|database| Answer::saved(database, viewer, id.as_deref()));
-            let answer = tokio::task::spawn_blocking(read).await.unwrap_or_else(|_| Ok(shutting_down()));
+            let read =
+                move || store.with(|database| Answer::saved(database, viewer, id.as_deref()));
+            let answer = tokio::task::spawn_blocking(read)
+                .await
+                .unwrap_or_else(|_| Ok(shutting_down()));
             return answer.unwrap_or_else(|error| Answer::Error(error.to_string()));
         }
         let (reply, mut replies) = tokio::sync::mpsc::channel(1);
-        if self.requests.try_send(Request { viewer, query, finish_early, reply }).is_err() {
-            return Answer::Error("the daemon has too many queries waiting: try again shortly".into());
+        if self
+            .requests
+            .try_send(Request {
+                viewer,
+                query,
+                finish_early,
+                reply,
+            })
+            .is_err()
+        {
+            return Answer::Error(
+                "the daemon has too many queries waiting: try again shortly".into(),
+            );
         }
         self.shared.wake();
         replies.recv().await.unwrap_or_else(shutting_down)
@@ -122,11 +164,17 @@ fn drive(
                 break;
             }
         }
-        engine.take_updates().into_iter().for_each(|update| store.keep(update));
+        engine
+            .take_updates()
+            .into_iter()
+            .for_each(|update| store.keep(update));
         if clock::now() - published >= SNAPSHOT_INTERVAL {
             let snapshot = Arc::new(engine.snapshot());
             published = snapshot.taken;
-            *shared.snapshot.lock().unwrap_or_else(PoisonError::into_inner) = snapshot;
+            *shared
+                .snapshot
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner) = snapshot;
         }
     }
     store.flush(engine.shut_down());

@@ -27,7 +27,10 @@ const TEXT: &str = "text/plain; charset=utf-8";
 type Cache = std::sync::Mutex<Option<(Seconds, Bytes)>>;
 
 pub async fn serve(listener: TcpListener, engine: EngineHandle) {
-    let (mut connections, cache) = (std::collections::VecDeque::<JoinHandle<_>>::new(), Arc::new(Cache::default()));
+    let (mut connections, cache) = (
+        std::collections::VecDeque::<JoinHandle<_>>::new(),
+        Arc::new(Cache::default()),
+    );
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -38,9 +41,14 @@ pub async fn serve(listener: TcpListener, engine: EngineHandle) {
             connections.pop_front().inspect(|oldest| oldest.abort());
         }
         let (engine, cache) = (engine.clone(), cache.clone());
-        let service = service_fn(move |request| std::future::ready(respond(&request, &engine, &cache)));
+        let service =
+            service_fn(move |request| std::future::ready(respond(&request, &engine, &cache)));
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEADER_BYTES).keep_alive(false);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE)
+            .max_buf_size(MAX_HEADER_BYTES)
+            .keep_alive(false);
         let connection = builder.serve_connection(TokioIo::new(stream), service);
         connections.push_back(tokio::spawn(tokio::time::timeout(3 * PATIENCE, connection)));
     }
@@ -57,31 +65,56 @@ fn respond<B>(
         }
         "/metrics" => match scrape(engine, cache) {
             Ok(text) => (StatusCode::OK, prometheus::TEXT_FORMAT, text),
-            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string().into()),
+            Err(error) => (
+                StatusCode::INTERNAL_SERVER_ERROR,
+                TEXT,
+                error.to_string().into(),
+            ),
         },
         "/healthz" => match clock::now() - engine.snapshot().taken {
             ..ENGINE_STUCK_AFTER => (StatusCode::OK, TEXT, "ok\n".into()),
-            silent => {
-                (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("the engine has been stuck for {silent:.0} s\n").into())
-            }
+            silent => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                TEXT,
+                format!("the engine has been stuck for {silent:.0} s\n").into(),
+            ),
         },
         path => (
-            if path == "/" { StatusCode::OK } else { StatusCode::NOT_FOUND },
+            if path == "/" {
+                StatusCode::OK
+            } else {
+                StatusCode::NOT_FOUND
+            },
             TEXT,
             "leakwatch: see /metrics and /healthz\n".into(),
         ),
     };
-    Response::builder().status(status).header(header::CONTENT_TYPE, kind).body(Full::new(body))
+    Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, kind)
+        .body(Full::new(body))
 }
 
 fn scrape(engine: &EngineHandle, cache: &Cache) -> prometheus::Result<Bytes> {
-    let (snapshot, mut cached) = (engine.snapshot(), cache.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
-    if let Some((_, text)) = cached.as_ref().filter(|(taken, _)| *taken == snapshot.taken) {
+    let (snapshot, mut cached) = (
+        engine.snapshot(),
+        cache
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner),
+    );
+    if let Some((_, text)) = cached
+        .as_ref()
+        .filter(|(taken, _)| *taken == snapshot.taken)
+    {
         return Ok(text.clone());
     }
     let text = Bytes::from(metrics::encode(
         &snapshot,
-        engine.gpus.latest().as_ref().map(|reading| &reading.devices[..]),
+        engine
+            .gpus
+            .latest()
+            .as_ref()
+            .map(|reading| &reading.devices[..]),
         &engine.store,
     )?);
     *cached = Some((snapshot.taken, text.clone()));

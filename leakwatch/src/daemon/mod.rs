@@ -21,18 +21,31 @@ pub fn run(settings: Settings) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
         bail!(ProbeError::NotRoot);
     }
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(settings))
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(serve(settings))
 }
 
 async fn serve(settings: Settings) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let socket = QuerySocket::bind(&settings.socket)?;
     let web = listen(&settings.listen_address).await?;
     let (engine, mut stopped) = EngineHandle::start(&settings)?;
     for (family, status) in &engine.snapshot().probes {
-        status.as_ref().err().inspect(|cause| log::warn!("the {} probes are not attached: {cause}", family.name()));
+        status
+            .as_ref()
+            .err()
+            .inspect(|cause| log::warn!("the {} probes are not attached: {cause}", family.name()));
     }
-    log::info!("serving metrics on http://{}/metrics and queries on {}", web.local_addr()?, settings.socket.display());
+    log::info!(
+        "serving metrics on http://{}/metrics and queries on {}",
+        web.local_addr()?,
+        settings.socket.display()
+    );
     tokio::select! {
         () = http::serve(web, engine.clone()) => {}
         () = socket.serve(engine.clone()) => {}
@@ -50,7 +63,11 @@ async fn serve(settings: Settings) -> Result<()> {
 
 async fn listen(address: &str) -> Result<TcpListener> {
     // ":9847" is how other exporters are told to listen everywhere.
-    let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.to_owned() };
+    let full = if address.starts_with(':') {
+        format!("0.0.0.0{address}")
+    } else {
+        address.to_owned()
+    };
     TcpListener::bind(full).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {
             anyhow!("{address} is already in use: stop what listens there, or choose another --web.listen-address")

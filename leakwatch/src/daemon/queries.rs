@@ -44,17 +44,44 @@ fn carry_out(
     terms: Terms,
     own_code: &[PathBuf],
 ) -> Result<Option<Answer>, EngineError> {
-    let Request { viewer, query, finish_early, reply } = request;
+    let Request {
+        viewer,
+        query,
+        finish_early,
+        reply,
+    } = request;
     let deliver = Box::new(move |report| drop(reply.try_send(Answer::Report(Box::new(report)))));
     Ok(Some(match query {
-        Query::Ping => Answer::Pong { version: env!("CARGO_PKG_VERSION").into(), pid: std::process::id() },
+        Query::Ping => Answer::Pong {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+        },
         Query::Jobs => Answer::Jobs(engine.summaries(viewer)),
         Query::Saved { .. } => Answer::Error("saved reports are not the engine's to give".into()),
-        Query::Inspect { pid, seconds: None, since_unix_seconds, min_growth, .. } => {
-            engine.ask(Question { pid, viewer, since_unix: since_unix_seconds, min_growth, deliver })?;
+        Query::Inspect {
+            pid,
+            seconds: None,
+            since_unix_seconds,
+            min_growth,
+            ..
+        } => {
+            engine.ask(Question {
+                pid,
+                viewer,
+                since_unix: since_unix_seconds,
+                min_growth,
+                deliver,
+            })?;
             return Ok(None);
         }
-        Query::Inspect { pid, seconds: Some(seconds), budget, min_growth, own_code: declared, .. } => {
+        Query::Inspect {
+            pid,
+            seconds: Some(seconds),
+            budget,
+            min_growth,
+            own_code: declared,
+            ..
+        } => {
             let budget = budget.unwrap_or(crate::api::DEFAULT_BUDGET.min(if viewer == ROOT {
                 1.0
             } else {
@@ -72,7 +99,14 @@ fn carry_out(
                 is_from_start: false,
                 own_code: [own_code, &declared].concat(),
             };
-            engine.inspect(Inspection { pid, terms, recording: None, finish_early, progress: None, deliver })?;
+            engine.inspect(Inspection {
+                pid,
+                terms,
+                recording: None,
+                finish_early,
+                progress: None,
+                deliver,
+            })?;
             return Ok(None);
         }
     }))
@@ -87,7 +121,10 @@ pub fn refusal(viewer: Uid, seconds: Seconds, budget: f64, terms: Terms) -> Opti
             terms.max_user_budget * 100.0
         ))
     } else if viewer != ROOT && seconds > MAX_USER_SECONDS {
-        Some(format!("only root may observe for more than {}: lower --for", units::duration(MAX_USER_SECONDS)))
+        Some(format!(
+            "only root may observe for more than {}: lower --for",
+            units::duration(MAX_USER_SECONDS)
+        ))
     } else {
         None
     }

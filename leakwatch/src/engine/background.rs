@@ -33,15 +33,24 @@ impl<T: Send + 'static> Background<T> {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.running.as_ref().is_some_and(|(_, thread)| thread.is_finished())
+        self.running
+            .as_ref()
+            .is_some_and(|(_, thread)| thread.is_finished())
     }
 
     pub fn hangs(&self, now: Seconds) -> bool {
-        self.running.as_ref().is_some_and(|(started, _)| now - started > HUNG_AFTER) && !self.is_finished()
+        self.running
+            .as_ref()
+            .is_some_and(|(started, _)| now - started > HUNG_AFTER)
+            && !self.is_finished()
     }
 
     /// The result, once. A panic has been printed, and gives none.
     pub fn take(&mut self) -> Option<T> {
-        self.running.take_if(|(_, thread)| thread.is_finished())?.1.join().ok()
+        self.running
+            .take_if(|(_, thread)| thread.is_finished())?
+            .1
+            .join()
+            .ok()
     }
 }

@@ -28,18 +28,31 @@ pub struct Outcome {
 }
 
 impl Dispatch<'_> {
-    pub fn start(&mut self, id: SetId, terms: Terms, recording: Option<File>) -> anyhow::Result<()> {
+    pub fn start(
+        &mut self,
+        id: SetId,
+        terms: Terms,
+        recording: Option<File>,
+    ) -> anyhow::Result<()> {
         self.probes.begin_sampling()?;
-        let Roster { sets, processes, .. } = &mut *self.roster;
-        let Some(set) = sets.get_mut(&id) else { return Ok(()) };
+        let Roster {
+            sets, processes, ..
+        } = &mut *self.roster;
+        let Some(set) = sets.get_mut(&id) else {
+            return Ok(());
+        };
         for pid in set.usage.pids() {
             if let Some(tracked) = processes.get_mut(pid) {
                 tracked.owner = tracked.process.owner();
             }
         }
         set.read_limits(processes);
-        let (members, program) = (processes.joiners(set.usage.pids()), self.probes.watchpoint_program());
-        let mut supervisor = Supervisor::start(terms, members, recording, program, self.probes.counters());
+        let (members, program) = (
+            processes.joiners(set.usage.pids()),
+            self.probes.watchpoint_program(),
+        );
+        let mut supervisor =
+            Supervisor::start(terms, members, recording, program, self.probes.counters());
         supervisor.flush();
         set.investigation = Some(supervisor);
         set.reports = Default::default();
@@ -49,7 +62,10 @@ impl Dispatch<'_> {
     /// Every investigation of a process got the samples of its probes, and felt their stall.
     pub fn deliver_probe_facts(&mut self) {
         let facts = self.tracing.collect();
-        if facts.iter().any(|(.., fact)| matches!(fact, Fact::Window(_) | Fact::GpuProbesClosed)) {
+        if facts
+            .iter()
+            .any(|(.., fact)| matches!(fact, Fact::Window(_) | Fact::GpuProbesClosed))
+        {
             self.roster.drain(self.probes);
         }
         for (pid, owner, fact) in facts {
@@ -58,8 +74,9 @@ impl Dispatch<'_> {
                 set.uses_gpu |= uses_gpu;
                 set.record(clock::now(), fact.clone());
             });
-            if let Some(set) =
-                owner.filter(|_| self.roster.processes.get(pid).is_none()).and_then(|id| self.roster.sets.get_mut(&id))
+            if let Some(set) = owner
+                .filter(|_| self.roster.processes.get(pid).is_none())
+                .and_then(|id| self.roster.sets.get_mut(&id))
             {
                 set.record(clock::now(), fact);
             }
@@ -67,7 +84,11 @@ impl Dispatch<'_> {
     }
 
     pub fn exchange(&mut self) -> Outcome {
-        let investigated = self.roster.sets.iter().filter(|(_, set)| set.investigation.is_some());
+        let investigated = self
+            .roster
+            .sets
+            .iter()
+            .filter(|(_, set)| set.investigation.is_some());
         let mut ids: Vec<_> = investigated.map(|(id, _)| *id).collect();
         // Whoever asks first gets the window.
         fastrand::shuffle(&mut ids);
@@ -81,25 +102,43 @@ impl Dispatch<'_> {
 
     fn prompt(&mut self, id: SetId) {
         let now = clock::now();
-        let Some(investigation) = self.roster.sets.get(&id).and_then(|set| set.investigation.as_ref()) else { return };
+        let Some(investigation) = self
+            .roster
+            .sets
+            .get(&id)
+            .and_then(|set| set.investigation.as_ref())
+        else {
+            return;
+        };
         let (phase, is_tick_due) = (investigation.phase, investigation.is_tick_due(now));
         // Rollups and heap walks wait for a moment without a window, so they go first.
         let is_quiet_wanted = is_tick_due
             && self.roster.sets.iter().any(|(other, set)| {
-                let Some(found) = set.investigation.as_ref().filter(|found| found.phase == Phase::Running) else {
+                let Some(found) = set
+                    .investigation
+                    .as_ref()
+                    .filter(|found| found.phase == Phase::Running)
+                else {
                     return false;
                 };
                 set.meter.wants_rollups(&set.usage, now)
                     || (*other != id && found.standing.awaits_quiet && !found.is_slow())
             });
         let readiness = self.tracing.readiness();
-        let Roster { sets, processes, heard_until, .. } = &mut *self.roster;
+        let Roster {
+            sets,
+            processes,
+            heard_until,
+            ..
+        } = &mut *self.roster;
         let Some(set) = sets.get_mut(&id) else { return };
         if phase == Phase::LookedLast {
             gaps::refresh(set, processes, self.probes, self.gpus);
         }
         let has_ended = set.has_ended();
-        let Some(investigation) = &mut set.investigation else { return };
+        let Some(investigation) = &mut set.investigation else {
+            return;
+        };
         if phase == Phase::LookedLast {
             investigation.ask_for_last_report();
         } else if is_tick_due && phase == Phase::Stopping {
@@ -109,13 +148,23 @@ impl Dispatch<'_> {
             if has_ended {
                 investigation.phase = Phase::LookedLast;
             } else {
-                investigation.tick(Tick { heard_until: *heard_until, is_last: true, ..Tick::default() });
+                investigation.tick(Tick {
+                    heard_until: *heard_until,
+                    is_last: true,
+                    ..Tick::default()
+                });
             }
         } else if is_tick_due {
             if let Some(Err(cause)) = &readiness
                 && !std::mem::replace(&mut investigation.knows_of_refusal, true)
             {
-                investigation.record(now, Fact::WindowRefused { pid: set.usage.root, cause: cause.clone() });
+                investigation.record(
+                    now,
+                    Fact::WindowRefused {
+                        pid: set.usage.root,
+                        cause: cause.clone(),
+                    },
+                );
             }
             let can_probe = readiness == Some(Ok(()));
             if investigation.standing.wants_scan {
@@ -125,22 +174,36 @@ impl Dispatch<'_> {
                 heard_until: *heard_until,
                 may_walk: self.tracing.is_quiet(),
                 may_scan: self.tracing.scan_turn == Some(id),
-                window_tail: self.tracing.window_tail().filter(|_| can_probe && !is_quiet_wanted),
-                gpu_probed: can_probe
-                    .then(|| set.usage.pids().filter(|pid| self.tracing.has_gpu_probes(*pid)).collect()),
+                window_tail: self
+                    .tracing
+                    .window_tail()
+                    .filter(|_| can_probe && !is_quiet_wanted),
+                gpu_probed: can_probe.then(|| {
+                    set.usage
+                        .pids()
+                        .filter(|pid| self.tracing.has_gpu_probes(*pid))
+                        .collect()
+                }),
                 is_last: false,
             });
         }
     }
 
     fn listen(&mut self, id: SetId, outcome: &mut Outcome) {
-        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else {
+        let Some(investigation) = self
+            .roster
+            .sets
+            .get_mut(&id)
+            .and_then(|set| set.investigation.as_mut())
+        else {
             return;
         };
         investigation.flush();
         let was_over = investigation.phase == Phase::Over;
         for news in investigation.poll() {
-            let Some(set) = self.roster.sets.get_mut(&id) else { return };
+            let Some(set) = self.roster.sets.get_mut(&id) else {
+                return;
+            };
             match news {
                 News::Prepared => {
                     set.failure = None;
@@ -150,13 +213,19 @@ impl Dispatch<'_> {
                 News::Report(report) => outcome.reports.push((id, *report)),
                 News::Failed(cause) => {
                     log::warn!("the worker of job {} failed: {cause}", set.usage.job_id);
-                    let message = format!("The worker that attributes this job's growth failed: {cause}.");
+                    let message =
+                        format!("The worker that attributes this job's growth failed: {cause}.");
                     set.failure = Some(Gap::new(GapCode::InvestigationFailed, message));
                     outcome.failures += 1;
                 }
             }
         }
-        let Some(investigation) = self.roster.sets.get_mut(&id).and_then(|set| set.investigation.as_mut()) else {
+        let Some(investigation) = self
+            .roster
+            .sets
+            .get_mut(&id)
+            .and_then(|set| set.investigation.as_mut())
+        else {
             return;
         };
         investigation.flush();
@@ -170,7 +239,14 @@ impl Dispatch<'_> {
 
     fn carry_out(&mut self, id: SetId, mut orders: Orders) {
         let now = clock::now();
-        let Some(investigation) = self.roster.sets.get(&id).and_then(|set| set.investigation.as_ref()) else { return };
+        let Some(investigation) = self
+            .roster
+            .sets
+            .get(&id)
+            .and_then(|set| set.investigation.as_ref())
+        else {
+            return;
+        };
         for (pid, sampling) in orders.sampling.drain(..) {
             if let Some(tracked) = self.roster.processes.get_mut(pid)
                 && tracked.sets.contains(&id)
@@ -184,11 +260,18 @@ impl Dispatch<'_> {
         for (pid, space, address) in orders.forget_blocks.drain(..) {
             self.probes.forget_block(pid, (space, address));
         }
-        let Some(worker) = investigation.worker_pid() else { return };
+        let Some(worker) = investigation.worker_pid() else {
+            return;
+        };
         let may_attach = investigation.phase == Phase::Running
             && (orders.window.is_some() || !orders.gpu_probes.is_empty())
-            && !self.roster.sets.values().any(|set| set.meter.is_rolling_up(now));
-        self.tracing.carry_out(id, worker, orders, &self.roster.processes, may_attach);
+            && !self
+                .roster
+                .sets
+                .values()
+                .any(|set| set.meter.is_rolling_up(now));
+        self.tracing
+            .carry_out(id, worker, orders, &self.roster.processes, may_attach);
     }
 
     /// Takes back all that an investigation had.
@@ -200,6 +283,10 @@ impl Dispatch<'_> {
             }
         }
         let processes = &self.roster.processes;
-        self.probes.retain_blocks(|pid| processes.get(pid).is_some_and(|tracked| !tracked.demands.is_empty()));
+        self.probes.retain_blocks(|pid| {
+            processes
+                .get(pid)
+                .is_some_and(|tracked| !tracked.demands.is_empty())
+        });
     }
 }

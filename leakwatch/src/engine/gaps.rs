@@ -22,9 +22,11 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
         let message = "A read of the job's /proc files hangs, so its shared and copied memory may be out of date.";
         gaps.push(Gap::new(GapCode::ReadHangs, message));
     }
-    if processes.largest(set.usage.pids()).is_some_and(|tracked| limits::unreadable_cgroup(&tracked.process)) {
-        let message =
-            "The job's cgroup is out of sight, so its limit is unknown: in a container, pass --cgroupns=host.";
+    if processes
+        .largest(set.usage.pids())
+        .is_some_and(|tracked| limits::unreadable_cgroup(&tracked.process))
+    {
+        let message = "The job's cgroup is out of sight, so its limit is unknown: in a container, pass --cgroupns=host.";
         gaps.push(Gap::new(GapCode::LimitUnreadable, message));
     }
     gaps.extend(of_sampling(set, processes, probes));
@@ -39,11 +41,20 @@ fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> V
             "The job is not being sampled at present: add --for 20s to sample it.",
         )];
     };
-    let (now, before, dropped) = (probes.counters(), &investigation.losses_before, investigation.dropped);
-    let events =
-        (now.samples_lost + now.lifecycle_lost) - (before.samples_lost + before.lifecycle_lost) + dropped.events;
+    let (now, before, dropped) = (
+        probes.counters(),
+        &investigation.losses_before,
+        investigation.dropped,
+    );
+    let events = (now.samples_lost + now.lifecycle_lost)
+        - (before.samples_lost + before.lifecycle_lost)
+        + dropped.events;
     let stacks = now.stacks_lost - before.stacks_lost + dropped.stacks;
-    let unsampled = set.usage.pids().filter(|pid| processes.get(*pid).is_some_and(|tracked| tracked.is_unsampled));
+    let unsampled = set.usage.pids().filter(|pid| {
+        processes
+            .get(*pid)
+            .is_some_and(|tracked| tracked.is_unsampled)
+    });
     let unsampled = now.processes_lost - before.processes_lost + unsampled.count() as u64;
     let losses = [
         (
@@ -51,8 +62,16 @@ fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> V
             GapCode::EventsLost,
             "events were lost to a full buffer; the growth that they stood for is unexplained",
         ),
-        (stacks, GapCode::StacksLost, "samples have no stack; the growth that they stand for is unexplained"),
-        (unsampled, GapCode::ProcessesLost, "processes were not sampled because the kernel's table was full"),
+        (
+            stacks,
+            GapCode::StacksLost,
+            "samples have no stack; the growth that they stand for is unexplained",
+        ),
+        (
+            unsampled,
+            GapCode::ProcessesLost,
+            "processes were not sampled because the kernel's table was full",
+        ),
     ];
     let gap = |(count, code, what)| (count > 0).then(|| Gap::new(code, format!("{count} {what}.")));
     losses.into_iter().filter_map(gap).collect()
@@ -61,16 +80,28 @@ fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> V
 fn of_nvml(gpus: &GpuMonitor, is_used: bool) -> Option<Gap> {
     match gpus.answer() {
         Some(Ok(reading)) => {
-            let lost: Vec<_> =
-                reading.devices.iter().filter(|gpu| gpu.processes.is_none()).map(|gpu| &gpu.name).collect();
-            let message = format!("GPU {} does not answer, so what the job has there is unknown.", listed(&lost));
+            let lost: Vec<_> = reading
+                .devices
+                .iter()
+                .filter(|gpu| gpu.processes.is_none())
+                .map(|gpu| &gpu.name)
+                .collect();
+            let message = format!(
+                "GPU {} does not answer, so what the job has there is unknown.",
+                listed(&lost)
+            );
             (!lost.is_empty()).then(|| Gap::new(GapCode::GpuLost, message))
         }
         Some(Err(Silence::NoDriver(_))) if !is_used => None,
         Some(Err(cause)) => {
-            let message = format!("NVML gives no figures ({cause}), so the GPU's total and limit are unknown.");
+            let message = format!(
+                "NVML gives no figures ({cause}), so the GPU's total and limit are unknown."
+            );
             Some(Gap::new(GapCode::NvmlUnavailable, message))
         }
-        None => Some(Gap::new(GapCode::NvmlUnavailable, "NVML has not answered yet.")),
+        None => Some(Gap::new(
+            GapCode::NvmlUnavailable,
+            "NVML has not answered yet.",
+        )),
     }
 }

@@ -15,7 +15,11 @@ pub struct Gpus {
 
 impl Gpus {
     pub fn new(monitor: GpuMonitor) -> Self {
-        Self { monitor, bytes_of_others: BTreeMap::new(), read_at: None }
+        Self {
+            monitor,
+            bytes_of_others: BTreeMap::new(),
+            read_at: None,
+        }
     }
 
     /// `None` if there is no news.
@@ -34,9 +38,14 @@ impl Gpus {
         }
         self.bytes_of_others.clear();
         let mut shares: HashMap<SetId, Vec<GpuShare>> = HashMap::new();
-        let ours = reading.as_deref().map(|reading| our_pids(reading, processes, is_in_namespace)).unwrap_or_default();
+        let ours = reading
+            .as_deref()
+            .map(|reading| our_pids(reading, processes, is_in_namespace))
+            .unwrap_or_default();
         for device in reading.iter().flat_map(|reading| &reading.devices) {
-            let Some(listed) = &device.processes else { continue };
+            let Some(listed) = &device.processes else {
+                continue;
+            };
             let of_others = self.bytes_of_others.entry(device.name.clone()).or_default();
             for (pid, &bytes) in listed {
                 let Some(tracked) = ours.get(pid).and_then(|pid| processes.get_mut(*pid)) else {
@@ -44,8 +53,12 @@ impl Gpus {
                     continue;
                 };
                 tracked.gpus.push((device.name.clone(), bytes));
-                let share =
-                    GpuShare { pid: tracked.process.pid(), gpu: device.name.clone(), bytes, capacity: device.memory };
+                let share = GpuShare {
+                    pid: tracked.process.pid(),
+                    gpu: device.name.clone(),
+                    bytes,
+                    capacity: device.memory,
+                };
                 for id in &tracked.sets {
                     shares.entry(*id).or_default().push(share.clone());
                 }
@@ -57,24 +70,42 @@ impl Gpus {
 
 /// By NVML's number. Inside a PID namespace, older drivers give the host's numbers and newer
 /// ones the namespace's own; a host's number can equal that of an unrelated process in here.
-fn our_pids(reading: &Reading, processes: &mut ProcessTable, is_in_namespace: bool) -> BTreeMap<Pid, Pid> {
-    let listed: Vec<Pid> =
-        reading.devices.iter().flat_map(|device| device.processes.iter().flatten()).map(|(pid, _)| *pid).collect();
+fn our_pids(
+    reading: &Reading,
+    processes: &mut ProcessTable,
+    is_in_namespace: bool,
+) -> BTreeMap<Pid, Pid> {
+    let listed: Vec<Pid> = reading
+        .devices
+        .iter()
+        .flat_map(|device| device.processes.iter().flatten())
+        .map(|(pid, _)| *pid)
+        .collect();
     if !is_in_namespace {
         return listed.into_iter().map(|pid| (pid, pid)).collect();
     }
-    let on_host = processes.all().filter_map(|tracked| Some((tracked.host_pid?, tracked.process.pid())));
-    let by_host: BTreeMap<_, _> = on_host.filter(|(host_pid, _)| listed.contains(host_pid)).collect();
+    let on_host = processes
+        .all()
+        .filter_map(|tracked| Some((tracked.host_pid?, tracked.process.pid())));
+    let by_host: BTreeMap<_, _> = on_host
+        .filter(|(host_pid, _)| listed.contains(host_pid))
+        .collect();
     if !by_host.is_empty() {
         return by_host;
     }
     let mut maps_driver = |pid: &Pid| {
-        let Some(tracked) = processes.get_mut(*pid) else { return false };
+        let Some(tracked) = processes.get_mut(*pid) else {
+            return false;
+        };
         if !tracked.maps_gpu_driver {
             // It may have loaded the driver since its mappings were read.
             tracked.describe_at = 0.0;
         }
         tracked.maps_gpu_driver
     };
-    listed.into_iter().filter(|pid| maps_driver(pid)).map(|pid| (pid, pid)).collect()
+    listed
+        .into_iter()
+        .filter(|pid| maps_driver(pid))
+        .map(|pid| (pid, pid))
+        .collect()
 }

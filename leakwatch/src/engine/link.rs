@@ -41,7 +41,13 @@ impl Link {
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()?;
-        Ok(Self { pid: child.id(), child: Some(child), socket, outbox: VecDeque::new(), inbox: Vec::new() })
+        Ok(Self {
+            pid: child.id(),
+            child: Some(child),
+            socket,
+            outbox: VecDeque::new(),
+            inbox: Vec::new(),
+        })
     }
 
     pub fn backlog(&self) -> usize {
@@ -49,7 +55,9 @@ impl Link {
     }
 
     pub fn send(&mut self, request: &Request) {
-        self.outbox.extend(&framing::encode(request).expect("requests hold nothing that postcard refuses"));
+        self.outbox.extend(
+            &framing::encode(request).expect("requests hold nothing that postcard refuses"),
+        );
     }
 
     pub fn flush(&mut self) {
@@ -63,18 +71,26 @@ impl Link {
     }
 
     pub fn poll_fd(&self) -> PollFd<'_> {
-        let writable = if self.outbox.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
+        let writable = if self.outbox.is_empty() {
+            PollFlags::empty()
+        } else {
+            PollFlags::OUT
+        };
         PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN | writable)
     }
 
     /// A worker that has gone ends with [`Reply::Failed`].
     pub fn receive(&mut self) -> Vec<Reply> {
-        let is_open =
-            self.socket.read_to_end(&mut self.inbox).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        let is_open = self
+            .socket
+            .read_to_end(&mut self.inbox)
+            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         let (mut replies, mut rest) = (Vec::new(), &self.inbox[..]);
         while let Some(reply) = framing::split_off(&mut rest).transpose() {
             let is_garbled = reply.is_err();
-            replies.push(reply.unwrap_or_else(|error| Reply::Failed(format!("its answer makes no sense: {error}"))));
+            replies.push(reply.unwrap_or_else(|error| {
+                Reply::Failed(format!("its answer makes no sense: {error}"))
+            }));
             if is_garbled {
                 break;
             }
@@ -82,8 +98,12 @@ impl Link {
         self.inbox.drain(..self.inbox.len() - rest.len());
         if !is_open {
             let status = self.child.as_mut().and_then(|child| child.try_wait().ok()?);
-            let how = status.map(|status| format!(" ({status})")).unwrap_or_default();
-            replies.push(Reply::Failed(format!("it crashed, ran out of memory or was killed{how}")));
+            let how = status
+                .map(|status| format!(" ({status})"))
+                .unwrap_or_default();
+            replies.push(Reply::Failed(format!(
+                "it crashed, ran out of memory or was killed{how}"
+            )));
         }
         replies
     }
@@ -91,9 +111,13 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let Some(mut child) = self.child.take() else { return };
+        let Some(mut child) = self.child.take() else {
+            return;
+        };
         let _ = child.kill();
         // One that is stuck in the kernel dies only when its mount comes back.
-        let _ = std::thread::Builder::new().name("reap".into()).spawn(move || child.wait());
+        let _ = std::thread::Builder::new()
+            .name("reap".into())
+            .spawn(move || child.wait());
     }
 }

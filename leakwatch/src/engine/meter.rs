@@ -54,12 +54,20 @@ pub struct Meter {
 }
 
 fn has_forks(usage: &Usage) -> bool {
-    usage.accounting.members.values().any(|member| member.is_fork)
+    usage
+        .accounting
+        .members
+        .values()
+        .any(|member| member.is_fork)
 }
 
 impl Meter {
     pub fn new(job_started_unix: Seconds) -> Self {
-        Self { job_started_unix, last_complete_round: clock::now(), ..Self::default() }
+        Self {
+            job_started_unix,
+            last_complete_round: clock::now(),
+            ..Self::default()
+        }
     }
 
     pub fn hasten(&mut self) {
@@ -99,7 +107,8 @@ impl Meter {
     }
 
     pub fn wants_rollups(&self, usage: &Usage, now: Seconds) -> bool {
-        let is_calm = now - self.last_change >= SETTLING || now - self.last_complete_round > MAX_WAIT_FOR_CALM;
+        let is_calm = now - self.last_change >= SETTLING
+            || now - self.last_complete_round > MAX_WAIT_FOR_CALM;
         !self.rollup.is_running() && self.rollups.is_due(now) && is_calm && has_forks(usage)
     }
 
@@ -110,7 +119,13 @@ impl Meter {
     /// What the background reads have found.
     pub fn collect(&mut self, processes: &mut ProcessTable, pace: Pace) -> Vec<Measurement> {
         let mut found = Vec::new();
-        if let Some(Survey { mut shared, segments, descriptions, seconds }) = self.survey.take() {
+        if let Some(Survey {
+            mut shared,
+            segments,
+            descriptions,
+            seconds,
+        }) = self.survey.take()
+        {
             for file in self.new_files.drain(..) {
                 shared.note_use(file);
             }
@@ -121,22 +136,45 @@ impl Meter {
                 }
             }
             // Each of its many reads holds the job up for a moment at most.
-            self.surveys.done(clock::now() - seconds, clock::now(), pace.budget, pace.interval / 2.0);
+            self.surveys.done(
+                clock::now() - seconds,
+                clock::now(),
+                pace.budget,
+                pace.interval / 2.0,
+            );
             if self.segments.replace(segments.clone()).is_none() {
                 self.readings = Pacer::default();
             }
             found.push(Measurement::Segments(segments));
         }
-        if let Some(Rollups { started, seconds, results }) = self.rollup.take() {
+        if let Some(Rollups {
+            started,
+            seconds,
+            results,
+        }) = self.rollup.take()
+        {
             for (pid, result) in results {
                 self.round.retain(|waiting| *waiting != pid);
                 match result {
-                    Some((counters, rollup)) => found.push(Measurement::Rollup { pid, counters, rollup }),
+                    Some((counters, rollup)) => found.push(Measurement::Rollup {
+                        pid,
+                        counters,
+                        rollup,
+                    }),
                     None => self.last_change = clock::now(),
                 }
             }
-            let eagerness = if self.rounds < EAGER_ROUNDS && !pace.is_thorough { 3.0 } else { 1.0 };
-            self.rollups.done(started, started + seconds, pace.budget * EACH_CHORE * eagerness, 5.0 * pace.interval);
+            let eagerness = if self.rounds < EAGER_ROUNDS && !pace.is_thorough {
+                3.0
+            } else {
+                1.0
+            };
+            self.rollups.done(
+                started,
+                started + seconds,
+                pace.budget * EACH_CHORE * eagerness,
+                5.0 * pace.interval,
+            );
             found.push(Measurement::Blocked(seconds));
         }
         found
@@ -158,13 +196,21 @@ impl Meter {
         }
         let mut wanted = Seconds::INFINITY;
         for (&pid, member) in &usage.accounting.members {
-            let Some(tracked) = processes.get_mut(pid) else { continue };
+            let Some(tracked) = processes.get_mut(pid) else {
+                continue;
+            };
             // Another set may have read it meanwhile.
             let is_fresh = !pace.is_thorough && !tracked.is_reading_due(started);
-            let counters =
-                if is_fresh { Some(tracked.counters) } else { Stage::Counters.time(|| tracked.read(probes)) };
+            let counters = if is_fresh {
+                Some(tracked.counters)
+            } else {
+                Stage::Counters.time(|| tracked.read(probes))
+            };
             found.extend(counters.map(|counters| Measurement::Counters { pid, counters }));
-            found.extend((member.role != tracked.role).then_some(Measurement::Role { pid, role: tracked.role }));
+            found.extend((member.role != tracked.role).then_some(Measurement::Role {
+                pid,
+                role: tracked.role,
+            }));
             wanted = wanted.min(tracked.reading_interval());
         }
         // Shared memory that was there all along must not show up later as a step.
@@ -172,10 +218,19 @@ impl Meter {
             found.push(Measurement::Total);
         }
         // What no process's counters show is looked for at the set's own pace.
-        let has_named_files = self.shared.as_ref().is_none_or(SharedMemory::has_named_files) && self.has_segments();
+        let has_named_files = self
+            .shared
+            .as_ref()
+            .is_none_or(SharedMemory::has_named_files)
+            && self.has_segments();
         let is_all_in_counters = !pace.is_thorough && !has_forks(usage) && !has_named_files;
-        let interval = if is_all_in_counters { wanted } else { wanted.min(pace.interval) };
-        self.readings.done(started, clock::now(), READING_SHARE, interval);
+        let interval = if is_all_in_counters {
+            wanted
+        } else {
+            wanted.min(pace.interval)
+        };
+        self.readings
+            .done(started, clock::now(), READING_SHARE, interval);
         if may_roll_up && self.wants_rollups(usage, started) {
             self.start_rollups(usage, processes);
         }
@@ -183,17 +238,26 @@ impl Meter {
     }
 
     fn has_segments(&self) -> bool {
-        self.segments.as_ref().is_none_or(|segments| !segments.is_empty())
+        self.segments
+            .as_ref()
+            .is_none_or(|segments| !segments.is_empty())
     }
 
     /// Most jobs have nothing to survey, and need no thread.
     fn start_survey(&mut self, usage: &Usage, processes: &ProcessTable) -> Option<Measurement> {
         let members: Vec<_> = usage.pids().filter_map(|pid| processes.get(pid)).collect();
-        let mut shared = self.shared.take().unwrap_or_else(|| SharedMemory::new(self.job_started_unix));
+        let mut shared = self
+            .shared
+            .take()
+            .unwrap_or_else(|| SharedMemory::new(self.job_started_unix));
         for file in self.new_files.drain(..) {
             shared.note_use(file);
         }
-        if !shared.has_named_files() && members.iter().all(|one| !one.uses_shared_memory && !one.needs_description()) {
+        if !shared.has_named_files()
+            && members
+                .iter()
+                .all(|one| !one.uses_shared_memory && !one.needs_description())
+        {
             self.shared = Some(shared);
             self.segments = Some(Vec::new());
             return Some(Measurement::Segments(Vec::new()));
@@ -214,7 +278,11 @@ impl Meter {
             self.round_began = Some(clock::now());
         }
         self.round.retain(|pid| processes.get(*pid).is_some());
-        let waiting = self.round.iter().filter_map(|pid| Some(processes.get(*pid)?.process.clone())).collect();
+        let waiting = self
+            .round
+            .iter()
+            .filter_map(|pid| Some(processes.get(*pid)?.process.clone()))
+            .collect();
         self.rollup.start(move || survey::roll_up(waiting));
     }
 

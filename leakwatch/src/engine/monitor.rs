@@ -57,12 +57,21 @@ pub struct Monitor {
 }
 
 pub fn moment() -> Moment {
-    Moment { now: clock::now(), unix_offset: clock::unix_offset() }
+    Moment {
+        now: clock::now(),
+        unix_offset: clock::unix_offset(),
+    }
 }
 
 impl Monitor {
     pub fn new(policy: Policy, own_code: Vec<PathBuf>) -> Self {
-        Self { policy, own_code, oom_kill_count: 0, updates: Vec::new(), oom_kills: VecDeque::new() }
+        Self {
+            policy,
+            own_code,
+            oom_kill_count: 0,
+            updates: Vec::new(),
+            oom_kills: VecDeque::new(),
+        }
     }
 
     pub fn terms_for(&self, set: &ProcessSet) -> Option<Terms> {
@@ -78,7 +87,8 @@ impl Monitor {
     }
 
     pub fn recent_oom_kills(&self) -> Vec<OomKill> {
-        let is_recent = |kill: &&OomKill| clock::unix_now() - kill.unix_seconds < OOM_KILLS_SHOWN_FOR;
+        let is_recent =
+            |kill: &&OomKill| clock::unix_now() - kill.unix_seconds < OOM_KILLS_SHOWN_FOR;
         self.oom_kills.iter().filter(is_recent).cloned().collect()
     }
 
@@ -96,19 +106,36 @@ impl Monitor {
 
     /// After each reading of a job.
     pub fn follow(&mut self, set: &mut ProcessSet, processes: &ProcessTable) {
-        let (now, Some(job)) = (clock::now(), &mut set.job) else { return };
+        let (now, Some(job)) = (clock::now(), &mut set.job) else {
+            return;
+        };
         job.follow(&mut set.usage, &self.policy.thresholds);
         // Findings were sampled for one user's eyes, so the owner is settled once there are some.
         if set.investigation.is_none() && job.findings.is_none() {
-            job.owner = processes.largest(set.usage.pids()).map_or(job.owner, |tracked| tracked.owner);
+            job.owner = processes
+                .largest(set.usage.pids())
+                .map_or(job.owner, |tracked| tracked.owner);
         }
-        if let Some(investigation) = set.investigation.as_mut().filter(|found| found.phase == Phase::Running) {
-            let (seconds, cycles) = if investigation.standing.is_deep_in_debt { OVERSPENDING } else { LONGEST };
+        if let Some(investigation) = set
+            .investigation
+            .as_mut()
+            .filter(|found| found.phase == Phase::Running)
+        {
+            let (seconds, cycles) = if investigation.standing.is_deep_in_debt {
+                OVERSPENDING
+            } else {
+                LONGEST
+            };
             let age = now - investigation.began;
             if !job.is_restless(now) || age > seconds.max(cycles * job.scale()) {
                 investigation.stop();
             } else if set.reports.is_due(now) && age >= REPORT_INTERVAL.start {
-                set.reports.done(now, now, 1.0, (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end));
+                set.reports.done(
+                    now,
+                    now,
+                    1.0,
+                    (age / 4.0).clamp(REPORT_INTERVAL.start, REPORT_INTERVAL.end),
+                );
                 investigation.ask_for_report();
             }
         }
@@ -119,10 +146,13 @@ impl Monitor {
 
     /// After a job's limits and gaps have been read.
     pub fn judge(&mut self, set: &mut ProcessSet) {
-        let (at, Some(job)) = (moment(), &mut set.job) else { return };
+        let (at, Some(job)) = (moment(), &mut set.job) else {
+            return;
+        };
         job.judge(&set.usage, &self.policy.thresholds, at);
         // One that waits for its turn must leave a report too.
-        if set.investigation.is_none() && job.is_suspected(&set.usage) && set.reports.is_due(at.now) {
+        if set.investigation.is_none() && job.is_suspected(&set.usage) && set.reports.is_due(at.now)
+        {
             set.reports.done(at.now, at.now, 1.0, REPORT_INTERVAL.end);
             self.save_suspect(set);
         }
@@ -133,16 +163,26 @@ impl Monitor {
         let (now, mut ids, mut claims, mut leaving) = (clock::now(), Vec::new(), Vec::new(), 0);
         for (id, set) in sets.iter() {
             let Some(job) = &set.job else { continue };
-            if set.investigation.as_ref().is_some_and(|found| found.phase > Phase::Running) {
+            if set
+                .investigation
+                .as_ref()
+                .is_some_and(|found| found.phase > Phase::Running)
+            {
                 leaving += 1;
-            } else if let Some(claim) = job.claim(set.investigation.as_ref().map(|found| now - found.began), now) {
+            } else if let Some(claim) = job.claim(
+                set.investigation.as_ref().map(|found| now - found.began),
+                now,
+            ) {
                 ids.push(*id);
                 claims.push(claim);
             }
         }
         let changes = turns::assign(&claims, leaving);
         for index in changes.end {
-            if let Some(investigation) = sets.get_mut(&ids[index]).and_then(|set| set.investigation.as_mut()) {
+            if let Some(investigation) = sets
+                .get_mut(&ids[index])
+                .and_then(|set| set.investigation.as_mut())
+            {
                 investigation.stop();
             }
         }
@@ -150,9 +190,18 @@ impl Monitor {
     }
 
     pub fn end_turn(&self, set: &mut ProcessSet) {
-        let Some((investigation, job)) = set.investigation.take().zip(set.job.as_mut()) else { return };
-        let least = if set.failure.is_some() { PAUSE_AFTER_FAILURE } else { STAND_ASIDE };
-        job.last_turn = Some((clock::now(), clock::now() + investigation.standing.seconds_to_repay.max(least)));
+        let Some((investigation, job)) = set.investigation.take().zip(set.job.as_mut()) else {
+            return;
+        };
+        let least = if set.failure.is_some() {
+            PAUSE_AFTER_FAILURE
+        } else {
+            STAND_ASIDE
+        };
+        job.last_turn = Some((
+            clock::now(),
+            clock::now() + investigation.standing.seconds_to_repay.max(least),
+        ));
         set.usage.accounting.restart(false);
     }
 
@@ -164,32 +213,58 @@ impl Monitor {
             // Its last report is saved when it is closed.
             _ if set.usage.ending.is_some() => {}
             Some((_, report)) if is_adopted => {
-                self.updates.push(Update::Report { owner: job.owner, report: report.clone() });
+                self.updates.push(Update::Report {
+                    owner: job.owner,
+                    report: report.clone(),
+                });
                 self.save_history(set);
             }
             _ => self.save_suspect(set),
         }
     }
 
-    pub fn report<'a>(&self, set: &'a ProcessSet, min_growth: Option<u64>) -> Option<JobReport<'a>> {
+    pub fn report<'a>(
+        &self,
+        set: &'a ProcessSet,
+        min_growth: Option<u64>,
+    ) -> Option<JobReport<'a>> {
         let min_growth = min_growth.unwrap_or(self.policy.thresholds.min_growth);
-        Some(JobReport { job: set.job.as_ref()?, usage: &set.usage, min_growth, at: moment() })
+        Some(JobReport {
+            job: set.job.as_ref()?,
+            usage: &set.usage,
+            min_growth,
+            at: moment(),
+        })
     }
 
     /// For a suspect with no new findings. It never takes the place of a saved report that has some.
     fn save_suspect(&mut self, set: &ProcessSet) {
-        let Some(suspect) = self.report(set, None).filter(|of| of.job.is_suspected(&set.usage)) else { return };
+        let Some(suspect) = self
+            .report(set, None)
+            .filter(|of| of.job.is_suspected(&set.usage))
+        else {
+            return;
+        };
         let report = suspect.latest();
         if suspect.job.findings.is_none() || report.all_findings().next().is_some() {
-            self.updates.push(Update::Report { owner: suspect.job.owner, report: Arc::new(report) });
+            self.updates.push(Update::Report {
+                owner: suspect.job.owner,
+                report: Arc::new(report),
+            });
         }
     }
 
     pub fn save_history(&mut self, set: &mut ProcessSet) {
         set.history_saved = clock::now();
         if let Some(job) = set.job.as_ref().filter(|job| job.has_moved()) {
-            let history = History { gpu: set.usage.gpu.as_ref().map(|gpu| gpu.past.clone()), ..job.history.clone() };
-            self.updates.push(Update::History { job_id: set.usage.job_id.clone(), past: Some(Box::new(history)) });
+            let history = History {
+                gpu: set.usage.gpu.as_ref().map(|gpu| gpu.past.clone()),
+                ..job.history.clone()
+            };
+            self.updates.push(Update::History {
+                job_id: set.usage.job_id.clone(),
+                past: Some(Box::new(history)),
+            });
         }
     }
 
@@ -198,18 +273,34 @@ impl Monitor {
         if let Some((moment, job)) = set.usage.rewind_teardown().zip(set.job.as_mut()) {
             job.history.readings.truncate(moment);
         }
-        set.usage.ending.get_or_insert(Ending { unix_seconds: clock::unix_now(), ..Ending::default() });
-        let Some(ended) = self.report(&set, None) else { return };
+        set.usage.ending.get_or_insert(Ending {
+            unix_seconds: clock::unix_now(),
+            ..Ending::default()
+        });
+        let Some(ended) = self.report(&set, None) else {
+            return;
+        };
         let (job, job_id) = (ended.job, &set.usage.job_id);
-        if job.findings.is_some() || job.is_suspected(&set.usage) || set.usage.oom_victim.is_some() {
+        if job.findings.is_some() || job.is_suspected(&set.usage) || set.usage.oom_victim.is_some()
+        {
             let report = Arc::new(ended.latest());
-            for kill in self.oom_kills.iter_mut().filter(|kill| kill.job_id == *job_id) {
+            for kill in self
+                .oom_kills
+                .iter_mut()
+                .filter(|kill| kill.job_id == *job_id)
+            {
                 kill.site = report.top_site();
             }
-            self.updates.push(Update::Report { owner: job.owner, report });
+            self.updates.push(Update::Report {
+                owner: job.owner,
+                report,
+            });
         }
         if job.has_moved() {
-            self.updates.push(Update::History { job_id: job_id.clone(), past: None });
+            self.updates.push(Update::History {
+                job_id: job_id.clone(),
+                past: None,
+            });
         }
     }
 }

@@ -68,19 +68,42 @@ impl ProcessSet {
 
     /// Also after an exec.
     pub fn join(&mut self, pid: Pid, time: Seconds, processes: &mut ProcessTable, probes: &Probes) {
-        let parent = processes.get(pid).and_then(|tracked| tracked.parent).unwrap_or(0);
+        let parent = processes
+            .get(pid)
+            .and_then(|tracked| tracked.parent)
+            .unwrap_or(0);
         // A fork's own memory is what it has beyond its parent's of the same moment.
         if self.usage.accounting.members.contains_key(&parent)
-            && let Some(counters) = processes.get_mut(parent).and_then(|tracked| tracked.read(probes))
+            && let Some(counters) = processes
+                .get_mut(parent)
+                .and_then(|tracked| tracked.read(probes))
         {
-            self.note(clock::now(), Measurement::Counters { pid: parent, counters });
+            self.note(
+                clock::now(),
+                Measurement::Counters {
+                    pid: parent,
+                    counters,
+                },
+            );
         }
-        let Some(tracked) = processes.get_mut(pid) else { return };
+        let Some(tracked) = processes.get_mut(pid) else {
+            return;
+        };
         let counters = tracked.read(probes).unwrap_or_default();
-        if let Some(investigation) = self.investigation.as_mut().filter(|found| found.phase == Phase::Preparing) {
+        if let Some(investigation) = self
+            .investigation
+            .as_mut()
+            .filter(|found| found.phase == Phase::Preparing)
+        {
             investigation.execs_while_preparing.push(pid);
         }
-        self.note(time, Measurement::Join(crate::observation::Joiner { counters, ..tracked.as_joiner() }));
+        self.note(
+            time,
+            Measurement::Join(crate::observation::Joiner {
+                counters,
+                ..tracked.as_joiner()
+            }),
+        );
         if self.usage.held().is_some() {
             self.meter.note_change();
         }
@@ -102,17 +125,35 @@ impl ProcessSet {
                 interval: planner::reading_interval(clock::now() - found.began),
                 is_thorough: true,
             },
-            None => Pace { budget: self.budget, interval: 1.0, is_thorough: false },
+            None => Pace {
+                budget: self.budget,
+                interval: 1.0,
+                is_thorough: false,
+            },
         }
     }
 
     /// Returns whether a reading was taken.
-    pub fn measure(&mut self, processes: &mut ProcessTable, probes: &Probes, may_roll_up: bool) -> bool {
+    pub fn measure(
+        &mut self,
+        processes: &mut ProcessTable,
+        probes: &Probes,
+        may_roll_up: bool,
+    ) -> bool {
         if self.job.is_some()
-            && self.usage.ending.is_some_and(|ending| clock::unix_now() - ending.unix_seconds > SUCCESSION)
+            && self
+                .usage
+                .ending
+                .is_some_and(|ending| clock::unix_now() - ending.unix_seconds > SUCCESSION)
             && let Some(heir) = processes.largest(self.usage.pids())
         {
-            self.note(clock::now(), Measurement::Root { pid: heir.process.pid(), name: heir.stat.name.clone() });
+            self.note(
+                clock::now(),
+                Measurement::Root {
+                    pid: heir.process.pid(),
+                    name: heir.stat.name.clone(),
+                },
+            );
         }
         let pace = self.pace();
         for measurement in self.meter.collect(processes, pace) {
@@ -121,8 +162,15 @@ impl ProcessSet {
         if !self.meter.is_due(clock::now()) {
             return false;
         }
-        let measurements = self.meter.measure(&self.usage, processes, probes, pace, may_roll_up);
-        let (now, has_total) = (clock::now(), measurements.iter().any(|found| matches!(found, Measurement::Total)));
+        let measurements = self
+            .meter
+            .measure(&self.usage, processes, probes, pace, may_roll_up);
+        let (now, has_total) = (
+            clock::now(),
+            measurements
+                .iter()
+                .any(|found| matches!(found, Measurement::Total)),
+        );
         for measurement in measurements {
             self.note(now, measurement);
         }
@@ -134,7 +182,9 @@ impl ProcessSet {
         let largest = processes.largest(self.usage.pids());
         let ceilings = largest.map(|tracked| (limits::ceilings(&tracked.process), tracked));
         // A process that has just ended has lost its own limits, but not the host's.
-        if let Some((ceilings, _)) = ceilings.filter(|(_, tracked)| tracked.process.counters().is_ok()) {
+        if let Some((ceilings, _)) =
+            ceilings.filter(|(_, tracked)| tracked.process.counters().is_ok())
+        {
             self.note(clock::now(), Measurement::Limits(ceilings));
         }
     }
@@ -145,8 +195,13 @@ impl ProcessSet {
         self.meter.abandon_round();
         self.usage.accounting.restart(true);
         let (usage, time) = (&self.usage, clock::now());
-        let Some(investigation) = &mut self.investigation else { return };
-        let (terms, age) = (&investigation.terms, processes.get(usage.root).map_or(Seconds::MAX, Tracked::age));
+        let Some(investigation) = &mut self.investigation else {
+            return;
+        };
+        let (terms, age) = (
+            &investigation.terms,
+            processes.get(usage.root).map_or(Seconds::MAX, Tracked::age),
+        );
         investigation.begin(Setup {
             time,
             unix_offset: clock::unix_offset(),
@@ -163,21 +218,34 @@ impl ProcessSet {
         let mut known = Vec::new();
         for joiner in processes.joiners(usage.pids()) {
             let (pid, member) = (joiner.pid, &usage.accounting.members[&joiner.pid]);
-            let joiner = crate::observation::Joiner { counters: member.last, ..joiner };
+            let joiner = crate::observation::Joiner {
+                counters: member.last,
+                ..joiner
+            };
             // The second tells the worker to forget what it had opened.
             let times = 1 + usize::from(investigation.execs_while_preparing.contains(&pid));
             known.extend(std::iter::repeat_n(Measurement::Join(joiner), times));
-            known.push(Measurement::Role { pid, role: member.role });
+            known.push(Measurement::Role {
+                pid,
+                role: member.role,
+            });
         }
         if usage.accounting.level_is_known && usage.held().is_some() {
             for (pid, rollup) in usage.accounting.as_rollups() {
-                known.push(Measurement::Rollup { pid, counters: usage.accounting.members[&pid].last, rollup });
+                known.push(Measurement::Rollup {
+                    pid,
+                    counters: usage.accounting.members[&pid].last,
+                    rollup,
+                });
             }
             known.push(Measurement::RoundComplete);
         }
         known.extend(self.meter.segments.clone().map(Measurement::Segments));
         known.push(Measurement::Limits(usage.ceilings.clone()));
-        known.extend(usage.ending.map(|ending| Measurement::Leave { pid: usage.root, ending: Some(ending) }));
+        known.extend(usage.ending.map(|ending| Measurement::Leave {
+            pid: usage.root,
+            ending: Some(ending),
+        }));
         for measurement in known {
             investigation.record(time, Fact::Measured(measurement));
         }
@@ -187,8 +255,12 @@ impl ProcessSet {
     pub fn report_without_worker(&mut self, min_growth: u64, earlier: Option<&Report>) -> Report {
         self.usage.rewind_teardown();
         let (usage, unix_offset) = (&self.usage, clock::unix_offset());
-        let circumstances =
-            Circumstances { usage, readings: usage.accounting.series.points(), min_growth, unix_offset };
+        let circumstances = Circumstances {
+            usage,
+            readings: usage.accounting.series.points(),
+            min_growth,
+            unix_offset,
+        };
         let mut report = job_report::of_counters(&circumstances, circumstances.trend().as_ref());
         if let Some(earlier) = earlier.filter(|_| report.is_growing()) {
             report.take_findings_from(earlier);

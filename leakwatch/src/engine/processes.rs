@@ -88,10 +88,14 @@ impl Tracked {
 
     /// Reads what an exec changes.
     pub fn identify(&mut self) {
-        self.program = self.process.program().unwrap_or_else(|_| self.stat.name.clone());
+        self.program = self
+            .process
+            .program()
+            .unwrap_or_else(|_| self.stat.name.clone());
         self.owner = self.process.owner();
         self.describe_at = 0.0;
-        self.enclosure = jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
+        self.enclosure =
+            jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
     }
 
     pub fn age(&self) -> Seconds {
@@ -106,7 +110,11 @@ impl Tracked {
         self.role = description.role;
         self.maps_gpu_driver = description.maps_gpu_driver;
         self.uses_shared_memory |= description.maps_shared_memory;
-        self.describe_at = if self.age() < SETTLED_AGE { clock::now() + SETTLED_AGE } else { Seconds::INFINITY };
+        self.describe_at = if self.age() < SETTLED_AGE {
+            clock::now() + SETTLED_AGE
+        } else {
+            Seconds::INFINITY
+        };
     }
 
     pub fn as_joiner(&self) -> Joiner {
@@ -123,11 +131,19 @@ impl Tracked {
 
     /// Tells the kernel to sample it as the most demanding investigation asks, or not at all.
     pub fn publish_sampling(&mut self, probes: &mut Probes) {
-        let wanted = self.demands.values().copied().reduce(|one, other| Sampling {
-            page_threshold: one.page_threshold.max(other.page_threshold),
-            stack_chance: one.stack_chance.max(other.stack_chance),
-            python: if one.python.thread_list == 0 { other.python } else { one.python },
-        });
+        let wanted = self
+            .demands
+            .values()
+            .copied()
+            .reduce(|one, other| Sampling {
+                page_threshold: one.page_threshold.max(other.page_threshold),
+                stack_chance: one.stack_chance.max(other.stack_chance),
+                python: if one.python.thread_list == 0 {
+                    other.python
+                } else {
+                    one.python
+                },
+            });
         self.is_unsampled = !probes.set_sampling(self.process.pid(), wanted) && wanted.is_some();
     }
 
@@ -146,12 +162,22 @@ impl Tracked {
     /// `None` once the process has given up its memory.
     pub fn read(&mut self, probes: &Probes) -> Option<Counters> {
         let elapsed = clock::now() - std::mem::replace(&mut self.read_at, clock::now());
-        let (counters, kernel) = (self.process.counters().ok()?, probes.watched(self.process.pid())?);
-        let counters = Counters { copied: kernel.copied_bytes, ..counters };
+        let (counters, kernel) = (
+            self.process.counters().ok()?,
+            probes.watched(self.process.pid())?,
+        );
+        let counters = Counters {
+            copied: kernel.copied_bytes,
+            ..counters
+        };
         let held = |counters: &Counters| counters.anonymous + counters.shared + counters.swap;
         let speed = held(&counters).abs_diff(held(&self.counters)) as f64 / elapsed.max(0.1);
         let slower = (self.interval * 1.5).min(MAX_READING_INTERVAL);
-        self.interval = if counters == self.counters { slower } else { slower.min(watch::reading_interval(speed)) };
+        self.interval = if counters == self.counters {
+            slower
+        } else {
+            slower.min(watch::reading_interval(speed))
+        };
         self.uses_shared_memory |= counters.shared > 0;
         self.host_pid = Some(kernel.host_pid as Pid).filter(|pid| *pid != 0);
         (self.counters, self.calls) = (counters, kernel.calls);
@@ -176,7 +202,11 @@ impl ProcessTable {
     }
 
     pub fn get_with_parent(&mut self, pid: Pid) -> Option<(&mut Tracked, Option<&mut Tracked>)> {
-        let parent = self.get(pid)?.parent.filter(|parent| *parent != pid).unwrap_or(0);
+        let parent = self
+            .get(pid)?
+            .parent
+            .filter(|parent| *parent != pid)
+            .unwrap_or(0);
         let [tracked, parent] = self.tracked.get_disjoint_mut([&pid, &parent]);
         Some((tracked?, parent))
     }
@@ -212,9 +242,10 @@ impl ProcessTable {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         for (pid, tracked) in &self.tracked {
             // A parent's pid may have passed to a younger process.
-            let parent = tracked
-                .parent
-                .filter(|parent| self.get(*parent).is_some_and(|p| p.stat.start_ticks <= tracked.stat.start_ticks));
+            let parent = tracked.parent.filter(|parent| {
+                self.get(*parent)
+                    .is_some_and(|p| p.stat.start_ticks <= tracked.stat.start_ticks)
+            });
             children.entry(parent.unwrap_or(0)).or_default().push(*pid);
         }
         let (mut found, mut next) = (vec![root], 0);
@@ -228,12 +259,16 @@ impl ProcessTable {
 
     /// Parents come before their children.
     pub fn joiners(&self, pids: impl Iterator<Item = Pid>) -> Vec<Joiner> {
-        let mut joiners: Vec<_> = pids.filter_map(|pid| self.get(pid)).map(Tracked::as_joiner).collect();
+        let mut joiners: Vec<_> = pids
+            .filter_map(|pid| self.get(pid))
+            .map(Tracked::as_joiner)
+            .collect();
         joiners.sort_by_key(|joiner| (joiner.start_ticks, joiner.pid));
         joiners
     }
 
     pub fn largest(&self, pids: impl Iterator<Item = Pid>) -> Option<&Tracked> {
-        pids.filter_map(|pid| self.get(pid)).max_by_key(|tracked| tracked.counters.anonymous)
+        pids.filter_map(|pid| self.get(pid))
+            .max_by_key(|tracked| tracked.counters.anonymous)
     }
 }

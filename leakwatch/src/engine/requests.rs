@@ -24,11 +24,15 @@ pub enum EngineError {
     Target(#[from] TargetError),
     #[error("process {0} is outside what the daemon watches")]
     OutOfScope(Pid),
-    #[error("{0} inspections are already running, which is the most allowed: try again when one has ended")]
+    #[error(
+        "{0} inspections are already running, which is the most allowed: try again when one has ended"
+    )]
     Busy(usize),
     #[error("process {0} is not yours: ask its owner, or run this with sudo")]
     NotYours(Pid),
-    #[error("the job of process {0} is mostly another user's: add --for 20s to inspect your part of it")]
+    #[error(
+        "the job of process {0} is mostly another user's: add --for 20s to inspect your part of it"
+    )]
     JobNotYours(Pid),
     #[error("cannot start sampling: {0:#}. `leakwatch doctor` says more")]
     Sampling(anyhow::Error),
@@ -59,7 +63,10 @@ pub struct Question {
 
 /// `viewers` are those of the inspections that are running.
 pub fn check_room(viewer: Uid, viewers: &[Uid]) -> Result<(), EngineError> {
-    let (all, own) = (viewers.len(), viewers.iter().filter(|other| **other == viewer).count());
+    let (all, own) = (
+        viewers.len(),
+        viewers.iter().filter(|other| **other == viewer).count(),
+    );
     match viewer {
         ROOT if all >= MAX_INSPECTIONS => Err(EngineError::Busy(all)),
         ROOT => Ok(()),

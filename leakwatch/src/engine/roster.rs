@@ -59,9 +59,20 @@ pub struct Roster {
 
 impl Roster {
     pub fn new(scope: Scope, grouping: Option<Grouping>, probes: &mut Probes) -> Self {
-        let (processes, sets, jobs, oom_kills, heard_until, rescans, last_set, pending) = Default::default();
-        let mut roster =
-            Self { scope, processes, sets, jobs, oom_kills, heard_until, rescans, grouping, last_set, pending };
+        let (processes, sets, jobs, oom_kills, heard_until, rescans, last_set, pending) =
+            Default::default();
+        let mut roster = Self {
+            scope,
+            processes,
+            sets,
+            jobs,
+            oom_kills,
+            heard_until,
+            rescans,
+            grouping,
+            last_set,
+            pending,
+        };
         if let Scope::Only { pids, .. } = roster.scope.clone() {
             // From the moment that a process is watched the kernel adds its forks, so this settles.
             let mut known = HashSet::new();
@@ -84,7 +95,15 @@ impl Roster {
             let (mut fetched_at, mut bytes) = (self.fetch_lifecycle(probes), Vec::new());
             let started = fetched_at;
             while probes.next_activity(&mut bytes) {
-                let Some(Event { time, pid, what: is_gpus, .. }) = events::envelope(&bytes) else { continue };
+                let Some(Event {
+                    time,
+                    pid,
+                    what: is_gpus,
+                    ..
+                }) = events::envelope(&bytes)
+                else {
+                    continue;
+                };
                 if time > fetched_at {
                     fetched_at = self.fetch_lifecycle(probes);
                 }
@@ -108,10 +127,14 @@ impl Roster {
 
     /// Each set of the process that is investigated for someone who may see it.
     pub fn for_viewers_of(&mut self, pid: Pid, mut visit: impl FnMut(&mut ProcessSet)) {
-        let Some(tracked) = self.processes.get(pid) else { return };
+        let Some(tracked) = self.processes.get(pid) else {
+            return;
+        };
         for id in &tracked.sets {
             let is_viewer = |set: &&mut ProcessSet| {
-                set.investigation.as_ref().is_some_and(|found| tracked.is_open_to(found.terms.viewer))
+                set.investigation
+                    .as_ref()
+                    .is_some_and(|found| tracked.is_open_to(found.terms.viewer))
             };
             if let Some(set) = self.sets.get_mut(id).filter(is_viewer) {
                 visit(set);
@@ -122,22 +145,33 @@ impl Roster {
     fn fetch_lifecycle(&mut self, probes: &mut Probes) -> Seconds {
         let now = clock::now();
         let room = MAX_PENDING.saturating_sub(self.pending.len());
-        self.pending.extend(std::iter::from_fn(|| probes.next_lifecycle()).take(room));
+        self.pending
+            .extend(std::iter::from_fn(|| probes.next_lifecycle()).take(room));
         now
     }
 
     fn apply_until(&mut self, time: Seconds, probes: &mut Probes) {
-        while let Some(Event { time, pid, what, .. }) = self.pending.pop_front_if(|event| event.time <= time) {
+        while let Some(Event {
+            time, pid, what, ..
+        }) = self.pending.pop_front_if(|event| event.time <= time)
+        {
             match what {
                 Lifecycle::Fork { child } => self.on_fork(pid, child, time, probes),
                 Lifecycle::Exec => self.on_exec(pid, time, probes),
-                Lifecycle::Exit { wait_status } => self.on_exit(pid, Some(wait_status), time, probes),
+                Lifecycle::Exit { wait_status } => {
+                    self.on_exit(pid, Some(wait_status), time, probes)
+                }
                 Lifecycle::OomKill => self.on_oom_kill(pid, time),
                 Lifecycle::SharedMemory { file } => {
                     if let Some(tracked) = self.processes.get_mut(pid) {
                         tracked.uses_shared_memory = true;
                     }
-                    for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.sets) {
+                    for id in self
+                        .processes
+                        .nearest(pid)
+                        .iter()
+                        .flat_map(|tracked| &tracked.sets)
+                    {
                         if let Some((set, file)) = self.sets.get_mut(id).zip(file) {
                             set.meter.note_shared_file(file);
                         }
@@ -152,20 +186,34 @@ impl Roster {
         let in_kernel: HashSet<Pid> = probes.watched_pids().into_iter().collect();
         let mut found = match &self.scope {
             Scope::Host => discovery::all_processes(),
-            Scope::Only { cgroups, .. } => cgroups.iter().flat_map(|folder| discovery::in_cgroup(folder)).collect(),
+            Scope::Only { cgroups, .. } => cgroups
+                .iter()
+                .flat_map(|folder| discovery::in_cgroup(folder))
+                .collect(),
         };
         // Whatever is in the ring is no loss.
         let is_drained = self.drain(probes);
-        let unheard_of: Vec<_> = self.processes.pids().filter(|pid| is_drained && !in_kernel.contains(pid)).collect();
+        let unheard_of: Vec<_> = self
+            .processes
+            .pids()
+            .filter(|pid| is_drained && !in_kernel.contains(pid))
+            .collect();
         for pid in unheard_of {
-            if self.processes.get(pid).is_some_and(|tracked| !tracked.process.is_alive()) {
+            if self
+                .processes
+                .get(pid)
+                .is_some_and(|tracked| !tracked.process.is_alive())
+            {
                 self.on_exit(pid, None, clock::now(), probes);
             }
         }
-        self.processes.missed.retain(|pid, _| in_kernel.contains(pid));
+        self.processes
+            .missed
+            .retain(|pid, _| in_kernel.contains(pid));
         found.extend(in_kernel);
         self.adopt(found, probes);
-        self.rescans.done(started, clock::now(), RESCAN_SHARE, MIN_RESCAN_INTERVAL);
+        self.rescans
+            .done(started, clock::now(), RESCAN_SHARE, MIN_RESCAN_INTERVAL);
     }
 
     /// For processes whose fork was not seen.
@@ -173,15 +221,21 @@ impl Roster {
         pids.sort_unstable();
         pids.dedup();
         pids.retain(|pid| self.processes.get(*pid).is_none() && *pid != std::process::id());
-        let mut newcomers: Vec<_> = pids.into_iter().filter_map(|pid| Tracked::open(pid, None)).collect();
+        let mut newcomers: Vec<_> = pids
+            .into_iter()
+            .filter_map(|pid| Tracked::open(pid, None))
+            .collect();
         // Our own children investigate, add traps or time them, and are no jobs, unless they were asked for.
         let is_named = |pid| matches!(&self.scope, Scope::Only { pids, .. } if pids.contains(&pid));
-        newcomers.retain(|tracked| tracked.stat.parent != std::process::id() || is_named(tracked.process.pid()));
+        newcomers.retain(|tracked| {
+            tracked.stat.parent != std::process::id() || is_named(tracked.process.pid())
+        });
         newcomers.sort_by_key(|tracked| tracked.stat.start_ticks);
         for mut tracked in newcomers {
             let pid = tracked.process.pid();
             if probes.watch(pid) && tracked.process.is_alive() {
-                tracked.parent = Some(tracked.stat.parent).filter(|parent| self.processes.get(*parent).is_some());
+                tracked.parent = Some(tracked.stat.parent)
+                    .filter(|parent| self.processes.get(*parent).is_some());
                 self.admit(tracked, clock::now(), probes);
             } else {
                 probes.unwatch(pid);
@@ -192,7 +246,12 @@ impl Roster {
     fn admit(&mut self, mut tracked: Tracked, time: Seconds, probes: &mut Probes) {
         let pid = tracked.process.pid();
         if let Some(parent) = tracked.parent.and_then(|parent| self.processes.get(parent)) {
-            tracked.sets = parent.sets.iter().copied().filter(|id| Some(*id) != parent.job).collect();
+            tracked.sets = parent
+                .sets
+                .iter()
+                .copied()
+                .filter(|id| Some(*id) != parent.job)
+                .collect();
             tracked.uses_shared_memory |= parent.uses_shared_memory;
             tracked.demands.clone_from(&parent.demands);
         }
@@ -203,13 +262,19 @@ impl Roster {
 
     /// Until its workers have spoken, it is sampled as its parent or its last program was.
     fn enter_sets(&mut self, pid: Pid, time: Seconds, probes: &mut Probes) {
-        let ids = self.processes.get(pid).map(|tracked| tracked.sets.clone()).unwrap_or_default();
+        let ids = self
+            .processes
+            .get(pid)
+            .map(|tracked| tracked.sets.clone())
+            .unwrap_or_default();
         for id in &ids {
             if let Some(set) = self.sets.get_mut(id) {
                 set.join(pid, time, &mut self.processes, probes);
             }
         }
-        let Some(tracked) = self.processes.get_mut(pid) else { return };
+        let Some(tracked) = self.processes.get_mut(pid) else {
+            return;
+        };
         let (owner, is_fork) = (tracked.owner, tracked.stat.is_fork);
         tracked.demands.retain(|id, sampling| {
             if !is_fork {
@@ -217,15 +282,20 @@ impl Roster {
             }
             let investigation = self.sets.get(id).and_then(|set| set.investigation.as_ref());
             ids.contains(id)
-                && investigation.is_some_and(|found| crate::observation::may_see(found.terms.viewer, owner))
+                && investigation
+                    .is_some_and(|found| crate::observation::may_see(found.terms.viewer, owner))
         });
         tracked.publish_sampling(probes);
     }
 
     fn assign_job(&mut self, pid: Pid) {
-        let Some((tracked, parent)) = self.processes.get_with_parent(pid) else { return };
+        let Some((tracked, parent)) = self.processes.get_with_parent(pid) else {
+            return;
+        };
         let is_launcher = jobs::is_launcher(&tracked.program, &tracked.stat.name);
-        let inherited = parent.as_ref().map(|parent| (parent.job_id.clone(), parent.job.is_some()));
+        let inherited = parent
+            .as_ref()
+            .map(|parent| (parent.job_id.clone(), parent.job.is_some()));
         // An editor's terminal and a batch system's step are no part of the program that started them.
         let breaks_away = |parent: &Tracked| {
             (is_launcher && tracked.stat.leads_terminal)
@@ -237,20 +307,36 @@ impl Roster {
             enclosure: parent.enclosure.as_ref(),
         });
         let parents_job = parent.as_ref().map(|parent| parent.job_id);
-        let (program, start_ticks, enclosure) =
-            (&*tracked.program, tracked.stat.start_ticks, tracked.enclosure.as_ref());
-        let job_id = jobs::job_id(&Newcomer { pid, program, is_launcher, start_ticks, enclosure, parent });
+        let (program, start_ticks, enclosure) = (
+            &*tracked.program,
+            tracked.stat.start_ticks,
+            tracked.enclosure.as_ref(),
+        );
+        let job_id = jobs::job_id(&Newcomer {
+            pid,
+            program,
+            is_launcher,
+            start_ticks,
+            enclosure,
+            parent,
+        });
         tracked.starts_jobs = is_launcher && parents_job != Some(&job_id);
         let stays = std::mem::replace(&mut tracked.job_id, job_id) == tracked.job_id;
-        let Some(grouping) = &self.grouping else { return };
-        let inherited = inherited.filter(|(id, _)| *id == tracked.job_id).map(|(_, is_followed)| is_followed);
+        let Some(grouping) = &self.grouping else {
+            return;
+        };
+        let inherited = inherited
+            .filter(|(id, _)| *id == tracked.job_id)
+            .map(|(_, is_followed)| is_followed);
         let is_followed = grouping.rules.admit(tracked, inherited);
         if stays && is_followed == tracked.job.is_some() {
             return;
         }
         if let Some(old) = tracked.job.take() {
             tracked.sets.retain(|id| *id != old);
-            self.sets.entry(old).and_modify(|set| set.leave(pid, None, clock::now()));
+            self.sets
+                .entry(old)
+                .and_modify(|set| set.leave(pid, None, clock::now()));
         }
         if !is_followed {
             return;
@@ -258,7 +344,10 @@ impl Roster {
         let id = *self.jobs.entry(tracked.job_id.clone()).or_insert_with(|| {
             self.last_set.0 += 1;
             let job = Job::new(tracked.owner, clock::now() - tracked.age(), clock::now());
-            self.sets.insert(self.last_set, ProcessSet::new(tracked, Some(job), grouping.budget));
+            self.sets.insert(
+                self.last_set,
+                ProcessSet::new(tracked, Some(job), grouping.budget),
+            );
             self.last_set
         });
         tracked.job = Some(id);
@@ -283,13 +372,19 @@ impl Roster {
             self.jobs.remove(&set.usage.job_id);
         }
         for pid in set.usage.pids() {
-            let Some(tracked) = self.processes.get_mut(pid) else { continue };
+            let Some(tracked) = self.processes.get_mut(pid) else {
+                continue;
+            };
             tracked.sets.retain(|other| *other != id);
             if tracked.job.take_if(|job| *job == id).is_none() {
                 continue;
             }
             self.assign_job(pid);
-            if let Some(heir) = self.processes.get(pid).and_then(|tracked| self.sets.get_mut(&tracked.job?)) {
+            if let Some(heir) = self
+                .processes
+                .get(pid)
+                .and_then(|tracked| self.sets.get_mut(&tracked.job?))
+            {
                 heir.join(pid, clock::now(), &mut self.processes, probes);
             }
         }
@@ -297,22 +392,42 @@ impl Roster {
     }
 
     fn on_fork(&mut self, parent: Pid, child: Pid, time: Seconds, probes: &mut Probes) {
-        let Some(parent) = self.processes.nearest(parent).map(|tracked| tracked.process.pid()) else { return };
-        if self.processes.get(child).is_some_and(|known| known.process.is_alive()) {
+        let Some(parent) = self
+            .processes
+            .nearest(parent)
+            .map(|tracked| tracked.process.pid())
+        else {
+            return;
+        };
+        if self
+            .processes
+            .get(child)
+            .is_some_and(|known| known.process.is_alive())
+        {
             return;
         }
         self.on_exit(child, None, time, probes);
         // The kernel's own table says whether the pid is still that of the child.
-        match probes.watched(child).and_then(|_| Tracked::open(child, Some(parent))) {
+        match probes
+            .watched(child)
+            .and_then(|_| Tracked::open(child, Some(parent)))
+        {
             Some(tracked) => self.admit(tracked, time, probes),
             None => _ = self.processes.missed.insert(child, parent),
         }
     }
 
     fn on_exec(&mut self, pid: Pid, time: Seconds, probes: &mut Probes) {
-        let has_parent = self.processes.get_with_parent(pid).is_some_and(|(_, parent)| parent.is_some());
-        let Some(tracked) = self.processes.get_mut(pid) else { return };
-        let Ok(stat) = tracked.process.stat() else { return };
+        let has_parent = self
+            .processes
+            .get_with_parent(pid)
+            .is_some_and(|(_, parent)| parent.is_some());
+        let Some(tracked) = self.processes.get_mut(pid) else {
+            return;
+        };
+        let Ok(stat) = tracked.process.stat() else {
+            return;
+        };
         tracked.stat = stat;
         tracked.identify();
         // An orphan stays in the job that made it.
@@ -328,13 +443,26 @@ impl Roster {
             unix_seconds: time + clock::unix_offset(),
             exit_code: status.and_then(|status| status.code()),
             signal: status.and_then(|status| status.signal()),
-            oom_killed: self.processes.get(pid).is_some_and(|tracked| tracked.oom_killed),
+            oom_killed: self
+                .processes
+                .get(pid)
+                .is_some_and(|tracked| tracked.oom_killed),
         };
-        for id in self.processes.nearest(pid).iter().flat_map(|tracked| &tracked.sets) {
-            self.sets.entry(*id).and_modify(|set| set.leave(pid, Some(ending), time));
+        for id in self
+            .processes
+            .nearest(pid)
+            .iter()
+            .flat_map(|tracked| &tracked.sets)
+        {
+            self.sets
+                .entry(*id)
+                .and_modify(|set| set.leave(pid, Some(ending), time));
         }
         // We may have written the entry just after the kernel removed it.
-        if self.processes.remove(pid).is_some_and(|tracked| !tracked.demands.is_empty())
+        if self
+            .processes
+            .remove(pid)
+            .is_some_and(|tracked| !tracked.demands.is_empty())
             && probes.watched(pid).is_none()
         {
             probes.set_sampling(pid, None);
@@ -342,7 +470,9 @@ impl Roster {
     }
 
     fn on_oom_kill(&mut self, pid: Pid, time: Seconds) {
-        let Some(tracked) = self.processes.get_mut(pid) else { return };
+        let Some(tracked) = self.processes.get_mut(pid) else {
+            return;
+        };
         // The kernel marks each of a victim's threads.
         if std::mem::replace(&mut tracked.oom_killed, true) || self.grouping.is_none() {
             return;
@@ -351,7 +481,10 @@ impl Roster {
         self.oom_kills.push((tracked.job_id.clone(), job));
         // A pod's or a batch script's first process outlives the training, whose end is the one that matters.
         if let Some(set) = job.and_then(|id| self.sets.get_mut(&id))
-            && self.processes.largest(set.usage.pids()).is_some_and(|largest| largest.process.pid() == pid)
+            && self
+                .processes
+                .largest(set.usage.pids())
+                .is_some_and(|largest| largest.process.pid() == pid)
         {
             set.note(time, Measurement::Root { pid, name });
         }

@@ -16,12 +16,19 @@ pub struct Rule {
 
 impl Rule {
     fn matches(&self, tracked: &Tracked) -> bool {
-        self.name.as_ref().is_none_or(|name| name.matches(&tracked.program) || name.matches(&tracked.stat.name))
-            && self.user.is_none_or(|user| tracked.process.user() == Some(user))
+        self.name
+            .as_ref()
+            .is_none_or(|name| name.matches(&tracked.program) || name.matches(&tracked.stat.name))
             && self
-                .cgroup
-                .as_ref()
-                .is_none_or(|cgroup| tracked.process.cgroups().iter().any(|(_, path)| cgroup.matches(path)))
+                .user
+                .is_none_or(|user| tracked.process.user() == Some(user))
+            && self.cgroup.as_ref().is_none_or(|cgroup| {
+                tracked
+                    .process
+                    .cgroups()
+                    .iter()
+                    .any(|(_, path)| cgroup.matches(path))
+            })
     }
 }
 

@@ -62,9 +62,19 @@ pub struct ProcessView {
 
 /// Those that grow first, then the largest.
 fn ranked_jobs(roster: &Roster) -> Vec<&ProcessSet> {
-    let mut jobs: Vec<_> = roster.sets.values().filter(|set| set.job.is_some()).collect();
+    let mut jobs: Vec<_> = roster
+        .sets
+        .values()
+        .filter(|set| set.job.is_some())
+        .collect();
     jobs.sort_by_cached_key(|set| {
-        Reverse((set.job.as_ref().and_then(|job| job.fastest_rate()).map(|rate| rate as u64), set.usage.held()))
+        Reverse((
+            set.job
+                .as_ref()
+                .and_then(|job| job.fastest_rate())
+                .map(|rate| rate as u64),
+            set.usage.held(),
+        ))
     });
     jobs
 }
@@ -73,11 +83,19 @@ impl Snapshot {
     pub(super) fn of(roster: &Roster, monitor: Option<&Monitor>, probes: &Probes) -> Self {
         let (ranked, counters, mut room) = (ranked_jobs(roster), probes.counters(), MAX_PROCESSES);
         let is_waiting = |set: &&&ProcessSet| {
-            set.investigation.is_none() && set.job.as_ref().is_some_and(|job| job.grown_for().is_some())
+            set.investigation.is_none()
+                && set
+                    .job
+                    .as_ref()
+                    .is_some_and(|job| job.grown_for().is_some())
         };
         Self {
             taken: clock::now(),
-            jobs: ranked.iter().take(MAX_JOBS).filter_map(|set| view(set, &roster.processes, &mut room)).collect(),
+            jobs: ranked
+                .iter()
+                .take(MAX_JOBS)
+                .filter_map(|set| view(set, &roster.processes, &mut room))
+                .collect(),
             jobs_left_out: ranked.len().saturating_sub(MAX_JOBS),
             jobs_waiting: ranked.iter().filter(is_waiting).count(),
             probes: probes.statuses.clone().into_iter().collect(),
@@ -96,22 +114,41 @@ impl Snapshot {
 pub fn summaries(roster: &Roster, monitor: &Monitor, viewer: Uid) -> Vec<JobSummary> {
     let in_full = |set: &ProcessSet| {
         let job = set.job.as_ref().filter(|job| may_see(viewer, job.owner))?;
-        let history = job.history.readings.project(|reading| reading.bytes.held() as f64);
+        let history = job
+            .history
+            .readings
+            .project(|reading| reading.bytes.held() as f64);
         Some(JobSummary {
-            verdict: job.trend(monitor.policy.thresholds.min_growth).map(|(trend, _)| trend.reason.verdict()),
-            history_bytes: series::resample(&history, SPARKLINE_POINTS).into_iter().map(|bytes| bytes as u64).collect(),
+            verdict: job
+                .trend(monitor.policy.thresholds.min_growth)
+                .map(|(trend, _)| trend.reason.verdict()),
+            history_bytes: series::resample(&history, SPARKLINE_POINTS)
+                .into_iter()
+                .map(|bytes| bytes as u64)
+                .collect(),
             ..summary(set)?
         })
     };
-    ranked_jobs(roster).into_iter().filter_map(in_full).take(MAX_JOBS).collect()
+    ranked_jobs(roster)
+        .into_iter()
+        .filter_map(in_full)
+        .take(MAX_JOBS)
+        .collect()
 }
 
 fn view(set: &ProcessSet, processes: &ProcessTable, room: &mut usize) -> Option<JobView> {
     let job = set.job.as_ref()?;
-    let mut lasting: Vec<_> = set.usage.pids().filter_map(|pid| processes.get(pid)).collect();
+    let mut lasting: Vec<_> = set
+        .usage
+        .pids()
+        .filter_map(|pid| processes.get(pid))
+        .collect();
     lasting.retain(|tracked| tracked.age() >= MIN_PROCESS_AGE);
     lasting.sort_by_key(|tracked| {
-        Reverse((!tracked.gpus.is_empty(), tracked.counters.anonymous + tracked.counters.shared))
+        Reverse((
+            !tracked.gpus.is_empty(),
+            tracked.counters.anonymous + tracked.counters.shared,
+        ))
     });
     lasting.first()?;
     let process = |tracked: &&Tracked| ProcessView {
@@ -126,18 +163,24 @@ fn view(set: &ProcessSet, processes: &ProcessTable, room: &mut usize) -> Option<
     *room -= shown;
     let mut sites = BTreeMap::new();
     if let Some(report) = job.current_findings(clock::now()) {
-        let gpu = report.gpu.iter().flat_map(|gpu| gpu.findings.iter().take(MAX_SITES_PER_JOB));
+        let gpu = report
+            .gpu
+            .iter()
+            .flat_map(|gpu| gpu.findings.iter().take(MAX_SITES_PER_JOB));
         for finding in report.findings.iter().take(MAX_SITES_PER_JOB).chain(gpu) {
-            let site = finding.site.as_ref().map_or("unknown".into(), ToString::to_string);
+            let site = finding
+                .site
+                .as_ref()
+                .map_or("unknown".into(), ToString::to_string);
             *sites.entry((finding.kind, site)).or_default() += finding.bytes_per_second;
         }
     }
     Some(JobView {
         summary: summary(set)?,
-        overhead_ratio: set
-            .investigation
-            .as_ref()
-            .map_or_else(|| job.overhead(clock::now()), |found| found.standing.overhead_ratio),
+        overhead_ratio: set.investigation.as_ref().map_or_else(
+            || job.overhead(clock::now()),
+            |found| found.standing.overhead_ratio,
+        ),
         sites,
         processes: lasting[..shown].iter().map(process).collect(),
         processes_left_out: lasting.len() - shown,
@@ -146,9 +189,17 @@ fn view(set: &ProcessSet, processes: &ProcessTable, room: &mut usize) -> Option<
 
 fn summary(set: &ProcessSet) -> Option<JobSummary> {
     let (job, usage, now) = (set.job.as_ref()?, &set.usage, clock::now());
-    let no_growth = job.history.readings.points().first().filter(|(first, _)| now - first >= MIN_WATCHED).map(|_| 0);
+    let no_growth = job
+        .history
+        .readings
+        .points()
+        .first()
+        .filter(|(first, _)| now - first >= MIN_WATCHED)
+        .map(|_| 0);
     let members = &usage.accounting.members;
-    let (pid, member) = members.get_key_value(&usage.root).or(members.first_key_value())?;
+    let (pid, member) = members
+        .get_key_value(&usage.root)
+        .or(members.first_key_value())?;
     let findings = job.current_findings(now);
     let answer = findings.and_then(|report| report.answer.as_ref());
     Some(JobSummary {
@@ -165,11 +216,16 @@ fn summary(set: &ProcessSet) -> Option<JobSummary> {
         top_site: findings.and_then(|report| report.top_site()),
         holder: answer.and_then(|answer| answer.holder.clone()),
         kept_at: answer.and_then(|answer| Some(answer.kept_at.as_ref()?.site.to_string())),
-        role: members.get(&answer.map_or(*pid, |answer| answer.pid)).and_then(|member| member.role.label()),
+        role: members
+            .get(&answer.map_or(*pid, |answer| answer.pid))
+            .and_then(|member| member.role.label()),
         gpu: usage.gpu.as_ref().and_then(|gpu| {
             Some(GpuSummary {
                 memory_bytes: gpu.latest?,
-                growth_bytes_per_second: job.gpu_growth.map(|growth| growth.rate as i64).or(no_growth),
+                growth_bytes_per_second: job
+                    .gpu_growth
+                    .map(|growth| growth.rate as i64)
+                    .or(no_growth),
                 leak_suspected: gpu.past.suspicion.is_some(),
                 seconds_to_limit: job.gpu_limit.as_ref().and_then(|limit| limit.seconds_left),
             })

@@ -98,7 +98,8 @@ impl Supervisor {
         watchpoint_program: Result<u32, String>,
         losses_before: leakwatch_common::Counters,
     ) -> Self {
-        let (viewer, own_code, is_recorded) = (terms.viewer, terms.own_code.clone(), recording.is_some());
+        let (viewer, own_code, is_recorded) =
+            (terms.viewer, terms.own_code.clone(), recording.is_some());
         let link = Link::start(recording);
         let mut supervisor = Self {
             terms,
@@ -108,7 +109,10 @@ impl Supervisor {
             losses_before,
             dropped: Losses::default(),
             execs_while_preparing: Vec::new(),
-            failure_to_start: link.as_ref().err().map(|error| format!("it could not be started: {error}")),
+            failure_to_start: link
+                .as_ref()
+                .err()
+                .map(|error| format!("it could not be started: {error}")),
             link: link.ok(),
             knows_of_refusal: false,
             scanning_since: None,
@@ -119,7 +123,13 @@ impl Supervisor {
             unanswered_for: 0.0,
             polled: clock::now(),
         };
-        supervisor.send(&Request::Prepare(Preparation { viewer, members, own_code, is_recorded, watchpoint_program }));
+        supervisor.send(&Request::Prepare(Preparation {
+            viewer,
+            members,
+            own_code,
+            is_recorded,
+            watchpoint_program,
+        }));
         supervisor
     }
 
@@ -148,7 +158,11 @@ impl Supervisor {
     }
 
     pub fn is_past_deadline(&self, now: Seconds) -> bool {
-        self.phase > Phase::Preparing && self.terms.seconds.is_some_and(|seconds| now >= self.began + seconds)
+        self.phase > Phase::Preparing
+            && self
+                .terms
+                .seconds
+                .is_some_and(|seconds| now >= self.began + seconds)
     }
 
     pub fn begin(&mut self, setup: Setup) {
@@ -164,7 +178,10 @@ impl Supervisor {
     }
 
     pub fn route(&mut self, activity: &[u8]) {
-        let Some(link) = self.link.as_mut().filter(|_| Phase::Preparing < self.phase && self.phase < Phase::Reporting)
+        let Some(link) = self
+            .link
+            .as_mut()
+            .filter(|_| Phase::Preparing < self.phase && self.phase < Phase::Reporting)
         else {
             return;
         };
@@ -185,12 +202,16 @@ impl Supervisor {
     /// From the offer until the scan ends, or is overdue.
     pub fn holds_scan_turn(&self) -> bool {
         let is_starting = self.was_offered_scan && self.is_tick_out && !self.is_slow();
-        is_starting || self.scanning_since.is_some_and(|since| clock::now() - since < LONGEST_SCAN)
+        is_starting
+            || self
+                .scanning_since
+                .is_some_and(|since| clock::now() - since < LONGEST_SCAN)
     }
 
     pub fn is_tick_due(&self, now: Seconds) -> bool {
         !self.is_tick_out
-            && (self.phase == Phase::Stopping || (self.phase == Phase::Running && now - self.ticked >= TICK_INTERVAL))
+            && (self.phase == Phase::Stopping
+                || (self.phase == Phase::Running && now - self.ticked >= TICK_INTERVAL))
     }
 
     pub fn tick(&mut self, tick: Tick) {
@@ -237,7 +258,10 @@ impl Supervisor {
 
     fn end(&mut self) {
         self.phase = Phase::Over;
-        self.standing = Standing { seconds_to_repay: self.standing.seconds_to_repay, ..Standing::default() };
+        self.standing = Standing {
+            seconds_to_repay: self.standing.seconds_to_repay,
+            ..Standing::default()
+        };
         self.is_report_out = false;
         self.link = None;
     }
@@ -246,11 +270,17 @@ impl Supervisor {
         if let Some(cause) = self.failure_to_start.take() {
             return vec![self.give_up(cause)];
         }
-        let Some(link) = &mut self.link else { return Vec::new() };
+        let Some(link) = &mut self.link else {
+            return Vec::new();
+        };
         let (replies, is_swamped) = (link.receive(), link.backlog() > MAX_BACKLOG[2]);
         let ran_for = (clock::now() - std::mem::replace(&mut self.polled, clock::now())).min(1.0);
         let is_asked = self.is_tick_out || self.is_report_out || self.phase == Phase::Reporting;
-        self.unanswered_for = if is_asked && replies.is_empty() { self.unanswered_for + ran_for } else { 0.0 };
+        self.unanswered_for = if is_asked && replies.is_empty() {
+            self.unanswered_for + ran_for
+        } else {
+            0.0
+        };
         let mut news = Vec::new();
         for reply in replies {
             if self.phase != Phase::Over {
@@ -270,7 +300,10 @@ impl Supervisor {
             Reply::Status(status) => {
                 status.health.add_to_ours();
                 self.standing = status.standing;
-                self.scanning_since = self.standing.is_scanning.then(|| self.scanning_since.unwrap_or(clock::now()));
+                self.scanning_since = self
+                    .standing
+                    .is_scanning
+                    .then(|| self.scanning_since.unwrap_or(clock::now()));
                 self.is_tick_out = false;
                 match self.phase {
                     Phase::Preparing => news.push(News::Prepared),
@@ -287,7 +320,9 @@ impl Supervisor {
                         self.end();
                     }
                 }
-                Err(error) => news.push(self.give_up(format!("its report makes no sense: {error}"))),
+                Err(error) => {
+                    news.push(self.give_up(format!("its report makes no sense: {error}")))
+                }
             },
             Reply::Failed(cause) => news.push(self.give_up(cause)),
         }

@@ -36,7 +36,9 @@ fn describe(process: &Process) -> Option<Description> {
     let is_driver = |path: &str| path.contains("/libcuda.so") || path.starts_with("/dev/nvidia");
     Some(Description {
         role: process.role().ok()?,
-        maps_shared_memory: regions.iter().any(|region| region.shared && region.writable),
+        maps_shared_memory: regions
+            .iter()
+            .any(|region| region.shared && region.writable),
         maps_gpu_driver: regions.iter().any(|region| is_driver(region.path())),
     })
 }
@@ -50,12 +52,23 @@ pub fn survey(mut shared: SharedMemory, mut members: Vec<Surveyed>) -> Survey {
         }
     }
     let started = clock::now();
-    let users = || members.iter().filter(|member| member.uses_shared_memory).map(|member| &*member.process);
+    let users = || {
+        members
+            .iter()
+            .filter(|member| member.uses_shared_memory)
+            .map(|member| &*member.process)
+    };
     let segments = match users().next().is_some() || shared.has_named_files() {
-        true => Stage::SharedMemory.time(|| shared.segments(members.iter().map(|member| &*member.process), users())),
+        true => Stage::SharedMemory
+            .time(|| shared.segments(members.iter().map(|member| &*member.process), users())),
         false => Vec::new(),
     };
-    Survey { shared, segments, descriptions, seconds: clock::now() - started }
+    Survey {
+        shared,
+        segments,
+        descriptions,
+        seconds: clock::now() - started,
+    }
 }
 
 pub struct Rollups {
@@ -67,12 +80,20 @@ pub struct Rollups {
 
 pub fn roll_up(processes: Vec<Arc<Process>>) -> Rollups {
     let started = clock::now();
-    let in_time =
-        processes.iter().enumerate().take_while(|(index, _)| *index == 0 || clock::now() - started < MAX_ROLLUP_SLICE);
+    let in_time = processes
+        .iter()
+        .enumerate()
+        .take_while(|(index, _)| *index == 0 || clock::now() - started < MAX_ROLLUP_SLICE);
     let read = |process: &Process| {
         let rollup = Stage::Rollup.time(|| process.rollup()).ok()?;
         Some((process.counters().ok()?, rollup))
     };
-    let results = in_time.map(|(_, process)| (process.pid(), read(process))).collect();
-    Rollups { started, seconds: clock::now() - started, results }
+    let results = in_time
+        .map(|(_, process)| (process.pid(), read(process)))
+        .collect();
+    Rollups {
+        started,
+        seconds: clock::now() - started,
+        results,
+    }
 }

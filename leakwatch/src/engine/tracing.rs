@@ -26,12 +26,21 @@ pub struct Tracing {
 
 impl Tracing {
     pub fn new(tracer: Tracer) -> Self {
-        Self { tracer, window: None, gpu_probes: BTreeMap::new(), scan_turn: None }
+        Self {
+            tracer,
+            window: None,
+            gpu_probes: BTreeMap::new(),
+            scan_turn: None,
+        }
     }
 
     /// No probes are being attached or detached.
     pub fn is_quiet(&self) -> bool {
-        !self.tracer.is_busy() && self.gpu_probes.values().all(|open| open.probes.reading().is_some())
+        !self.tracer.is_busy()
+            && self
+                .gpu_probes
+                .values()
+                .all(|open| open.probes.reading().is_some())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -40,7 +49,13 @@ impl Tracing {
 
     /// `None` until the cost of a trap has been measured.
     pub fn readiness(&mut self) -> Option<Result<(), String>> {
-        Some(self.tracer.calibration()?.as_ref().map(drop).map_err(String::clone))
+        Some(
+            self.tracer
+                .calibration()?
+                .as_ref()
+                .map(drop)
+                .map_err(String::clone),
+        )
     }
 
     /// If a window may open now: how long its traps would stay after it is told to close.
@@ -70,33 +85,64 @@ impl Tracing {
     fn allow(&mut self, id: SetId, allowances: &[(Pid, Seconds)]) {
         for (pid, open) in &mut self.gpu_probes {
             open.allowances.remove(&id);
-            open.allowances.extend(allowances.iter().find(|(of, _)| of == pid).map(|(_, stall)| (id, *stall)));
-            open.probes.allow(open.allowances.values().copied().fold(-1.0, f64::max));
+            open.allowances.extend(
+                allowances
+                    .iter()
+                    .find(|(of, _)| of == pid)
+                    .map(|(_, stall)| (id, *stall)),
+            );
+            open.probes
+                .allow(open.allowances.values().copied().fold(-1.0, f64::max));
         }
     }
 
     /// An order that the host has no room for is dropped, and the worker asks again.
-    pub fn carry_out(&mut self, id: SetId, worker: Pid, orders: Orders, processes: &ProcessTable, may_attach: bool) {
+    pub fn carry_out(
+        &mut self,
+        id: SetId,
+        worker: Pid,
+        orders: Orders,
+        processes: &ProcessTable,
+        may_attach: bool,
+    ) {
         let process = |pid| {
-            processes.get(pid).filter(|tracked| tracked.sets.contains(&id)).map(|tracked| tracked.process.clone())
+            processes
+                .get(pid)
+                .filter(|tracked| tracked.sets.contains(&id))
+                .map(|tracked| tracked.process.clone())
         };
-        if let Some((pid, order, plan)) = orders.window.filter(|_| may_attach && !self.tracer.is_busy())
+        if let Some((pid, order, plan)) = orders
+            .window
+            .filter(|_| may_attach && !self.tracer.is_busy())
             && let (Some(process), Ok(probes)) = (process(pid), order.accept(worker))
         {
             self.window = Some((id, pid));
-            self.tracer.open(WindowRequest { process, probes, plan });
+            self.tracer.open(WindowRequest {
+                process,
+                probes,
+                plan,
+            });
         }
         for (pid, libraries) in orders.gpu_probes.into_iter().filter(|_| may_attach) {
-            let allowance = orders.gpu_allowances.iter().find(|(of, _)| *of == pid).map_or(0.0, |(_, stall)| *stall);
+            let allowance = orders
+                .gpu_allowances
+                .iter()
+                .find(|(of, _)| *of == pid)
+                .map_or(0.0, |(_, stall)| *stall);
             let accept = |order: ProbeOrder| order.accept(worker);
             if !self.gpu_probes.contains_key(&pid)
-                && let (Some(process), Some(prober)) = (process(pid), self.tracer.gpu_prober.clone())
+                && let (Some(process), Some(prober)) =
+                    (process(pid), self.tracer.gpu_prober.clone())
                 && let Some(Ok(calibration)) = self.tracer.calibration()
                 && let Ok(libraries) = libraries.into_iter().map(accept).collect()
                 && let Ok(probes) = prober.open(process, libraries, *calibration, allowance)
             {
-                let open =
-                    OpenGpuProbes { probes, allowances: BTreeMap::new(), last_reading: 0.0, has_told_refusal: false };
+                let open = OpenGpuProbes {
+                    probes,
+                    allowances: BTreeMap::new(),
+                    last_reading: 0.0,
+                    has_told_refusal: false,
+                };
                 self.gpu_probes.insert(pid, open);
             }
         }
@@ -114,26 +160,54 @@ impl Tracing {
             match result {
                 Ok(outcome) => facts.push((pid, Some(owner), Fact::Window(Box::new(outcome)))),
                 Err(Refusal::Ended) => {}
-                Err(refusal) => facts.push((pid, Some(owner), Fact::WindowRefused { pid, cause: refusal.to_string() })),
+                Err(refusal) => facts.push((
+                    pid,
+                    Some(owner),
+                    Fact::WindowRefused {
+                        pid,
+                        cause: refusal.to_string(),
+                    },
+                )),
             }
         }
         self.gpu_probes.retain(|&pid, open| {
             let outcome = open.probes.outcome();
-            let is_news = |time: Seconds| outcome.is_some() || time - open.last_reading >= READING_INTERVAL;
-            if let Some(reading) = open.probes.reading().filter(|reading| is_news(reading.time)) {
+            let is_news =
+                |time: Seconds| outcome.is_some() || time - open.last_reading >= READING_INTERVAL;
+            if let Some(reading) = open
+                .probes
+                .reading()
+                .filter(|reading| is_news(reading.time))
+            {
                 open.last_reading = reading.time;
                 facts.push((pid, None, Fact::GpuProbes(reading)));
             }
-            if let Some(refusal) = open.probes.blind_to_driver().filter(|_| !open.has_told_refusal) {
+            if let Some(refusal) = open
+                .probes
+                .blind_to_driver()
+                .filter(|_| !open.has_told_refusal)
+            {
                 open.has_told_refusal = true;
-                facts.push((pid, None, Fact::GpuProbesRefused { pid: None, cause: refusal.to_string() }));
+                facts.push((
+                    pid,
+                    None,
+                    Fact::GpuProbesRefused {
+                        pid: None,
+                        cause: refusal.to_string(),
+                    },
+                ));
             }
             match &outcome {
                 Some(Ok(())) => facts.push((pid, None, Fact::GpuProbesClosed)),
                 Some(Err(Refusal::Ended)) | None => {}
-                Some(Err(refusal)) => {
-                    facts.push((pid, None, Fact::GpuProbesRefused { pid: Some(pid), cause: refusal.to_string() }))
-                }
+                Some(Err(refusal)) => facts.push((
+                    pid,
+                    None,
+                    Fact::GpuProbesRefused {
+                        pid: Some(pid),
+                        cause: refusal.to_string(),
+                    },
+                )),
             }
             outcome.is_none()
         });

@@ -22,7 +22,12 @@ const CODE_BYTES: u64 = 256;
 
 pub fn elf_file(bytes: &[u8]) {
     for stack in named_stacks(bytes).unwrap_or_default() {
-        assert!(stack.frames.iter().all(|frame| frame.module.as_deref() == Some("damaged.so")));
+        assert!(
+            stack
+                .frames
+                .iter()
+                .all(|frame| frame.module.as_deref() == Some("damaged.so"))
+        );
     }
 }
 
@@ -33,13 +38,29 @@ pub(super) fn named_stacks(bytes: &[u8]) -> Option<Vec<NamedStack>> {
     let binary = Arc::new(Binary::open(file, "/damaged.so")?);
     let text = binary.text().map_or(0, |(address, _)| address);
     if let Some(address) = binary.exported("outer") {
-        assert!(binary.bytes_at(address, 16).is_none_or(|code| code.len() == 16));
+        assert!(
+            binary
+                .bytes_at(address, 16)
+                .is_none_or(|code| code.len() == 16)
+        );
     }
-    let maps = format!("{LOADED_AT:x}-{:x} r-xp 0 00:01 7 /damaged.so", LOADED_AT + 16 * PAGE_SIZE);
+    let maps = format!(
+        "{LOADED_AT:x}-{:x} r-xp 0 00:01 7 /damaged.so",
+        LOADED_AT + 16 * PAGE_SIZE
+    );
     let space = AddressSpace::of_one(binary, &Regions::parse(maps.as_bytes())[0])?;
-    let code = |offset: u64| LOADED_AT.wrapping_add(text).wrapping_add(offset % CODE_BYTES);
+    let code = |offset: u64| {
+        LOADED_AT
+            .wrapping_add(text)
+            .wrapping_add(offset % CODE_BYTES)
+    };
 
-    let mut capture = StackCapture { stack_pointer: STACK, frame_pointer: STACK + 64, pages: 1, ..Zeroable::zeroed() };
+    let mut capture = StackCapture {
+        stack_pointer: STACK,
+        frame_pointer: STACK + 64,
+        pages: 1,
+        ..Zeroable::zeroed()
+    };
     for (index, word) in (0..).zip(capture.memory[..256].as_chunks_mut().0) {
         *word = code(index * 13).to_ne_bytes();
     }
@@ -48,7 +69,10 @@ pub(super) fn named_stacks(bytes: &[u8]) -> Option<Vec<NamedStack>> {
     let name = |offset| {
         capture.instruction_pointer = code(offset);
         let unwound = stacks::unwind(&space, &capture, &mut cache);
-        let frames = unwound.frames.iter().flat_map(|(binary, address)| symbolizer.frames(binary, *address));
+        let frames = unwound
+            .frames
+            .iter()
+            .flat_map(|(binary, address)| symbolizer.frames(binary, *address));
         NamedStack::new(frames.map(Arc::new).collect(), !unwound.reached_the_end)
     };
     Some((0..CODE_BYTES).step_by(5).map(name).collect())

@@ -57,7 +57,9 @@ impl Objects for Altered {
         must_stop: &dyn Fn() -> bool,
         is_wanted: &dyn Fn(&Memory, u64) -> bool,
     ) -> Vec<u64> {
-        self.stretches.get_or_insert_with(|| self.memory.stretches(bytes, must_stop, is_wanted)).clone()
+        self.stretches
+            .get_or_insert_with(|| self.memory.stretches(bytes, must_stop, is_wanted))
+            .clone()
     }
 
     fn is_allocatable(&self, address: u64) -> bool {
@@ -92,8 +94,15 @@ impl Interpreter {
             stretches: None,
         };
         let rows = scan(&python.heap, &mut memory, &[]).rows;
-        assert!(rows.iter().any(|row| row.path.ends_with("plain.queue") && row.items == 300));
-        Self { heap: python.heap, addresses: memory.read.iter().copied().collect(), memory }
+        assert!(
+            rows.iter()
+                .any(|row| row.path.ends_with("plain.queue") && row.items == 300)
+        );
+        Self {
+            heap: python.heap,
+            addresses: memory.read.iter().copied().collect(),
+            memory,
+        }
     }
 }
 
@@ -102,24 +111,40 @@ pub fn object_graph(bytes: &[u8]) {
     thread_local! {
         static INTERPRETER: RefCell<Interpreter> = RefCell::new(Interpreter::start());
     }
-    INTERPRETER.with_borrow_mut(|Interpreter { heap, memory, addresses, .. }| {
-        memory.words.clear();
-        for &[a, b, c, d, e, f, g, h, how] in bytes.as_chunks().0 {
-            let (place, number) = (u32::from_ne_bytes([a, b, c, d]), u32::from_ne_bytes([e, f, g, h]));
-            let address = |index: u32| addresses[index as usize % addresses.len()];
-            let value = match how % 6 {
-                0 => address(number),
-                1 | 2 => memory.memory.word(address(number), 0).unwrap_or(0),
-                3 => u64::from(number) << (how / 6),
-                4 => u64::MAX - u64::from(number % 64),
-                _ => u64::from(number % 300),
-            };
-            memory.words.insert(address(place), value);
-        }
-        let scan = scan(heap, memory, &addresses[..addresses.len().min(64)]);
-        for (index, row) in (0..).zip(&scan.rows) {
-            assert!(row.retained_bytes <= row.reached.total_bytes() && row.parent < Some(index));
-        }
-        assert!(scan.answers.iter().all(|(_, row)| (*row as usize) < scan.rows.len()));
-    });
+    INTERPRETER.with_borrow_mut(
+        |Interpreter {
+             heap,
+             memory,
+             addresses,
+             ..
+         }| {
+            memory.words.clear();
+            for &[a, b, c, d, e, f, g, h, how] in bytes.as_chunks().0 {
+                let (place, number) = (
+                    u32::from_ne_bytes([a, b, c, d]),
+                    u32::from_ne_bytes([e, f, g, h]),
+                );
+                let address = |index: u32| addresses[index as usize % addresses.len()];
+                let value = match how % 6 {
+                    0 => address(number),
+                    1 | 2 => memory.memory.word(address(number), 0).unwrap_or(0),
+                    3 => u64::from(number) << (how / 6),
+                    4 => u64::MAX - u64::from(number % 64),
+                    _ => u64::from(number % 300),
+                };
+                memory.words.insert(address(place), value);
+            }
+            let scan = scan(heap, memory, &addresses[..addresses.len().min(64)]);
+            for (index, row) in (0..).zip(&scan.rows) {
+                assert!(
+                    row.retained_bytes <= row.reached.total_bytes() && row.parent < Some(index)
+                );
+            }
+            assert!(
+                scan.answers
+                    .iter()
+                    .all(|(_, row)| (*row as usize) < scan.rows.len())
+            );
+        },
+    );
 }

@@ -45,12 +45,22 @@ pub struct GpuMonitor(Arc<Mutex<State>>);
 impl GpuMonitor {
     pub fn start(library: Option<PathBuf>) -> std::io::Result<Self> {
         if is_off(library.as_deref()) {
-            let answer = Some(Err(Silence::NoDriver(format!("it is turned off by --nvml-library {OFF}"))));
-            return Ok(Self(Arc::new(Mutex::new(State { due: Seconds::INFINITY, answer }))));
+            let answer = Some(Err(Silence::NoDriver(format!(
+                "it is turned off by --nvml-library {OFF}"
+            ))));
+            return Ok(Self(Arc::new(Mutex::new(State {
+                due: Seconds::INFINITY,
+                answer,
+            }))));
         }
-        let monitor = Self(Arc::new(Mutex::new(State { due: clock::now(), answer: None })));
+        let monitor = Self(Arc::new(Mutex::new(State {
+            due: clock::now(),
+            answer: None,
+        })));
         let state = Arc::downgrade(&monitor.0);
-        std::thread::Builder::new().name("nvml".into()).spawn(move || poll(library.as_deref(), &state))?;
+        std::thread::Builder::new()
+            .name("nvml".into())
+            .spawn(move || poll(library.as_deref(), &state))?;
         Ok(monitor)
     }
 
@@ -61,7 +71,11 @@ impl GpuMonitor {
     /// `None` until NVML has answered, or has taken too long to.
     pub fn answer(&self) -> Option<Result<Arc<Reading>, Silence>> {
         let state = self.state();
-        if clock::now() - state.due > PATIENCE { Some(Err(Silence::Hangs)) } else { state.answer.clone() }
+        if clock::now() - state.due > PATIENCE {
+            Some(Err(Silence::Hangs))
+        } else {
+            state.answer.clone()
+        }
     }
 
     pub fn latest(&self) -> Option<Arc<Reading>> {
@@ -74,7 +88,12 @@ fn poll(library: Option<&Path>, state: &Weak<Mutex<State>>) {
     let mut client = nvml::Client::new(library);
     let mut last_cause = String::new();
     loop {
-        let answer = client.read().map(|devices| Arc::new(Reading { time: clock::now(), devices }));
+        let answer = client.read().map(|devices| {
+            Arc::new(Reading {
+                time: clock::now(),
+                devices,
+            })
+        });
         let pause = match &answer {
             Ok(reading) if reading.devices.iter().any(is_in_use) => POLL,
             Ok(_) => {
@@ -83,14 +102,23 @@ fn poll(library: Option<&Path>, state: &Weak<Mutex<State>>) {
             }
             Err(_) => RETRY,
         };
-        let cause = answer.as_ref().err().map(Silence::to_string).unwrap_or_default();
+        let cause = answer
+            .as_ref()
+            .err()
+            .map(Silence::to_string)
+            .unwrap_or_default();
         match &answer {
             Err(Silence::NoDriver(_)) if library.is_none() => {}
             Err(_) if cause != last_cause => log::info!("no GPU figures: {cause}"),
             _ => {}
         }
-        let Some(monitor) = state.upgrade().map(GpuMonitor) else { return };
-        *monitor.state() = State { due: clock::now() + pause.as_secs_f64(), answer: Some(answer) };
+        let Some(monitor) = state.upgrade().map(GpuMonitor) else {
+            return;
+        };
+        *monitor.state() = State {
+            due: clock::now() + pause.as_secs_f64(),
+            answer: Some(answer),
+        };
         drop(monitor);
         std::thread::sleep(pause);
         last_cause = cause;
@@ -99,5 +127,8 @@ fn poll(library: Option<&Path>, state: &Weak<Mutex<State>>) {
 
 /// A device that does not answer is not in use: it is the one that needs a reset.
 fn is_in_use(device: &Gpu) -> bool {
-    device.processes.as_ref().is_some_and(|processes| !processes.is_empty())
+    device
+        .processes
+        .as_ref()
+        .is_some_and(|processes| !processes.is_empty())
 }

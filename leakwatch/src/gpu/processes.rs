@@ -49,8 +49,17 @@ pub fn on(device: &Device) -> Result<BTreeMap<Pid, Option<u64>>, NvmlError> {
     );
     // A process in several lists has the same total in each, where it has one.
     let mut processes: BTreeMap<Pid, Option<u64>> = BTreeMap::new();
-    for (pid, bytes) in [compute?, graphics.unwrap_or_default(), mps.unwrap_or_default()].concat() {
-        processes.entry(pid).and_modify(|known| *known = bytes.max(*known)).or_insert(bytes);
+    for (pid, bytes) in [
+        compute?,
+        graphics.unwrap_or_default(),
+        mps.unwrap_or_default(),
+    ]
+    .concat()
+    {
+        processes
+            .entry(pid)
+            .and_modify(|known| *known = bytes.max(*known))
+            .or_insert(bytes);
     }
     Ok(processes)
 }
@@ -61,15 +70,32 @@ fn list<Entry>(device: &Device, call: &Call<Entry>) -> Result<Listing, NvmlError
     // SAFETY: the handle is valid. The buffer is aligned for any entry, and has room for `count`
     // entries of twice the largest size that a driver is known to write.
     nvml_try(unsafe { call(device.handle(), &mut count, words.as_mut_ptr().cast()) })?;
-    Ok(decode(&words, (count as usize).min(MAX_PROCESSES), size_of::<Entry>() / size_of::<u64>()))
+    Ok(decode(
+        &words,
+        (count as usize).min(MAX_PROCESSES),
+        size_of::<Entry>() / size_of::<u64>(),
+    ))
 }
 
 fn decode(words: &[u64], count: usize, declared_words: usize) -> Listing {
-    let written = words.iter().rposition(|word| *word != UNWRITTEN).map_or(0, |last| last + 1);
+    let written = words
+        .iter()
+        .rposition(|word| *word != UNWRITTEN)
+        .map_or(0, |last| last + 1);
     // A driver that clears the whole buffer shows nothing of its entries' size.
-    let measured = Some(written.div_ceil(count.max(1))).filter(|n| (COMMON_WORDS..=LARGEST_KNOWN_WORDS).contains(n));
-    let entries = words.chunks_exact(measured.unwrap_or(declared_words)).take(count);
-    entries.map(|entry| (entry[0] as Pid, Some(entry[1]).filter(|bytes| *bytes != UNAVAILABLE))).collect()
+    let measured = Some(written.div_ceil(count.max(1)))
+        .filter(|n| (COMMON_WORDS..=LARGEST_KNOWN_WORDS).contains(n));
+    let entries = words
+        .chunks_exact(measured.unwrap_or(declared_words))
+        .take(count);
+    entries
+        .map(|entry| {
+            (
+                entry[0] as Pid,
+                Some(entry[1]).filter(|bytes| *bytes != UNAVAILABLE),
+            )
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -80,7 +106,9 @@ mod tests {
     fn entries_of_each_known_size_are_read() {
         for (entry_words, background) in [(2, UNWRITTEN), (3, UNWRITTEN), (4, UNWRITTEN), (3, 0)] {
             for count in 0..5 {
-                let expected: Listing = (1..=count).map(|pid| (pid, (pid != 2).then_some(pid.into()))).collect();
+                let expected: Listing = (1..=count)
+                    .map(|pid| (pid, (pid != 2).then_some(pid.into())))
+                    .collect();
                 let mut words = vec![background; 64];
                 for (entry, (pid, bytes)) in words.chunks_mut(entry_words).zip(&expected) {
                     entry.fill(0);
@@ -88,7 +116,11 @@ mod tests {
                     entry[0] = background << 32 | u64::from(*pid);
                     entry[1] = bytes.unwrap_or(UNAVAILABLE);
                 }
-                assert_eq!(decode(&words, count as usize, 3), expected, "{entry_words} words");
+                assert_eq!(
+                    decode(&words, count as usize, 3),
+                    expected,
+                    "{entry_words} words"
+                );
             }
         }
     }

@@ -55,7 +55,10 @@ pub struct Gap {
 
 impl Gap {
     pub fn new(code: GapCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self {
+            code,
+            message: message.into(),
+        }
     }
 }
 

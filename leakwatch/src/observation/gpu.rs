@@ -11,10 +11,23 @@ use super::{Pid, Seconds};
 /// A call of PyTorch's GPU allocator or of the CUDA driver.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DeviceActivity {
-    Allocate { space: Space, address: u64, size: u64, weight: u64 },
-    Free { space: Space, address: u64 },
-    Map { address: u64, handle: u64 },
-    Unmap { range: Range<u64> },
+    Allocate {
+        space: Space,
+        address: u64,
+        size: u64,
+        weight: u64,
+    },
+    Free {
+        space: Space,
+        address: u64,
+    },
+    Map {
+        address: u64,
+        handle: u64,
+    },
+    Unmap {
+        range: Range<u64>,
+    },
 }
 
 /// See [`leakwatch_common::space`].

@@ -102,7 +102,9 @@ pub struct Reach {
 
 impl Reach {
     pub fn total_bytes(&self) -> u64 {
-        self.bytes.iter().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+        self.bytes
+            .iter()
+            .fold(0, |sum, bytes| sum.saturating_add(*bytes))
     }
 }
 
@@ -139,7 +141,10 @@ pub enum Measure {
     /// Its bytes.
     Array,
     /// The bytes of its storage plus the depth of its autograd graph, which each node has at this offset.
-    Tensor { vtables: TorchVtables, depth_offset: Option<u32> },
+    Tensor {
+        vtables: TorchVtables,
+        depth_offset: Option<u32>,
+    },
 }
 
 /// The first words of PyTorch's `TensorImpl` and `StorageImpl`.

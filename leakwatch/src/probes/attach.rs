@@ -51,31 +51,54 @@ pub struct Located {
 
 impl Located {
     pub fn allocator(library: Arc<Binary>) -> Option<Self> {
-        let entry = |(name, cookie): &(&'static str, u64)| Some((*name, library.exported(name)?, *cookie));
+        let entry =
+            |(name, cookie): &(&'static str, u64)| Some((*name, library.exported(name)?, *cookie));
         let entries = FUNCTIONS.iter().map(entry).collect::<Option<Vec<_>>>()?;
         Self::place(library, &entries, 3)
     }
 
     /// From each function's name, address and cookie, and how many arguments the handler reads.
-    pub(super) fn place(library: Arc<Binary>, entries: &[(&'static str, u64, u64)], arguments: usize) -> Option<Self> {
+    pub(super) fn place(
+        library: Arc<Binary>,
+        entries: &[(&'static str, u64, u64)],
+        arguments: usize,
+    ) -> Option<Self> {
         let (text_address, text) = library.text()?;
         let addresses: Vec<_> = entries.iter().map(|(_, address, _)| *address).collect();
         let placements = arch::probe_placements(text, text_address, &addresses, arguments);
         let (mut points, mut prologues) = (Vec::new(), Vec::new());
         for (placement, (name, entry, function)) in placements.into_iter().zip(entries) {
-            let cookie = function | if placement.emulated { 0 } else { cookie::STEPPED };
-            points.push(Point { file_offset: library.file_offset(placement.address)?, cookie });
-            prologues.push((*name, *entry..placement.address.checked_add(arch::MAX_INSTRUCTION_BYTES)?));
+            let cookie = function
+                | if placement.emulated {
+                    0
+                } else {
+                    cookie::STEPPED
+                };
+            points.push(Point {
+                file_offset: library.file_offset(placement.address)?,
+                cookie,
+            });
+            prologues.push((
+                *name,
+                *entry..placement.address.checked_add(arch::MAX_INSTRUCTION_BYTES)?,
+            ));
         }
         // aligned_alloc is often another name for memalign.
         points.sort();
         points.dedup();
-        Some(Self { library, points, prologues })
+        Some(Self {
+            library,
+            points,
+            prologues,
+        })
     }
 
     /// Good for as long as the library stays open in this process.
     pub fn order(&self) -> ProbeOrder {
-        ProbeOrder { descriptor: self.library.file().as_raw_fd(), points: self.points.clone() }
+        ProbeOrder {
+            descriptor: self.library.file().as_raw_fd(),
+            points: self.points.clone(),
+        }
     }
 }
 
@@ -113,14 +136,23 @@ pub enum Method {
 
 impl Method {
     pub(super) fn best(ebpf: &mut Ebpf) -> Result<Self> {
-        anyhow::ensure!(!super::is_disabled("uprobes"), "turned off in {}", super::DISABLE_VARIABLE);
+        anyhow::ensure!(
+            !super::is_disabled("uprobes"),
+            "turned off in {}",
+            super::DISABLE_VARIABLE
+        );
         if !super::is_disabled("uprobe-multi") {
             match MultiProgram::load(ebpf, HANDLERS) {
                 Ok(programs) => return Ok(Self::Multi(programs)),
                 Err(error) => log::debug!("falling back on perf events: {error:#}"),
             }
         }
-        Ok(Self::PerfEvents(HANDLERS.iter().map(|name| PerfProgram::load(ebpf, name)).collect::<Result<_>>()?))
+        Ok(Self::PerfEvents(
+            HANDLERS
+                .iter()
+                .map(|name| PerfProgram::load(ebpf, name))
+                .collect::<Result<_>>()?,
+        ))
     }
 
     pub(super) fn describe(&self) -> &'static str {
@@ -134,19 +166,30 @@ impl Method {
         matches!(self, Self::Multi(_))
     }
 
-    pub(super) fn attach(&self, library: RawFd, points: &[Point], pid: Pid, handler: Handler) -> Result<Vec<Link>> {
+    pub(super) fn attach(
+        &self,
+        library: RawFd,
+        points: &[Point],
+        pid: Pid,
+        handler: Handler,
+    ) -> Result<Vec<Link>> {
         // By descriptor: the file may be deleted, or lie in another mount namespace.
         let path = CString::new(format!("/proc/self/fd/{library}"))?;
         let returns = matches!(handler, Handler::MallocReturn | Handler::DeviceReturn);
         match self {
             Self::Multi(programs) => {
-                let (offsets, cookies): (Vec<_>, Vec<_>) =
-                    points.iter().map(|point| (point.file_offset, point.cookie)).unzip();
-                Ok(vec![programs[handler as usize].attach(&path, &offsets, &cookies, pid, returns)?])
+                let (offsets, cookies): (Vec<_>, Vec<_>) = points
+                    .iter()
+                    .map(|point| (point.file_offset, point.cookie))
+                    .unzip();
+                Ok(vec![
+                    programs[handler as usize].attach(&path, &offsets, &cookies, pid, returns)?,
+                ])
             }
-            Self::PerfEvents(programs) => {
-                points.iter().map(|point| Ok(programs[handler as usize].attach(&path, point, pid, returns)?)).collect()
-            }
+            Self::PerfEvents(programs) => points
+                .iter()
+                .map(|point| Ok(programs[handler as usize].attach(&path, point, pid, returns)?))
+                .collect(),
         }
     }
 }

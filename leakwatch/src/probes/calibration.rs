@@ -18,7 +18,8 @@ use crate::observation::{Pid, Seconds};
 use crate::stacks::Binary;
 use crate::target::Process;
 
-const SPECIMENS: [extern "C" fn(u64); 3] = [specimen::emulated, specimen::stepped, specimen::returning];
+const SPECIMENS: [extern "C" fn(u64); 3] =
+    [specimen::emulated, specimen::stepped, specimen::returning];
 /// In a real job each trap also evicts the job's own code and data from the caches.
 const CACHE_EFFECT: f64 = 1.35;
 
@@ -35,12 +36,17 @@ pub struct Calibration {
 impl Calibration {
     /// From the hits that were emulated, stepped, and on return.
     pub(super) fn traps(&self, [emulated, stepped, returned]: [u64; 3]) -> Seconds {
-        emulated as f64 * self.emulated_hit + stepped as f64 * self.stepped_hit + returned as f64 * self.return_hit
+        emulated as f64 * self.emulated_hit
+            + stepped as f64 * self.stepped_hit
+            + returned as f64 * self.return_hit
     }
 
     pub(super) fn stall(&self, counters: &Counters) -> Seconds {
-        self.traps([counters.emulated_hits, counters.stepped_hits, counters.return_hits])
-            + counters.block_stacks as f64 * crate::observation::STACK_COST
+        self.traps([
+            counters.emulated_hits,
+            counters.stepped_hits,
+            counters.return_hits,
+        ]) + counters.block_stacks as f64 * crate::observation::STACK_COST
     }
 
     pub(super) fn allows_return_probes(&self, process: &Process) -> Result<(), Refusal> {
@@ -55,13 +61,21 @@ impl Calibration {
     pub(super) fn measure(
         mut attach: impl FnMut(&Binary, &[Point], Pid, Handler) -> Result<Vec<Link>>,
     ) -> Result<Self> {
-        let (binary, points) = specimen_points().context("cannot find leakwatch's own code in its binary")?;
+        let (binary, points) =
+            specimen_points().context("cannot find leakwatch's own code in its binary")?;
         let mut child = Child::start()?;
         let mut links = attach(&binary, &points, child.pid as Pid, Handler::MallocCall)?;
-        links.extend(attach(&binary, &points[2..], child.pid as Pid, Handler::MallocReturn)?);
+        links.extend(attach(
+            &binary,
+            &points[2..],
+            child.pid as Pid,
+            Handler::MallocReturn,
+        )?);
         let mut costs = [0.0_f64; 3];
         child.socket.write_all(&[0])?;
-        child.socket.read_exact(bytemuck::bytes_of_mut(&mut costs))?;
+        child
+            .socket
+            .read_exact(bytemuck::bytes_of_mut(&mut costs))?;
         let survived = child.socket.read_exact(&mut [0]).is_ok();
         let (count, closing) = (links.len(), clock::now());
         std::thread::scope(|scope| close_in(scope, links));
@@ -81,10 +95,20 @@ fn specimen_points() -> Option<(Binary, Vec<Point>)> {
     let regions = us.regions().ok()?;
     let addresses = SPECIMENS.map(|function| function as usize as u64);
     let region = regions.containing(addresses[0])?;
-    let point =
-        |(address, cookie): (u64, u64)| Point { file_offset: address - region.range.start + region.offset, cookie };
-    let points = addresses.into_iter().zip([cookie::FREE, cookie::FREE, cookie::MALLOC]).map(point).collect();
-    Some((us.with_mapped_file(region, |file| Binary::open(file, "leakwatch")).ok()?, points))
+    let point = |(address, cookie): (u64, u64)| Point {
+        file_offset: address - region.range.start + region.offset,
+        cookie,
+    };
+    let points = addresses
+        .into_iter()
+        .zip([cookie::FREE, cookie::FREE, cookie::MALLOC])
+        .map(point)
+        .collect();
+    Some((
+        us.with_mapped_file(region, |file| Binary::open(file, "leakwatch"))
+            .ok()?,
+        points,
+    ))
 }
 
 struct Child {
@@ -137,19 +161,43 @@ fn run_specimens(mut socket: UnixStream) -> std::io::Result<()> {
 }
 
 fn die_on_uretprobe_syscall() -> std::io::Result<()> {
-    let statement = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let statement = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
     let mut filter = [
         statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        statement(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, syscall::URETPROBE as u32),
-        statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        statement(
+            libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
+            1,
+            syscall::URETPROBE as u32,
+        ),
+        statement(
+            libc::BPF_RET | libc::BPF_K,
+            0,
+            libc::SECCOMP_RET_KILL_PROCESS,
+        ),
         statement(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
     // SAFETY: the program outlives the call. Not being dumpable spares the host a core file.
     let installed = unsafe {
         libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
             && libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-            && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) == 0
+            && libc::prctl(
+                libc::PR_SET_SECCOMP,
+                libc::SECCOMP_MODE_FILTER,
+                &raw const program,
+            ) == 0
     };
-    if installed { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    if installed {
+        Ok(())
+    } else {
+        Err(std::io::Error::last_os_error())
+    }
 }

@@ -8,7 +8,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use leakwatch_common::device_call::{ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP};
+use leakwatch_common::device_call::{
+    ALLOCATE, FREE, MAP, MASK, REGISTER, REPORT, SPACE_SHIFT, UNMAP,
+};
 use leakwatch_common::{EPOCH_SHIFT, GpuProbeState, space};
 
 use super::Plain;
@@ -27,11 +29,23 @@ const FINGERPRINT_COST: Seconds = 0.2e-6;
 
 /// The driver's functions are C, and do not throw; PyTorch's needs no return probe.
 const FUNCTIONS: [(&str, u64, u32); 21] = [
-    ("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", REPORT, space::TENSOR),
+    (
+        "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+        REPORT,
+        space::TENSOR,
+    ),
     // In older versions of PyTorch the totals are signed.
-    ("_ZN3c1027reportMemoryUsageToProfilerEPvlllNS_6DeviceE", REPORT, space::TENSOR),
+    (
+        "_ZN3c1027reportMemoryUsageToProfilerEPvlllNS_6DeviceE",
+        REPORT,
+        space::TENSOR,
+    ),
     ("cuMemAlloc_v2", ALLOCATE, space::DRIVER),
-    ("cuMemAllocPitch_v2", ALLOCATE | leakwatch_common::device_call::PITCHED, space::DRIVER),
+    (
+        "cuMemAllocPitch_v2",
+        ALLOCATE | leakwatch_common::device_call::PITCHED,
+        space::DRIVER,
+    ),
     ("cuMemAllocManaged", ALLOCATE, space::DRIVER),
     ("cuMemAllocAsync", ALLOCATE, space::DRIVER),
     ("cuMemAllocAsync_ptsz", ALLOCATE, space::DRIVER),
@@ -53,13 +67,19 @@ const FUNCTIONS: [(&str, u64, u32); 21] = [
 
 /// libc10 or libcuda.
 pub fn is_gpu_library(binary: &Binary) -> bool {
-    ["libc10.so", "libcuda.so"].iter().any(|name| binary.name().starts_with(name))
+    ["libc10.so", "libcuda.so"]
+        .iter()
+        .any(|name| binary.name().starts_with(name))
 }
 
 /// This disassembles the library, which takes seconds for libcuda.
 pub fn locate_gpu_probes(library: Arc<Binary>) -> Option<Located> {
     let entry = |(name, call, space): &(&'static str, u64, u32)| {
-        Some((*name, library.exported(name)?, call | u64::from(*space) << SPACE_SHIFT))
+        Some((
+            *name,
+            library.exported(name)?,
+            call | u64::from(*space) << SPACE_SHIFT,
+        ))
     };
     let entries: Vec<_> = FUNCTIONS.iter().filter_map(entry).collect();
     Located::place(library, &entries, 5)
@@ -88,9 +108,20 @@ impl GpuProber {
             latest: Mutex::default(),
             blind_to_driver: OnceLock::new(),
         });
-        let session = Session { gpu_prober: self.clone(), process, libraries, calibration, shared: shared.clone() };
-        let thread = std::thread::Builder::new().name("gpu_probes".into()).spawn(move || session.run())?;
-        Ok(GpuProbes { shared, thread: Some(thread) })
+        let session = Session {
+            gpu_prober: self.clone(),
+            process,
+            libraries,
+            calibration,
+            shared: shared.clone(),
+        };
+        let thread = std::thread::Builder::new()
+            .name("gpu_probes".into())
+            .spawn(move || session.run())?;
+        Ok(GpuProbes {
+            shared,
+            thread: Some(thread),
+        })
     }
 }
 
@@ -109,11 +140,17 @@ pub struct GpuProbes {
 impl GpuProbes {
     /// `None` while it is being attached.
     pub fn reading(&self) -> Option<GpuProbeReading> {
-        self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.shared
+            .latest
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     pub fn allow(&self, total_stall: Seconds) {
-        self.shared.allowance.store(total_stall.to_bits(), Ordering::Relaxed);
+        self.shared
+            .allowance
+            .store(total_stall.to_bits(), Ordering::Relaxed);
     }
 
     pub fn close(&self) {
@@ -127,7 +164,12 @@ impl GpuProbes {
 
     /// Once its probes are gone.
     pub fn outcome(&mut self) -> Option<Result<(), Refusal>> {
-        Some(self.thread.take_if(|thread| thread.is_finished())?.join().unwrap_or(Err(Refusal::Ended)))
+        Some(
+            self.thread
+                .take_if(|thread| thread.is_finished())?
+                .join()
+                .unwrap_or(Err(Refusal::Ended)),
+        )
     }
 }
 
@@ -150,9 +192,20 @@ impl Session {
         let (pid, session) = (self.process.pid(), fastrand::u64(1..));
         let links = self.attach()?;
         // Only now do the programs act, so no block is recorded whose free could be missed.
-        let started =
-            self.gpu_prober.states().insert(pid, Plain(GpuProbeState { session, ..bytemuck::Zeroable::zeroed() }), 0);
-        let mut reading = GpuProbeReading { pid, session, opened: clock::now(), ..GpuProbeReading::default() };
+        let started = self.gpu_prober.states().insert(
+            pid,
+            Plain(GpuProbeState {
+                session,
+                ..bytemuck::Zeroable::zeroed()
+            }),
+            0,
+        );
+        let mut reading = GpuProbeReading {
+            pid,
+            session,
+            opened: clock::now(),
+            ..GpuProbeReading::default()
+        };
         while self.has_allowance_left(&mut reading) {
             std::thread::sleep(POLL);
         }
@@ -175,17 +228,30 @@ impl Session {
                 .copied()
                 .filter(|point| [ALLOCATE, REGISTER].contains(&(point.cookie & MASK)))
                 .collect();
-            if let (false, Err(reason)) = (returning.is_empty(), self.calibration.allows_return_probes(&self.process)) {
+            if let (false, Err(reason)) = (
+                returning.is_empty(),
+                self.calibration.allows_return_probes(&self.process),
+            ) {
                 let _ = self.shared.blind_to_driver.set(reason);
                 continue;
             }
-            for (handler, points) in
-                [(Handler::DeviceReturn, &returning[..]), (Handler::DeviceCall, &library.points[..])]
-            {
+            for (handler, points) in [
+                (Handler::DeviceReturn, &returning[..]),
+                (Handler::DeviceCall, &library.points[..]),
+            ] {
                 if !points.is_empty() {
-                    let attached = self.gpu_prober.method.attach(library.file.as_raw_fd(), points, pid, handler);
+                    let attached = self.gpu_prober.method.attach(
+                        library.file.as_raw_fd(),
+                        points,
+                        pid,
+                        handler,
+                    );
                     // The pid could have passed to another process just before.
-                    links.extend(if self.process.is_alive() { attached? } else { return Err(Refusal::Ended) });
+                    links.extend(if self.process.is_alive() {
+                        attached?
+                    } else {
+                        return Err(Refusal::Ended);
+                    });
                 }
             }
         }
@@ -194,16 +260,30 @@ impl Session {
 
     /// Updates the reading on the way.
     fn has_allowance_left(&self, reading: &mut GpuProbeReading) -> bool {
-        let Ok(Plain(state)) = self.gpu_prober.states().get(&reading.pid, 0) else { return false };
+        let Ok(Plain(state)) = self.gpu_prober.states().get(&reading.pid, 0) else {
+            return false;
+        };
         reading.time = clock::now();
-        reading.stall = self.calibration.traps([state.emulated_hits, state.stepped_hits, state.return_hits])
-            + (state.emulated_hits + state.stepped_hits) as f64 * FINGERPRINT_COST
-            + state.stacks as f64 * STACK_COST;
+        reading.stall =
+            self.calibration
+                .traps([state.emulated_hits, state.stepped_hits, state.return_hits])
+                + (state.emulated_hits + state.stepped_hits) as f64 * FINGERPRINT_COST
+                + state.stacks as f64 * STACK_COST;
         let epoch = (reading.time * 1e9) as u64 >> EPOCH_SHIFT;
-        let used = (0..).zip(state.devices).filter(|(_, device)| device.epoch != 0);
+        let used = (0..)
+            .zip(state.devices)
+            .filter(|(_, device)| device.epoch != 0);
         reading.totals = used
             .map(|(index, device)| {
-                (index, if device.epoch == epoch { device.lowest } else { device.allocated }, device.reserved)
+                (
+                    index,
+                    if device.epoch == epoch {
+                        device.lowest
+                    } else {
+                        device.allocated
+                    },
+                    device.reserved,
+                )
             })
             .collect();
         self.publish(reading);
@@ -211,6 +291,10 @@ impl Session {
     }
 
     fn publish(&self, reading: &GpuProbeReading) {
-        *self.shared.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(reading.clone());
+        *self
+            .shared
+            .latest
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = Some(reading.clone());
     }
 }

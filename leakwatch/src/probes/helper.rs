@@ -24,7 +24,13 @@ impl Link {
     /// `attributes` must begin like the kernel's for `BPF_LINK_CREATE`, and its pointers must be valid.
     pub unsafe fn create<T>(attributes: &T) -> io::Result<Self> {
         const BPF_LINK_CREATE: usize = 28;
-        let arguments = [BPF_LINK_CREATE, std::ptr::from_ref(attributes) as usize, size_of::<T>(), 0, 0];
+        let arguments = [
+            BPF_LINK_CREATE,
+            std::ptr::from_ref(attributes) as usize,
+            size_of::<T>(),
+            0,
+            0,
+        ];
         // SAFETY: up to the caller.
         unsafe { Self::open(libc::SYS_bpf, arguments) }
     }
@@ -55,7 +61,9 @@ impl Call {
         let [a, b, c, d, e] = self.arguments;
         // SAFETY: up to whoever chose the call.
         self.result = match unsafe { libc::syscall(self.number, a, b, c, d, e) } {
-            -1 => Err(io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)),
+            -1 => Err(io::Error::last_os_error()
+                .raw_os_error()
+                .unwrap_or(libc::EIO)),
             value => Ok(value),
         };
     }
@@ -74,7 +82,11 @@ extern "C" fn helper(call: *mut c_void) -> c_int {
 /// The helper shares our memory and descriptors, so it costs no more than a thread. If we die, it is
 /// their last holder, and closes the remaining links as it exits.
 unsafe fn in_helper(number: c_long, arguments: [usize; 5]) -> io::Result<c_long> {
-    let mut call = Call { number, arguments, result: Err(libc::EINTR) };
+    let mut call = Call {
+        number,
+        arguments,
+        result: Err(libc::EINTR),
+    };
     let mut stack = MaybeUninit::<[u128; 1024]>::uninit();
     let (mut all, mut earlier) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: with CLONE_VFORK the stack and the call outlive the helper, and no handler runs on that stack.
@@ -82,7 +94,12 @@ unsafe fn in_helper(number: c_long, arguments: [usize; 5]) -> io::Result<c_long>
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), earlier.as_mut_ptr());
         let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK;
-        match libc::clone(helper, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut call).cast()) {
+        match libc::clone(
+            helper,
+            stack.as_mut_ptr().add(1).cast(),
+            flags,
+            (&raw mut call).cast(),
+        ) {
             // Out of pids: a window must close all the same.
             -1 => call.make(),
             pid => _ = libc::waitpid(pid, std::ptr::null_mut(), libc::__WCLONE),
@@ -99,7 +116,12 @@ mod tests {
     #[test]
     fn another_process_makes_the_call_on_our_descriptors() {
         // SAFETY: neither call takes a pointer.
-        let (pid, event) = unsafe { (in_helper(libc::SYS_getpid, [0; 5]), Link::open(libc::SYS_eventfd2, [0; 5])) };
+        let (pid, event) = unsafe {
+            (
+                in_helper(libc::SYS_getpid, [0; 5]),
+                Link::open(libc::SYS_eventfd2, [0; 5]),
+            )
+        };
         assert_ne!(pid.unwrap(), c_long::from(std::process::id()));
         let event = event.unwrap();
         let target = std::fs::read_link(format!("/proc/self/fd/{}", event.as_raw_fd())).unwrap();

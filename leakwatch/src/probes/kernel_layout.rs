@@ -12,12 +12,15 @@ pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
 /// Also returns whether the OOM killer's tracepoint passes a task, not only a pid as the host numbers it.
 pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
-    let no_btf = |cause: &dyn std::fmt::Display| ProbeError::NoBtf { cause: cause.to_string() };
+    let no_btf = |cause: &dyn std::fmt::Display| ProbeError::NoBtf {
+        cause: cause.to_string(),
+    };
     let bytes = std::fs::read(BTF_PATH).map_err(|error| no_btf(&error))?;
     let btf = Btf::from_bytes(&bytes).map_err(|error| no_btf(&error))?;
     let offset = |name: &str, path: &[&str]| {
         let mut candidates = btf.resolve_types_by_name(name).into_iter().flatten();
-        let found = candidates.find_map(|candidate| offset_in(&btf, &as_struct(&btf, candidate)?, path));
+        let found =
+            candidates.find_map(|candidate| offset_in(&btf, &as_struct(&btf, candidate)?, path));
         found.ok_or_else(|| ProbeError::MissingField(format!("{name}.{}", path.join("."))))
     };
     let layout = KernelLayout {
@@ -44,7 +47,10 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
         superblock_magic: offset("super_block", &["s_magic"])?,
         superblock_device: offset("super_block", &["s_dev"])?,
     };
-    Ok((layout, offset("trace_event_raw_mark_victim", &["total_vm"]).is_ok()))
+    Ok((
+        layout,
+        offset("trace_event_raw_mark_victim", &["total_vm"]).is_ok(),
+    ))
 }
 
 fn nested_pid_namespace() -> Option<u32> {
@@ -66,10 +72,18 @@ fn offset_in(btf: &Btf, parent: &Struct, path: &[&str]) -> Option<u32> {
     parent.members.iter().find_map(|member| {
         let name = btf.resolve_name(member).unwrap_or_default();
         // The fields of an anonymous struct or union belong to its parent.
-        let rest = if name.is_empty() { path } else { path.strip_prefix(&[&*name])? };
+        let rest = if name.is_empty() {
+            path
+        } else {
+            path.strip_prefix(&[&*name])?
+        };
         let inner = match rest {
             [] => 0,
-            _ => offset_in(btf, &as_struct(btf, btf.resolve_chained_type(member).ok()?)?, rest)?,
+            _ => offset_in(
+                btf,
+                &as_struct(btf, btf.resolve_chained_type(member).ok()?)?,
+                rest,
+            )?,
         };
         Some(member.bit_offset() / 8 + inner)
     })

@@ -37,19 +37,25 @@ pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/probes/leakwatch.bpf.o"));
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/src/probes/leakwatch.bpf.o"
+));
 
 /// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
 /// `watchpoints`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
 fn is_disabled(feature: &str) -> bool {
-    std::env::var(DISABLE_VARIABLE).is_ok_and(|list| list.split(',').any(|entry| entry.trim() == feature))
+    std::env::var(DISABLE_VARIABLE)
+        .is_ok_and(|list| list.split(',').any(|entry| entry.trim() == feature))
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
-    #[error("loading kernel probes needs root: run this with sudo (in a container, with --privileged)")]
+    #[error(
+        "loading kernel probes needs root: run this with sudo (in a container, with --privileged)"
+    )]
     NotRoot,
     #[error("cannot read the kernel's type information (BTF) in {path}: {cause}. Use a kernel built with CONFIG_DEBUG_INFO_BTF=y, and mount /sys", path = kernel_layout::BTF_PATH)]
     NoBtf { cause: String },
@@ -134,10 +140,16 @@ pub struct Probes {
     pub is_in_namespace: bool,
 }
 
-const PAGE_PROBES: [(&str, &str); 3] =
-    [("on_user_fault", "page_fault_user"), ("on_kernel_fault", "page_fault_kernel"), ("on_page", "mm_page_alloc")];
-const LIFECYCLE_PROBES: [(&str, &str); 3] =
-    [("on_fork", "sched_process_fork"), ("on_exec", "sched_process_exec"), ("on_exit", "sched_process_exit")];
+const PAGE_PROBES: [(&str, &str); 3] = [
+    ("on_user_fault", "page_fault_user"),
+    ("on_kernel_fault", "page_fault_kernel"),
+    ("on_page", "mm_page_alloc"),
+];
+const LIFECYCLE_PROBES: [(&str, &str); 3] = [
+    ("on_fork", "sched_process_fork"),
+    ("on_exec", "sched_process_exec"),
+    ("on_exit", "sched_process_exit"),
+];
 
 impl Probes {
     /// Nothing is observed until [`Self::watch`] names a process.
@@ -148,28 +160,51 @@ impl Probes {
         let (layout, names_oom_victim) = kernel_layout::read()?;
         let loaded = Self::load_with(layout).map(|(mut probes, tracer)| {
             if probes.is_in_namespace && !names_oom_victim {
-                probes
-                    .statuses
-                    .insert(Family::OomKill, Err("before Linux 6.9, they need the host's PID namespace".into()));
+                probes.statuses.insert(
+                    Family::OomKill,
+                    Err("before Linux 6.9, they need the host's PID namespace".into()),
+                );
             }
             (probes, tracer)
         });
         loaded.map_err(|error| {
             let denied = |cause: &(dyn std::error::Error + 'static)| {
-                cause.downcast_ref::<io::Error>().is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
+                cause
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
             };
-            if error.chain().any(denied) { ProbeError::NotRoot } else { ProbeError::Refused(error) }
+            if error.chain().any(denied) {
+                ProbeError::NotRoot
+            } else {
+                ProbeError::Refused(error)
+            }
         })
     }
 
     fn load_with(layout: leakwatch_common::KernelLayout) -> anyhow::Result<(Self, Tracer)> {
-        let mut ebpf = EbpfLoader::new().btf(None).override_global("LAYOUT", &Plain(layout), true).load(OBJECT)?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("LAYOUT", &Plain(layout), true)
+            .load(OBJECT)?;
         let method = Method::best(&mut ebpf);
-        let malloc_status = method.as_ref().map(|method| method.describe().to_owned()).map_err(summary);
-        let logger = EbpfLogger::init(&mut ebpf).inspect_err(|error| log::debug!("no kernel log: {error}")).ok();
-        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the object has no map {name}"));
-        let Map::RingBuf(samples) = take("SAMPLES")? else { return Err(anyhow!("SAMPLES is not a ring buffer")) };
-        let (window, states) = (take("WINDOW")?.try_into()?, Mutex::new(take("GPU_PROBES")?.try_into()?));
+        let malloc_status = method
+            .as_ref()
+            .map(|method| method.describe().to_owned())
+            .map_err(summary);
+        let logger = EbpfLogger::init(&mut ebpf)
+            .inspect_err(|error| log::debug!("no kernel log: {error}"))
+            .ok();
+        let mut take = |name: &str| {
+            ebpf.take_map(name)
+                .with_context(|| format!("the object has no map {name}"))
+        };
+        let Map::RingBuf(samples) = take("SAMPLES")? else {
+            return Err(anyhow!("SAMPLES is not a ring buffer"));
+        };
+        let (window, states) = (
+            take("WINDOW")?.try_into()?,
+            Mutex::new(take("GPU_PROBES")?.try_into()?),
+        );
         let mut probes = Self {
             watched: take("WATCHED")?.try_into()?,
             sampled: take("SAMPLED")?.try_into()?,
@@ -186,7 +221,9 @@ impl Probes {
             is_in_namespace: layout.pid_namespace != 0,
         };
         probes.attach_permanent()?;
-        let gpu_prober = method.ok().map(|method| Arc::new(GpuProber { method, states }));
+        let gpu_prober = method
+            .ok()
+            .map(|method| Arc::new(GpuProber { method, states }));
         let tracer = Tracer::start(gpu_prober, window, probes.counters.clone())?;
         Ok((probes, tracer))
     }
@@ -194,15 +231,32 @@ impl Probes {
     fn attach_permanent(&mut self) -> anyhow::Result<()> {
         const TRACEPOINTS: &str = "raw tracepoints";
         self.keep_attached(&LIFECYCLE_PROBES)?;
-        let oom = self.keep_attached(&[("on_oom_kill", "mark_victim")]).map(|()| TRACEPOINTS);
-        let mappings = self.attach_syscall_returns().map(|()| "fexit").or_else(|error| {
-            log::debug!("fexit is not available: {error:#}");
-            self.keep_attached(&[("on_any_syscall", "sys_exit")]).map(|()| "the sys_exit tracepoint")
-        });
+        let oom = self
+            .keep_attached(&[("on_oom_kill", "mark_victim")])
+            .map(|()| TRACEPOINTS);
+        let mappings = self
+            .attach_syscall_returns()
+            .map(|()| "fexit")
+            .or_else(|error| {
+                log::debug!("fexit is not available: {error:#}");
+                self.keep_attached(&[("on_any_syscall", "sys_exit")])
+                    .map(|()| "the sys_exit tracepoint")
+            });
         let pages = self.attach(&PAGE_PROBES).map(|_| TRACEPOINTS);
-        let families = [Family::Lifecycle, Family::OomKill, Family::Mappings, Family::Pages];
-        for (family, result) in families.into_iter().zip([Ok(TRACEPOINTS), oom, mappings, pages]) {
-            self.statuses.insert(family, result.map(str::to_owned).map_err(|error| summary(&error)));
+        let families = [
+            Family::Lifecycle,
+            Family::OomKill,
+            Family::Mappings,
+            Family::Pages,
+        ];
+        for (family, result) in families
+            .into_iter()
+            .zip([Ok(TRACEPOINTS), oom, mappings, pages])
+        {
+            self.statuses.insert(
+                family,
+                result.map(str::to_owned).map_err(|error| summary(&error)),
+            );
         }
         Ok(())
     }
@@ -216,14 +270,20 @@ impl Probes {
     fn attach(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
         let ebpf = &mut self.programs;
         let mut attach_one = |name: &str, tracepoint: &str| -> anyhow::Result<_> {
-            let program: &mut RawTracePoint = ebpf.program_mut(name).context("no such program")?.try_into()?;
+            let program: &mut RawTracePoint = ebpf
+                .program_mut(name)
+                .context("no such program")?
+                .try_into()?;
             if program.fd().is_err() {
                 program.load()?;
             }
             let link = program.attach(tracepoint)?;
             Ok(program.take_link(link)?)
         };
-        probes.iter().map(|(name, tracepoint)| attach_one(name, tracepoint).context(tracepoint.to_string())).collect()
+        probes
+            .iter()
+            .map(|(name, tracepoint)| attach_one(name, tracepoint).context(tracepoint.to_string()))
+            .collect()
     }
 
     fn attach_syscall_returns(&mut self) -> anyhow::Result<()> {
@@ -231,7 +291,10 @@ impl Probes {
         let (btf, ebpf) = (Btf::from_sys_fs()?, &mut self.programs);
         let mut links = Vec::new();
         for call in SYSCALL_NAMES {
-            let program: &mut FExit = ebpf.program_mut(&format!("on_{call}")).context("no such program")?.try_into()?;
+            let program: &mut FExit = ebpf
+                .program_mut(&format!("on_{call}"))
+                .context("no such program")?
+                .try_into()?;
             program.load(&format!("{}{call}", crate::arch::SYSCALL_PREFIX), &btf)?;
             let link = program.attach()?;
             links.push(program.take_link(link)?);
@@ -242,7 +305,11 @@ impl Probes {
     }
 
     pub fn watch(&mut self, pid: Pid) -> bool {
-        self.watched(pid).is_some() || self.watched.insert(pid, Plain(bytemuck::Zeroable::zeroed()), 0).is_ok()
+        self.watched(pid).is_some()
+            || self
+                .watched
+                .insert(pid, Plain(bytemuck::Zeroable::zeroed()), 0)
+                .is_ok()
     }
 
     pub fn unwatch(&mut self, pid: Pid) {
@@ -268,9 +335,10 @@ impl Probes {
 
     /// A malloc block has no `space`.
     pub fn forget_block(&mut self, pid: Pid, (space, address): (Option<Space>, u64)) {
-        let _ = self
-            .blocks
-            .remove(&Plain(BlockKey { pid: space.map_or(0, |space| space as u64) << 32 | u64::from(pid), address }));
+        let _ = self.blocks.remove(&Plain(BlockKey {
+            pid: space.map_or(0, |space| space as u64) << 32 | u64::from(pid),
+            address,
+        }));
     }
 
     pub fn counters(&self) -> Counters {
@@ -280,9 +348,15 @@ impl Probes {
     /// The id of the program that runs when a watchpoint is hit, which is loaded when first needed.
     pub fn watchpoint_program(&mut self) -> Result<u32, String> {
         let mut load = || -> anyhow::Result<_> {
-            anyhow::ensure!(!is_disabled("watchpoints"), "turned off in {DISABLE_VARIABLE}");
-            let program: &mut PerfEvent =
-                self.programs.program_mut("on_store").context("no such program")?.try_into()?;
+            anyhow::ensure!(
+                !is_disabled("watchpoints"),
+                "turned off in {DISABLE_VARIABLE}"
+            );
+            let program: &mut PerfEvent = self
+                .programs
+                .program_mut("on_store")
+                .context("no such program")?
+                .try_into()?;
             if program.fd().is_err() {
                 program.load()?;
             }
@@ -297,7 +371,10 @@ impl Probes {
             let mut ring = RingBuf::try_from(Map::RingBuf(MapData::from_fd(descriptor)?))?;
             // Whatever the last session left belongs to nobody.
             while ring.next().is_some() {}
-            self.session = Some(SamplingSession { ring, _links: self.attach(&PAGE_PROBES).unwrap_or_default() });
+            self.session = Some(SamplingSession {
+                ring,
+                _links: self.attach(&PAGE_PROBES).unwrap_or_default(),
+            });
         }
         Ok(())
     }
@@ -308,7 +385,12 @@ impl Probes {
 
     /// Forgets the blocks of all other processes.
     pub fn retain_blocks(&mut self, is_followed: impl Fn(Pid) -> bool) {
-        let stale: Vec<_> = self.blocks.keys().flatten().filter(|key| !is_followed(key.0.pid as Pid)).collect();
+        let stale: Vec<_> = self
+            .blocks
+            .keys()
+            .flatten()
+            .filter(|key| !is_followed(key.0.pid as Pid))
+            .collect();
         for key in stale {
             let _ = self.blocks.remove(&key);
         }
@@ -316,11 +398,17 @@ impl Probes {
 
     /// Readable when a backlog has formed.
     pub fn rings(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.session.iter().map(|session| session.ring.as_fd()).chain([self.lifecycle.as_fd()])
+        self.session
+            .iter()
+            .map(|session| session.ring.as_fd())
+            .chain([self.lifecycle.as_fd()])
     }
 
     pub fn next_lifecycle(&mut self) -> Option<Event<Lifecycle>> {
-        let event = self.lifecycle.next().and_then(|record| events::lifecycle(&record));
+        let event = self
+            .lifecycle
+            .next()
+            .and_then(|record| events::lifecycle(&record));
         if let (None, Some(logger)) = (&event, &mut self.logger) {
             logger.flush();
         }
@@ -329,7 +417,13 @@ impl Probes {
 
     /// Copies the next record of activity to `bytes`, and returns whether there was one.
     pub fn next_activity(&mut self, bytes: &mut Vec<u8>) -> bool {
-        let Some(record) = self.session.as_mut().and_then(|session| session.ring.next()) else { return false };
+        let Some(record) = self
+            .session
+            .as_mut()
+            .and_then(|session| session.ring.next())
+        else {
+            return false;
+        };
         bytes.clear();
         bytes.extend_from_slice(events::trimmed(&record));
         true
@@ -341,5 +435,9 @@ fn summary(error: &anyhow::Error) -> String {
     let text = format!("{error:#}");
     log::debug!("{text}");
     let lines: Vec<_> = text.lines().collect();
-    if lines.len() <= 6 { lines.join(" ") } else { format!("{} ... {}", lines[0], lines[lines.len() - 5..].join(" ")) }
+    if lines.len() <= 6 {
+        lines.join(" ")
+    } else {
+        format!("{} ... {}", lines[0], lines[lines.len() - 5..].join(" "))
+    }
 }

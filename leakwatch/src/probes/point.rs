@@ -16,6 +16,9 @@ impl Point {
     }
 
     pub fn frees(&self) -> bool {
-        matches!(self.cookie & !cookie::STEPPED, cookie::FREE | cookie::REALLOC)
+        matches!(
+            self.cookie & !cookie::STEPPED,
+            cookie::FREE | cookie::REALLOC
+        )
     }
 }

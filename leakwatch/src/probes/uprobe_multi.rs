@@ -53,10 +53,20 @@ struct LinkAttributes {
 /// The pointers in `attributes` must be valid.
 unsafe fn load_program(attributes: &LoadAttributes) -> io::Result<OwnedFd> {
     // SAFETY: up to the caller.
-    let result =
-        unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_LOAD, std::ptr::from_ref(attributes), size_of_val(attributes)) };
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            BPF_PROG_LOAD,
+            std::ptr::from_ref(attributes),
+            size_of_val(attributes),
+        )
+    };
     // SAFETY: the descriptor is new.
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result as i32) }) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
+    }
 }
 
 pub struct MultiProgram(OwnedFd);
@@ -66,18 +76,31 @@ impl MultiProgram {
     pub fn load<const N: usize>(ebpf: &Ebpf, names: [&str; N]) -> Result<[Self; N]> {
         let mut object = aya_obj::Object::parse(super::OBJECT)?;
         let definitions = std::mem::take(&mut object.maps);
-        let maps = definitions.iter().filter_map(|(name, definition)| match ebpf.map(name)? {
-            Map::Array(data) | Map::PerCpuArray(data) | Map::HashMap(data) | Map::RingBuf(data) => {
-                Some((name.as_str(), data.fd().as_fd().as_raw_fd(), definition))
-            }
-            _ => None,
-        });
-        let text: HashSet<_> = object.functions.keys().map(|(section, _)| *section).collect();
+        let maps = definitions
+            .iter()
+            .filter_map(|(name, definition)| match ebpf.map(name)? {
+                Map::Array(data)
+                | Map::PerCpuArray(data)
+                | Map::HashMap(data)
+                | Map::RingBuf(data) => {
+                    Some((name.as_str(), data.fd().as_fd().as_raw_fd(), definition))
+                }
+                _ => None,
+            });
+        let text: HashSet<_> = object
+            .functions
+            .keys()
+            .map(|(section, _)| *section)
+            .collect();
         object.relocate_maps(maps, &text)?;
         object.relocate_calls(&text)?;
         let load = |name: &str| -> Result<Self> {
             let program = object.programs.get(name).context("no such program")?;
-            let instructions = &object.functions.get(&program.function_key()).context("no such function")?.instructions;
+            let instructions = &object
+                .functions
+                .get(&program.function_key())
+                .context("no such function")?
+                .instructions;
             let mut attributes = LoadAttributes {
                 program_type: PROGRAM_TYPE_KPROBE,
                 instruction_count: instructions.len() as u32,
@@ -97,10 +120,20 @@ impl MultiProgram {
 
     /// Both attempts are bound to fail; how they fail tells what the kernel has.
     fn check_support(&self) -> Result<()> {
-        let failure = |pid| self.attach(c"/", &[0], &[0], pid, false).err().and_then(|error| error.raw_os_error());
-        ensure!(failure(0) == Some(libc::EBADF), "this kernel has no uprobe_multi");
+        let failure = |pid| {
+            self.attach(c"/", &[0], &[0], pid, false)
+                .err()
+                .and_then(|error| error.raw_os_error())
+        };
+        ensure!(
+            failure(0) == Some(libc::EBADF),
+            "this kernel has no uprobe_multi"
+        );
         // The change that made the filter cover all threads also began to reject negative pids.
-        ensure!(failure(u32::MAX) == Some(libc::EINVAL), "this kernel's uprobe_multi would see only one thread");
+        ensure!(
+            failure(u32::MAX) == Some(libc::EINVAL),
+            "this kernel's uprobe_multi would see only one thread"
+        );
         Ok(())
     }
 

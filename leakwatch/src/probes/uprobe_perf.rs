@@ -33,21 +33,44 @@ pub struct PerfProgram {
 
 impl PerfProgram {
     pub fn load(ebpf: &mut Ebpf, name: &str) -> Result<Self> {
-        let source = std::fs::read_to_string(EVENT_SOURCE)
-            .with_context(|| format!("cannot read {EVENT_SOURCE}: use a kernel built with CONFIG_UPROBE_EVENTS=y"))?;
-        let program: &mut UProbe = ebpf.program_mut(name).context("no such program")?.try_into()?;
+        let source = std::fs::read_to_string(EVENT_SOURCE).with_context(|| {
+            format!("cannot read {EVENT_SOURCE}: use a kernel built with CONFIG_UPROBE_EVENTS=y")
+        })?;
+        let program: &mut UProbe = ebpf
+            .program_mut(name)
+            .context("no such program")?
+            .try_into()?;
         program.load()?;
-        Ok(Self { program: program.fd()?.try_clone()?, event_source: source.trim().parse()? })
+        Ok(Self {
+            program: program.fd()?.try_clone()?,
+            event_source: source.trim().parse()?,
+        })
     }
 
-    pub(super) fn attach(&self, path: &CStr, point: &Point, pid: Pid, on_return: bool) -> io::Result<Link> {
+    pub(super) fn attach(
+        &self,
+        path: &CStr,
+        point: &Point,
+        pid: Pid,
+        on_return: bool,
+    ) -> io::Result<Link> {
         // SAFETY: it holds only integers.
         let mut event: perf_event_attr = unsafe { std::mem::zeroed() };
-        (event.type_, event.size, event.config) = (self.event_source, size_of_val(&event) as u32, on_return.into());
+        (event.type_, event.size, event.config) = (
+            self.event_source,
+            size_of_val(&event) as u32,
+            on_return.into(),
+        );
         event.__bindgen_anon_3.config1 = path.as_ptr() as u64;
         event.__bindgen_anon_4.config2 = point.file_offset;
         let (any_cpu, no_group) = (usize::MAX, usize::MAX);
-        let arguments = [&raw const event as usize, pid as usize, any_cpu, no_group, FLAG_CLOSE_ON_EXEC];
+        let arguments = [
+            &raw const event as usize,
+            pid as usize,
+            any_cpu,
+            no_group,
+            FLAG_CLOSE_ON_EXEC,
+        ];
         // SAFETY: the attributes and the path outlive the call.
         let event = unsafe { Link::open(libc::SYS_perf_event_open, arguments) }?;
         let attributes = LinkAttributes {

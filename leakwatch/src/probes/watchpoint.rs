@@ -19,7 +19,11 @@ const BPF_PROG_GET_FD_BY_ID: i32 = 13;
 /// `result` must be that of a system call that returns a new descriptor.
 unsafe fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
     // SAFETY: up to the caller.
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(result as i32) }) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
+    }
 }
 
 /// The kernel program that the engine has loaded, as a worker reaches it.
@@ -34,7 +38,15 @@ impl WatchpointProgram {
     pub fn by_id(id: u32) -> io::Result<Self> {
         let attributes = [id, 0, 0];
         // SAFETY: the attributes outlive the call, which returns a descriptor.
-        unsafe { descriptor(libc::syscall(libc::SYS_bpf, BPF_PROG_GET_FD_BY_ID, &raw const attributes, 12)) }.map(Self)
+        unsafe {
+            descriptor(libc::syscall(
+                libc::SYS_bpf,
+                BPF_PROG_GET_FD_BY_ID,
+                &raw const attributes,
+                12,
+            ))
+        }
+        .map(Self)
     }
 
     /// The kernel switches it off after [`WATCHPOINT_HITS`], however hot the word has become.
@@ -64,7 +76,10 @@ impl WatchpointProgram {
                 FLAG_CLOSE_ON_EXEC,
             ))
         }?;
-        for (request, argument) in [(IOC_SET_BPF, self.0.as_raw_fd()), (IOC_REFRESH, WATCHPOINT_HITS as i32)] {
+        for (request, argument) in [
+            (IOC_SET_BPF, self.0.as_raw_fd()),
+            (IOC_REFRESH, WATCHPOINT_HITS as i32),
+        ] {
             // SAFETY: both requests take an integer.
             if unsafe { libc::ioctl(event.as_raw_fd(), request, argument) } < 0 {
                 return Err(io::Error::last_os_error());

@@ -59,19 +59,43 @@ impl Tracer {
     ) -> std::io::Result<Self> {
         let ((jobs, queue), (report, done)) = (mpsc::channel(), mpsc::channel());
         let hurry = Arc::new(AtomicBool::new(false));
-        let closes_at_once = gpu_prober.as_ref().is_some_and(|gpu_prober| gpu_prober.method.closes_at_once());
-        let calibration = gpu_prober.is_none().then(|| Err("the malloc probes did not load".to_owned()));
+        let closes_at_once = gpu_prober
+            .as_ref()
+            .is_some_and(|gpu_prober| gpu_prober.method.closes_at_once());
+        let calibration = gpu_prober
+            .is_none()
+            .then(|| Err("the malloc probes did not load".to_owned()));
         let spawn = |gpu_prober| {
-            let worker = Worker { gpu_prober, window, counters, hurry: hurry.clone(), last_id: 0 };
-            std::thread::Builder::new().name("windows".into()).spawn(move || worker.serve(&queue, &report))
+            let worker = Worker {
+                gpu_prober,
+                window,
+                counters,
+                hurry: hurry.clone(),
+                last_id: 0,
+            };
+            std::thread::Builder::new()
+                .name("windows".into())
+                .spawn(move || worker.serve(&queue, &report))
         };
         let thread = gpu_prober.clone().map(spawn).transpose()?;
-        Ok(Self { gpu_prober, jobs: Some(jobs), done, thread, hurry, busy: false, closes_at_once, calibration })
+        Ok(Self {
+            gpu_prober,
+            jobs: Some(jobs),
+            done,
+            thread,
+            hurry,
+            busy: false,
+            closes_at_once,
+            calibration,
+        })
     }
 
     fn send(&mut self, job: Job) {
         self.hurry.store(false, Ordering::Relaxed);
-        self.busy = self.jobs.as_ref().is_some_and(|jobs| jobs.send(job).is_ok());
+        self.busy = self
+            .jobs
+            .as_ref()
+            .is_some_and(|jobs| jobs.send(job).is_ok());
     }
 
     /// `None` until it has been measured, which the first call sets off.
@@ -85,7 +109,9 @@ impl Tracer {
     /// How long a window's traps stay after it is told to close.
     pub fn tail(&self) -> Seconds {
         match &self.calibration {
-            Some(Ok(calibration)) if !self.closes_at_once => calibration.close * WINDOW_PROBES as f64,
+            Some(Ok(calibration)) if !self.closes_at_once => {
+                calibration.close * WINDOW_PROBES as f64
+            }
             _ => 0.0,
         }
     }
@@ -145,10 +171,12 @@ impl Worker {
             let done = match (job, &calibration) {
                 (Job::Open(request), Some(calibration)) => {
                     // Unwinding closes the window's links.
-                    let traced = std::panic::catch_unwind(AssertUnwindSafe(|| self.trace(&request, calibration)));
-                    Done::Closed(Box::new(
-                        traced.unwrap_or_else(|_| Err(anyhow::anyhow!("the window's thread panicked").into())),
-                    ))
+                    let traced = std::panic::catch_unwind(AssertUnwindSafe(|| {
+                        self.trace(&request, calibration)
+                    }));
+                    Done::Closed(Box::new(traced.unwrap_or_else(|_| {
+                        Err(anyhow::anyhow!("the window's thread panicked").into())
+                    })))
                 }
                 _ => {
                     let measured = self.calibrate().map_err(|error| super::summary(&error));
@@ -169,8 +197,15 @@ impl Worker {
     fn calibrate(&mut self) -> anyhow::Result<Calibration> {
         let mut measure = || {
             Calibration::measure(|binary, points, pid, handler| {
-                self.publish(Window { pid, id: u32::MAX, recording: 1, interval_bytes: [u32::MAX; SIZE_OCTAVES] })?;
-                self.gpu_prober.method.attach(binary.file().as_raw_fd(), points, pid, handler)
+                self.publish(Window {
+                    pid,
+                    id: u32::MAX,
+                    recording: 1,
+                    interval_bytes: [u32::MAX; SIZE_OCTAVES],
+                })?;
+                self.gpu_prober
+                    .method
+                    .attach(binary.file().as_raw_fd(), points, pid, handler)
             })
         };
         // Closing waits for the whole kernel, and one slow close would price out every window.
@@ -184,21 +219,44 @@ impl Worker {
         })
     }
 
-    fn trace(&mut self, request: &WindowRequest, calibration: &Calibration) -> Result<WindowOutcome, Refusal> {
-        let WindowRequest { process, probes, plan } = request;
+    fn trace(
+        &mut self,
+        request: &WindowRequest,
+        calibration: &Calibration,
+    ) -> Result<WindowOutcome, Refusal> {
+        let WindowRequest {
+            process,
+            probes,
+            plan,
+        } = request;
         calibration.allows_return_probes(process)?;
         self.last_id += 1;
         let pid = process.pid();
-        let window = Window { pid, id: self.last_id, recording: 1, interval_bytes: plan.interval_bytes };
-        let only_frees = Window { recording: 0, ..window };
+        let window = Window {
+            pid,
+            id: self.last_id,
+            recording: 1,
+            interval_bytes: plan.interval_bytes,
+        };
+        let only_frees = Window {
+            recording: 0,
+            ..window
+        };
         self.publish(window)?;
         let (before, opened) = (self.counters.total(), clock::now());
         let stall_before = calibration.stall(&before);
         let attach = |wanted: fn(&Point) -> bool, handler| {
             let points: Vec<_> = probes.points.iter().copied().filter(wanted).collect();
-            let links = self.gpu_prober.method.attach(probes.file.as_raw_fd(), &points, pid, handler);
+            let links =
+                self.gpu_prober
+                    .method
+                    .attach(probes.file.as_raw_fd(), &points, pid, handler);
             // The pid could have passed to another process just before.
-            if process.is_alive() { Ok(links?) } else { Err(Refusal::Ended) }
+            if process.is_alive() {
+                Ok(links?)
+            } else {
+                Err(Refusal::Ended)
+            }
         };
         // Frees first, so that no recorded block can die unseen.
         let following = attach(Point::frees, Handler::MallocCall)?;
@@ -207,7 +265,8 @@ impl Worker {
 
         let (recorded_until, recording_stall, closed) = std::thread::scope(|scope| {
             self.wait(&plan.record, calibration);
-            let (recorded_until, recording_stall) = (clock::now(), self.stall(calibration) - stall_before);
+            let (recorded_until, recording_stall) =
+                (clock::now(), self.stall(calibration) - stall_before);
             let _ = self.publish(only_frees);
             close_in(scope, recording);
             self.wait(&plan.follow, calibration);
@@ -224,7 +283,11 @@ impl Worker {
             stall: self.stall(calibration) - stall_before,
             allocations: self.counters.total().allocations,
         };
-        outcome.allocations.iter_mut().zip(before.allocations).for_each(|(count, earlier)| *count -= earlier);
+        outcome
+            .allocations
+            .iter_mut()
+            .zip(before.allocations)
+            .for_each(|(count, earlier)| *count -= earlier);
         if !self.gpu_prober.method.closes_at_once() {
             // Traps whose program is already gone are not counted: assume that they cost as much.
             let share = recording_stall / (recorded_until - opened);
@@ -241,7 +304,8 @@ impl Worker {
     fn wait(&self, phase: &Phase, calibration: &Calibration) {
         let stall = || self.stall(calibration);
         let (deadline, allowance) = (clock::now() + phase.max_seconds, stall() + phase.allowance);
-        while clock::now() < deadline && stall() < allowance && !self.hurry.load(Ordering::Relaxed) {
+        while clock::now() < deadline && stall() < allowance && !self.hurry.load(Ordering::Relaxed)
+        {
             std::thread::sleep(POLL);
         }
     }
@@ -255,8 +319,16 @@ mod tests {
     fn a_dead_window_thread_does_not_stay_busy() {
         let (_, done) = mpsc::channel();
         let (gpu_prober, jobs, thread, hurry, calibration) = Default::default();
-        let mut tracer =
-            Tracer { gpu_prober, jobs, done, thread, hurry, busy: true, closes_at_once: true, calibration };
+        let mut tracer = Tracer {
+            gpu_prober,
+            jobs,
+            done,
+            thread,
+            hurry,
+            busy: true,
+            closes_at_once: true,
+            calibration,
+        };
         assert!(tracer.poll().is_some_and(|window| window.is_err()) && !tracer.is_busy());
         assert!(tracer.calibration().is_some_and(Result::is_err));
     }

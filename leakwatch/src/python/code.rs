@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use leakwatch_common::{PythonFrame, code_identity};
 
-use super::lines::{self, LineRun};
 use super::layout::Offsets;
+use super::lines::{self, LineRun};
 use crate::target::{Memory, Readable};
 
 /// Longer than any real path or name.
@@ -32,8 +32,10 @@ impl Code {
         working_directory: Option<&str>,
     ) -> Option<Self> {
         let (mut memory, code) = (memory, frame.code);
-        let (filename, table) =
-            (memory.word(code, offsets.code_filename)?, memory.word(code, offsets.code_line_table)?);
+        let (filename, table) = (
+            memory.word(code, offsets.code_filename)?,
+            memory.word(code, offsets.code_line_table)?,
+        );
         if frame.identity != 0 && frame.identity != code_identity(filename, table) {
             return None;
         }
@@ -41,36 +43,70 @@ impl Code {
         if let Some(folder) = working_directory.filter(|_| !file.starts_with(['/', '<'])) {
             file = format!("{folder}/{}", file.trim_start_matches("./"));
         }
-        let name = memory.word(code, offsets.code_name).and_then(|name| string(&mut memory, offsets, name))?;
+        let name = memory
+            .word(code, offsets.code_name)
+            .and_then(|name| string(&mut memory, offsets, name))?;
         let first_line = memory.field(code, offsets.code_first_line)?;
-        let length = memory.word(table, offsets.bytes_length).filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
-        let lines = lines::decode(offsets.minor, &memory.bytes(table, offsets.bytes_data, length)?, first_line);
-        Some(Self { function: Arc::new(Function { name, file }), first_line, lines })
+        let length = memory
+            .word(table, offsets.bytes_length)
+            .filter(|length| *length <= MAX_LINE_TABLE_BYTES)?;
+        let lines = lines::decode(
+            offsets.minor,
+            &memory.bytes(table, offsets.bytes_data, length)?,
+            first_line,
+        );
+        Some(Self {
+            function: Arc::new(Function { name, file }),
+            first_line,
+            lines,
+        })
     }
 
     /// Of our own memory.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.function.name.len() + self.function.file.len() + size_of_val(&self.lines[..])
+        size_of::<Self>()
+            + self.function.name.len()
+            + self.function.file.len()
+            + size_of_val(&self.lines[..])
     }
 
     pub fn line_at(&self, instruction: i64) -> Option<u32> {
-        let Ok(instruction) = u32::try_from(instruction) else { return Some(self.first_line) };
-        self.lines.get(self.lines.partition_point(|run| run.end <= instruction))?.line
+        let Ok(instruction) = u32::try_from(instruction) else {
+            return Some(self.first_line);
+        };
+        self.lines
+            .get(self.lines.partition_point(|run| run.end <= instruction))?
+            .line
     }
 }
 
 pub fn string(memory: &mut impl Readable, offsets: &Offsets, address: u64) -> Option<String> {
-    let length = memory.word(address, offsets.string_length).filter(|length| *length <= MAX_NAME_CHARACTERS)?;
+    let length = memory
+        .word(address, offsets.string_length)
+        .filter(|length| *length <= MAX_NAME_CHARACTERS)?;
     // Bit fields: interned:2, kind:3 (bytes to a character), compact:1, ascii:1.
     let state: u8 = memory.field(address, offsets.string_state)?;
     let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
     if !is_compact || ![1, 2, 4].contains(&width) {
         return None;
     }
-    let data = if is_ascii { offsets.string_ascii_data } else { offsets.string_compact_data };
+    let data = if is_ascii {
+        offsets.string_ascii_data
+    } else {
+        offsets.string_compact_data
+    };
     let character = |bytes: &[u8]| {
-        let code_point = bytes.iter().rev().fold(0, |value, byte| value << 8 | u32::from(*byte));
+        let code_point = bytes
+            .iter()
+            .rev()
+            .fold(0, |value, byte| value << 8 | u32::from(*byte));
         char::from_u32(code_point).unwrap_or(char::REPLACEMENT_CHARACTER)
     };
-    Some(memory.bytes(address, data, length * u64::from(width))?.chunks(width.into()).map(character).collect())
+    Some(
+        memory
+            .bytes(address, data, length * u64::from(width))?
+            .chunks(width.into())
+            .map(character)
+            .collect(),
+    )
 }

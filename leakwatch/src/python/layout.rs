@@ -73,7 +73,13 @@ impl Offsets {
         match self.minor {
             ..=9 => i64::from(frame.instruction as i32) >> 1,
             10 => i64::from(frame.instruction as i32),
-            _ => frame.instruction.wrapping_sub(frame.code).wrapping_sub(self.code_instructions.into()) as i64 >> 1,
+            _ => {
+                frame
+                    .instruction
+                    .wrapping_sub(frame.code)
+                    .wrapping_sub(self.code_instructions.into()) as i64
+                    >> 1
+            }
         }
     }
 }

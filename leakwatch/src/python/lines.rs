@@ -12,7 +12,11 @@ struct Runs(Vec<LineRun>);
 
 impl Runs {
     fn push(&mut self, instructions: u32, line: Option<i64>) {
-        let end = self.0.last().map_or(0, |run| run.end).saturating_add(instructions);
+        let end = self
+            .0
+            .last()
+            .map_or(0, |run| run.end)
+            .saturating_add(instructions);
         let line = line.and_then(|line| line.try_into().ok());
         match self.0.last_mut() {
             Some(last) if last.line == line => last.end = end,
@@ -68,9 +72,19 @@ fn decode_locations(table: &[u8], mut line: i64, runs: &mut Runs) {
 
 /// Six bits to a byte, lowest first; bit 6 says that more follow, and the value's bit 0 is its sign.
 fn signed_varint(bytes: &[u8]) -> i64 {
-    let length = bytes.iter().position(|byte| byte & 0x40 == 0).map_or(bytes.len(), |last| last + 1);
-    let value = bytes[..length.min(6)].iter().rev().fold(0, |value, byte| value << 6 | i64::from(byte & 0x3f));
-    if value & 1 == 0 { value >> 1 } else { -(value >> 1) }
+    let length = bytes
+        .iter()
+        .position(|byte| byte & 0x40 == 0)
+        .map_or(bytes.len(), |last| last + 1);
+    let value = bytes[..length.min(6)]
+        .iter()
+        .rev()
+        .fold(0, |value, byte| value << 6 | i64::from(byte & 0x3f));
+    if value & 1 == 0 {
+        value >> 1
+    } else {
+        -(value >> 1)
+    }
 }
 
 #[cfg(test)]
@@ -78,14 +92,39 @@ mod tests {
     use super::*;
 
     fn runs(minor: u32, table: &[u8]) -> Vec<(u32, Option<u32>)> {
-        decode(minor, table, 10).into_iter().map(|run| (run.end, run.line)).collect()
+        decode(minor, table, 10)
+            .into_iter()
+            .map(|run| (run.end, run.line))
+            .collect()
     }
 
     #[test]
     fn decodes_long_and_backward_steps_in_each_format() {
-        assert_eq!(runs(9, &[0, 1, 255, 0, 45, 0xfe]), [(0, Some(10)), (150, Some(11)), (u32::MAX, Some(9))]);
-        assert_eq!(runs(10, &[4, 1, 2, 0x80, 6, 0xff]), [(2, Some(11)), (3, None), (6, Some(10))]);
-        let table = [0x80 | 11 << 3 | 1, 4, 8, 0x80 | 15 << 3, 0x80 | 13 << 3, 0x48, 0x03, 0x80 | 14 << 3, 5, 0, 1, 1];
-        assert_eq!(runs(12, &table), [(2, Some(11)), (3, None), (4, Some(111)), (5, Some(109))]);
+        assert_eq!(
+            runs(9, &[0, 1, 255, 0, 45, 0xfe]),
+            [(0, Some(10)), (150, Some(11)), (u32::MAX, Some(9))]
+        );
+        assert_eq!(
+            runs(10, &[4, 1, 2, 0x80, 6, 0xff]),
+            [(2, Some(11)), (3, None), (6, Some(10))]
+        );
+        let table = [
+            0x80 | 11 << 3 | 1,
+            4,
+            8,
+            0x80 | 15 << 3,
+            0x80 | 13 << 3,
+            0x48,
+            0x03,
+            0x80 | 14 << 3,
+            5,
+            0,
+            1,
+            1,
+        ];
+        assert_eq!(
+            runs(12, &table),
+            [(2, Some(11)), (3, None), (4, Some(111)), (5, Some(109))]
+        );
     }
 }

@@ -59,21 +59,38 @@ pub struct Interpreter {
 
 impl Interpreter {
     /// `None` while the interpreter is still starting, or if its state is not where it should be.
-    pub fn attach(runtime: &Runtime, memory: &Memory, working_directory: Option<String>) -> Option<Self> {
+    pub fn attach(
+        runtime: &Runtime,
+        memory: &Memory,
+        working_directory: Option<String>,
+    ) -> Option<Self> {
         let offsets = runtime.offsets;
         let word = |base: u64, offset: u32| memory.value::<u64>(base.checked_add(offset.into())?);
         // Since 3.13 these two may move between patch releases, and the interpreter publishes them.
         let offset = |fixed, published| {
-            if fixed == ABSENT { word(runtime.address, published)?.try_into().ok() } else { Some(fixed) }
+            if fixed == ABSENT {
+                word(runtime.address, published)?.try_into().ok()
+            } else {
+                Some(fixed)
+            }
         };
-        let interpreter = word(runtime.address, offset(offsets.runtime_interpreter, offsets.published_interpreter)?)?;
-        let thread_list =
-            interpreter.checked_add(offset(offsets.interpreter_threads, offsets.published_threads)?.into())?;
-        let states = std::iter::successors(word(thread_list, 0), |state| word(*state, offsets.state_next));
-        let states: Vec<_> =
-            states.take(8).take_while(|state| word(*state, offsets.state_interpreter) == Some(interpreter)).collect();
+        let interpreter = word(
+            runtime.address,
+            offset(offsets.runtime_interpreter, offsets.published_interpreter)?,
+        )?;
+        let thread_list = interpreter
+            .checked_add(offset(offsets.interpreter_threads, offsets.published_threads)?.into())?;
+        let states = std::iter::successors(word(thread_list, 0), |state| {
+            word(*state, offsets.state_next)
+        });
+        let states: Vec<_> = states
+            .take(8)
+            .take_while(|state| word(*state, offsets.state_interpreter) == Some(interpreter))
+            .collect();
         states.first()?;
-        let slot = states.iter().find_map(|state| state_slot(memory, *state, word(*state, offsets.state_thread_id)?));
+        let slot = states
+            .iter()
+            .find_map(|state| state_slot(memory, *state, word(*state, offsets.state_thread_id)?));
         let layout = PythonLayout {
             thread_list,
             state_slot: slot.unwrap_or(ABSENT),
@@ -84,7 +101,11 @@ impl Interpreter {
             frame_previous: offsets.frame_previous,
             frame_code: offsets.frame_code,
             frame_instruction: offsets.frame_instruction,
-            frame_marker: if offsets.frame_marker == ABSENT { 0 } else { offsets.frame_marker },
+            frame_marker: if offsets.frame_marker == ABSENT {
+                0
+            } else {
+                offsets.frame_marker
+            },
             code_filename: offsets.code_filename,
             code_line_table: offsets.code_line_table,
             code_name: offsets.code_name,
@@ -122,8 +143,12 @@ impl Interpreter {
                 }
                 continue;
             }
-            let called_from_native = self.offsets.minor <= 10 || (self.offsets.minor == 11 && frame.marker != 0);
-            stack.frames.push(PythonCall { location: self.locate(frame, memories), called_from_native });
+            let called_from_native =
+                self.offsets.minor <= 10 || (self.offsets.minor == 11 && frame.marker != 0);
+            stack.frames.push(PythonCall {
+                location: self.locate(frame, memories),
+                called_from_native,
+            });
         }
         stack
     }
@@ -131,7 +156,14 @@ impl Interpreter {
     fn locate(&mut self, frame: &PythonFrame, memories: &[&Memory]) -> PythonLocation {
         let key = (frame.code, frame.identity);
         let code = self.code.get(&key).cloned().or_else(|| {
-            let read = |memory: &&Memory| Code::read(memory, self.offsets, frame, self.working_directory.as_deref());
+            let read = |memory: &&Memory| {
+                Code::read(
+                    memory,
+                    self.offsets,
+                    frame,
+                    self.working_directory.as_deref(),
+                )
+            };
             let code = Arc::new(ReadFailure::PythonCode.unless(memories.iter().find_map(read))?);
             self.code_bytes += code.bytes();
             if self.code_bytes > MAX_CACHED_CODE_BYTES {
@@ -141,8 +173,13 @@ impl Interpreter {
             self.code.insert(key, code.clone());
             Some(code)
         });
-        let line = code.as_ref().and_then(|code| code.line_at(self.offsets.instruction_index(frame)));
-        PythonLocation { function: code.map(|code| code.function.clone()), line }
+        let line = code
+            .as_ref()
+            .and_then(|code| code.line_at(self.offsets.instruction_index(frame)));
+        PythonLocation {
+            function: code.map(|code| code.function.clone()),
+            line,
+        }
     }
 }
 
@@ -151,6 +188,8 @@ impl Interpreter {
 fn state_slot(memory: &Memory, state: u64, thread_pointer: u64) -> Option<u32> {
     let control_block: [u64; 192] = memory.value(thread_pointer)?;
     // Each value follows its key's sequence number, which is small and odd while the key is in use.
-    let index = control_block.windows(2).position(|pair| pair[1] == state && pair[0] % 2 == 1 && pair[0] < 1024)?;
+    let index = control_block
+        .windows(2)
+        .position(|pair| pair[1] == state && pair[0] % 2 == 1 && pair[0] < 1024)?;
     Some((index as u32 + 1) * 8)
 }

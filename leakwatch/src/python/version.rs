@@ -23,20 +23,32 @@ impl Runtime {
     /// For an interpreter that tells its version and the address itself.
     #[cfg(any(test, fuzzing))]
     pub fn at(minor: u32, address: u64) -> Option<Self> {
-        Some(Self { prefix: String::new(), address, offsets: VERSIONS.iter().find(|offsets| offsets.minor == minor)? })
+        Some(Self {
+            prefix: String::new(),
+            address,
+            offsets: VERSIONS.iter().find(|offsets| offsets.minor == minor)?,
+        })
     }
 
     /// `None` if the process has no Python in it.
     pub fn find(space: &AddressSpace) -> Option<Result<Self, Unsupported>> {
         // The interpreter is a libpython, or is linked into the program, which is mapped first.
         let modules = space.modules().iter().enumerate();
-        let mut candidates = modules.filter(|(index, module)| *index == 0 || module.binary.name().contains("py"));
+        let mut candidates =
+            modules.filter(|(index, module)| *index == 0 || module.binary.name().contains("py"));
         candidates.find_map(|(_, module)| {
             let binary = &module.binary;
             if binary.exported("Py_GetVersion").is_none() {
-                return binary.exported("PyPy_GetVersion").map(|_| Err(Unsupported("PyPy".into())));
+                return binary
+                    .exported("PyPy_GetVersion")
+                    .map(|_| Err(Unsupported("PyPy".into())));
             }
-            let prefix = binary.path.rsplitn(3, '/').last().unwrap_or_default().to_owned();
+            let prefix = binary
+                .path
+                .rsplitn(3, '/')
+                .last()
+                .unwrap_or_default()
+                .to_owned();
             Some(identify(binary).map(|(runtime, offsets)| Self {
                 prefix,
                 address: runtime.wrapping_add(module.bias),
@@ -48,16 +60,30 @@ impl Runtime {
 
 fn identify(binary: &Binary) -> Result<(u64, &'static Offsets), Unsupported> {
     // `Py_Version` came with 3.11. Before that, each version is known by a function that it added.
-    const ADDED: [(&str, u32); 3] = [("PyIter_Send", 10), ("PyFrame_GetCode", 9), ("PyCode_NewWithPosOnlyArgs", 8)];
-    let stated =
-        binary.exported("Py_Version").and_then(|address| binary.bytes_at(address, 4)).map(|bytes| bytes[2].into());
-    let minor =
-        stated.or_else(|| ADDED.iter().find(|(name, _)| binary.exported(name).is_some()).map(|(_, minor)| *minor));
+    const ADDED: [(&str, u32); 3] = [
+        ("PyIter_Send", 10),
+        ("PyFrame_GetCode", 9),
+        ("PyCode_NewWithPosOnlyArgs", 8),
+    ];
+    let stated = binary
+        .exported("Py_Version")
+        .and_then(|address| binary.bytes_at(address, 4))
+        .map(|bytes| bytes[2].into());
+    let minor = stated.or_else(|| {
+        ADDED
+            .iter()
+            .find(|(name, _)| binary.exported(name).is_some())
+            .map(|(_, minor)| *minor)
+    });
     let minor = minor.ok_or_else(|| Unsupported("a CPython older than 3.8".into()))?;
-    let known = binary.exported("_PyRuntime").zip(VERSIONS.iter().find(|offsets| offsets.minor == minor));
+    let known = binary
+        .exported("_PyRuntime")
+        .zip(VERSIONS.iter().find(|offsets| offsets.minor == minor));
     let (runtime, offsets) = known.ok_or_else(|| Unsupported(format!("CPython 3.{minor}")))?;
-    let published_flag = |offset: u32| binary.bytes_at(runtime + u64::from(offset), 1) == Some(&[1]);
-    if offsets.published_free_threaded != ABSENT && published_flag(offsets.published_free_threaded) {
+    let published_flag =
+        |offset: u32| binary.bytes_at(runtime + u64::from(offset), 1) == Some(&[1]);
+    if offsets.published_free_threaded != ABSENT && published_flag(offsets.published_free_threaded)
+    {
         return Err(Unsupported(format!("free-threaded CPython 3.{minor}")));
     }
     Ok((runtime, offsets))

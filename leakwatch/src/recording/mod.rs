@@ -67,7 +67,9 @@ fn open(file: impl Read) -> Result<(Setup, impl Read), RecordingError> {
     let mut file = BufReader::new(file);
     let mut first_line = Vec::new();
     file.by_ref().take(64).read_until(b'\n', &mut first_line)?;
-    let version = String::from_utf8_lossy(&first_line).strip_prefix(MAGIC).and_then(|text| text.trim().parse().ok());
+    let version = String::from_utf8_lossy(&first_line)
+        .strip_prefix(MAGIC)
+        .and_then(|text| text.trim().parse().ok());
     match version.ok_or(RecordingError::Foreign)? {
         VERSION => {}
         other => return Err(RecordingError::Version(other)),
@@ -89,9 +91,12 @@ pub fn replay(file: impl Read) -> Result<Report, RecordingError> {
     // Reading past the last record checks the stream's checksum.
     if !is_whole || !matches!(stream.read(&mut [0]), Ok(0)) {
         let seconds = units::duration(report.observed_seconds);
-        let message =
-            format!("The recording is cut off or damaged: this report covers the {seconds} that could be read.");
-        report.gaps.push(Gap::new(GapCode::RecordingCutOff, message));
+        let message = format!(
+            "The recording is cut off or damaged: this report covers the {seconds} that could be read."
+        );
+        report
+            .gaps
+            .push(Gap::new(GapCode::RecordingCutOff, message));
     }
     Ok(report)
 }

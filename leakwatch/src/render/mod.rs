@@ -29,7 +29,11 @@ pub struct Style {
 
 impl Style {
     fn paint(self, code: &str, text: &str) -> String {
-        if self.color { format!("\x1b[{code}m{text}\x1b[0m") } else { text.to_owned() }
+        if self.color {
+            format!("\x1b[{code}m{text}\x1b[0m")
+        } else {
+            text.to_owned()
+        }
     }
 
     fn bold(self, text: &str) -> String {
@@ -48,8 +52,18 @@ pub fn wants_color() -> bool {
 
 /// JSON allows some characters raw that a terminal acts on, so those are escaped too.
 pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
-    let escape = |c: char| if c != '\n' && is_steering(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
-    Ok(serde_json::to_string_pretty(value)?.chars().map(escape).chain(["\n".into()]).collect())
+    let escape = |c: char| {
+        if c != '\n' && is_steering(c) {
+            format!("\\u{:04x}", c as u32)
+        } else {
+            c.to_string()
+        }
+    };
+    Ok(serde_json::to_string_pretty(value)?
+        .chars()
+        .map(escape)
+        .chain(["\n".into()])
+        .collect())
 }
 
 fn is_steering(c: char) -> bool {
@@ -58,7 +72,15 @@ fn is_steering(c: char) -> bool {
 
 /// Names come from the watched job, and must not steer the terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().flat_map(|c| if is_steering(c) { c.escape_default().collect() } else { vec![c] }).collect()
+    text.chars()
+        .flat_map(|c| {
+            if is_steering(c) {
+                c.escape_default().collect()
+            } else {
+                vec![c]
+            }
+        })
+        .collect()
 }
 
 /// Appends `text` after `lead`, with further lines indented as far.
@@ -81,10 +103,22 @@ fn count(number: usize, singular: &str, plural: &str) -> String {
 }
 
 fn pids(pids: &[u32], report: &Report) -> String {
-    let with_role = |pid: &u32| report.role_of(*pid).map_or(pid.to_string(), |role| format!("{pid} [{role}]"));
+    let with_role = |pid: &u32| {
+        report
+            .role_of(*pid)
+            .map_or(pid.to_string(), |role| format!("{pid} [{role}]"))
+    };
     let shown: Vec<_> = pids.iter().take(4).map(with_role).collect();
-    let more = if pids.len() > shown.len() { format!(" and {} more", pids.len() - shown.len()) } else { String::new() };
-    format!("{} {}{more}", if pids.len() == 1 { "pid" } else { "pids" }, shown.join(", "))
+    let more = if pids.len() > shown.len() {
+        format!(" and {} more", pids.len() - shown.len())
+    } else {
+        String::new()
+    };
+    format!(
+        "{} {}{more}",
+        if pids.len() == 1 { "pid" } else { "pids" },
+        shown.join(", ")
+    )
 }
 
 pub fn checks(checks: &[Check]) -> String {

@@ -79,42 +79,87 @@ impl Strings {
     }
 
     fn pair(&mut self, first: &str, second: &str) -> Pair {
-        Pair { first: self.id(first), second: self.id(second) }
+        Pair {
+            first: self.id(first),
+            second: self.id(second),
+        }
     }
 }
 
 pub fn pprof(report: &Report) -> std::io::Result<Vec<u8>> {
-    let (mut strings, mut functions, mut locations) =
-        (Strings(IndexSet::from([String::new()])), IndexSet::new(), IndexSet::new());
+    let (mut strings, mut functions, mut locations) = (
+        Strings(IndexSet::from([String::new()])),
+        IndexSet::new(),
+        IndexSet::new(),
+    );
     let mut samples = Vec::new();
     for sample in profile::samples(report) {
         let (inner, outer) = sample.frames.split_at(sample.inner_frames());
         let mut location_id = Vec::new();
         for frame in outer {
-            let file = frame.file.as_ref().or(frame.module.as_ref()).map_or("", String::as_str);
-            let (function, _) = functions.insert_full((strings.id(&function(frame)), strings.id(file)));
-            location_id.push(locations.insert_full((function as u64 + 1, frame.line.unwrap_or(0))).0 as u64 + 1);
+            let file = frame
+                .file
+                .as_ref()
+                .or(frame.module.as_ref())
+                .map_or("", String::as_str);
+            let (function, _) =
+                functions.insert_full((strings.id(&function(frame)), strings.id(file)));
+            location_id.push(
+                locations
+                    .insert_full((function as u64 + 1, frame.line.unwrap_or(0)))
+                    .0 as u64
+                    + 1,
+            );
         }
         let mut labels = vec![
             strings.pair("kind", &label(&sample.finding.kind)),
             strings.pair("memory", if sample.is_gpu { "gpu" } else { "host" }),
         ];
-        labels
-            .extend(inner.iter().find(|frame| !is_plumbing(frame)).map(|frame| strings.pair("via", &function(frame))));
-        samples.push(Sample { location_id, value: vec![sample.blocks, sample.bytes], label: labels });
+        labels.extend(
+            inner
+                .iter()
+                .find(|frame| !is_plumbing(frame))
+                .map(|frame| strings.pair("via", &function(frame))),
+        );
+        samples.push(Sample {
+            location_id,
+            value: vec![sample.blocks, sample.bytes],
+            label: labels,
+        });
     }
-    let headline = format!("{}: {}", sentences::verdict(report).1, sentences::subject(report));
+    let headline = format!(
+        "{}: {}",
+        sentences::verdict(report).1,
+        sentences::subject(report)
+    );
     let answer = sentences::known_so_far(report);
-    let notes = [&headline, &answer].into_iter().chain(report.gaps.iter().map(|gap| &gap.message));
+    let notes = [&headline, &answer]
+        .into_iter()
+        .chain(report.gaps.iter().map(|gap| &gap.message));
     let profile = Profile {
-        sample_type: vec![strings.pair("inuse_objects", "count"), strings.pair("inuse_space", "bytes")],
+        sample_type: vec![
+            strings.pair("inuse_objects", "count"),
+            strings.pair("inuse_space", "bytes"),
+        ],
         sample: samples,
         location: (1..)
             .zip(locations)
-            .map(|(id, (first, line))| Location { id, line: vec![Pair { first, second: line.into() }] })
+            .map(|(id, (first, line))| Location {
+                id,
+                line: vec![Pair {
+                    first,
+                    second: line.into(),
+                }],
+            })
             .collect(),
-        function: (1..).zip(functions).map(|(id, (name, filename))| Function { id, name, filename }).collect(),
-        time_nanos: report.timeline.last().map_or(0.0, |point| point.unix_seconds * 1e9) as u64,
+        function: (1..)
+            .zip(functions)
+            .map(|(id, (name, filename))| Function { id, name, filename })
+            .collect(),
+        time_nanos: report
+            .timeline
+            .last()
+            .map_or(0.0, |point| point.unix_seconds * 1e9) as u64,
         duration_nanos: (report.observed_seconds * 1e9) as u64,
         comment: notes.map(|note| strings.id(note)).collect(),
         string_table: strings.0.into_iter().collect(),

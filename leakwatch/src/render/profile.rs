@@ -21,7 +21,12 @@ impl Sample<'_> {
     pub fn inner_frames(&self) -> usize {
         self.frames
             .iter()
-            .position(|frame| self.finding.site.as_ref().is_some_and(|site| site.is_at(frame)))
+            .position(|frame| {
+                self.finding
+                    .site
+                    .as_ref()
+                    .is_some_and(|site| site.is_at(frame))
+            })
             .unwrap_or(0)
     }
 }
@@ -29,17 +34,34 @@ impl Sample<'_> {
 /// A finding keeps only its heaviest stacks. The rest of its bytes go to its site, below the
 /// callers that those stacks share.
 fn remainder(finding: &Finding, listed: &[Sample]) -> Option<(u64, Vec<Frame>)> {
-    let bytes = finding.bytes.saturating_sub(listed.iter().map(|sample| sample.bytes).sum());
-    let from_site = || listed.iter().map(|sample| &sample.frames[sample.inner_frames()..]);
+    let bytes = finding
+        .bytes
+        .saturating_sub(listed.iter().map(|sample| sample.bytes).sum());
+    let from_site = || {
+        listed
+            .iter()
+            .map(|sample| &sample.frames[sample.inner_frames()..])
+    };
     let frames = match from_site().next().and_then(<[Frame]>::split_first) {
         Some((site, callers)) => {
             let shared = |other: &[Frame]| {
-                callers.iter().rev().zip(other.iter().rev()).take_while(|(ours, theirs)| ours == theirs).count()
+                callers
+                    .iter()
+                    .rev()
+                    .zip(other.iter().rev())
+                    .take_while(|(ours, theirs)| ours == theirs)
+                    .count()
             };
-            [std::slice::from_ref(site), &callers[callers.len() - from_site().map(shared).min().unwrap_or(0)..]]
-                .concat()
+            [
+                std::slice::from_ref(site),
+                &callers[callers.len() - from_site().map(shared).min().unwrap_or(0)..],
+            ]
+            .concat()
         }
-        None => vec![Frame { function: Some(format!("[{}]", finding.title)), ..Frame::default() }],
+        None => vec![Frame {
+            function: Some(format!("[{}]", finding.title)),
+            ..Frame::default()
+        }],
     };
     (bytes > finding.bytes / 200).then_some((bytes, frames))
 }
@@ -48,17 +70,22 @@ pub fn samples(report: &Report) -> Vec<Sample<'_>> {
     let mut all = Vec::new();
     for (index, finding) in report.all_findings().enumerate() {
         let is_gpu = index >= report.findings.len();
-        let sample =
-            |bytes, blocks: Option<u64>, frames| Sample { finding, is_gpu, bytes, blocks: blocks.unwrap_or(0), frames };
+        let sample = |bytes, blocks: Option<u64>, frames| Sample {
+            finding,
+            is_gpu,
+            bytes,
+            blocks: blocks.unwrap_or(0),
+            frames,
+        };
         let mut listed: Vec<_> = finding
             .stacks
             .iter()
             .map(|stack| sample(stack.bytes, stack.blocks, Cow::Borrowed(&stack.frames[..])))
             .collect();
         if let Some((bytes, frames)) = remainder(finding, &listed) {
-            let blocks = finding
-                .blocks_per_second
-                .map(|blocks| (blocks * bytes as f64 / finding.bytes_per_second.max(1) as f64) as u64);
+            let blocks = finding.blocks_per_second.map(|blocks| {
+                (blocks * bytes as f64 / finding.bytes_per_second.max(1) as f64) as u64
+            });
             listed.push(sample(bytes, blocks, Cow::Owned(frames)));
         }
         all.extend(listed);
@@ -68,7 +95,9 @@ pub fn samples(report: &Report) -> Vec<Sample<'_>> {
 
 pub fn frame_name(frame: &Frame) -> String {
     let place = match (&frame.file, frame.line, &frame.module) {
-        (Some(file), Some(line), _) => format!(" ({}:{line})", file.rsplit('/').next().unwrap_or(file)),
+        (Some(file), Some(line), _) => {
+            format!(" ({}:{line})", file.rsplit('/').next().unwrap_or(file))
+        }
         (_, _, Some(module)) if frame.function.is_none() => format!(" ({module})"),
         _ => String::new(),
     };
@@ -79,9 +108,21 @@ pub fn frame_name(frame: &Frame) -> String {
 pub fn folded(report: &Report) -> String {
     let mut lines: BTreeMap<String, u64> = BTreeMap::new();
     for sample in samples(report) {
-        let names = sample.frames.iter().rev().map(|frame| frame_name(frame).replace(';', ":"));
-        let path: Vec<_> = sample.is_gpu.then(|| "[GPU]".to_owned()).into_iter().chain(names).collect();
+        let names = sample
+            .frames
+            .iter()
+            .rev()
+            .map(|frame| frame_name(frame).replace(';', ":"));
+        let path: Vec<_> = sample
+            .is_gpu
+            .then(|| "[GPU]".to_owned())
+            .into_iter()
+            .chain(names)
+            .collect();
         *lines.entry(path.join(";")).or_default() += sample.bytes;
     }
-    lines.into_iter().map(|(path, bytes)| format!("{path} {bytes}\n")).collect()
+    lines
+        .into_iter()
+        .map(|(path, bytes)| format!("{path} {bytes}\n"))
+        .collect()
 }

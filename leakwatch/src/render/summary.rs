@@ -18,7 +18,11 @@ pub fn text(report: &Report, style: Style) -> String {
         Verdict::Steady => "1;32",
         Verdict::Undecided => "1;33",
     };
-    let mut out = format!("{}: {}\n", style.paint(color, &headline), printable(&sentences::subject(report)));
+    let mut out = format!(
+        "{}: {}\n",
+        style.paint(color, &headline),
+        printable(&sentences::subject(report))
+    );
     answer(&mut out, report, style);
     for line in sentences::situation(report) {
         wrap(&mut out, "", &line);
@@ -29,24 +33,40 @@ pub fn text(report: &Report, style: Style) -> String {
         findings(&mut out, &section, style);
     }
     for (index, (rate, name)) in sentences::process_groups(report).into_iter().enumerate() {
-        let _ = writeln!(out, "{}  {rate:>12}  {}", if index == 0 { "\nProcesses:\n" } else { "" }, printable(&name));
+        let _ = writeln!(
+            out,
+            "{}  {rate:>12}  {}",
+            if index == 0 { "\nProcesses:\n" } else { "" },
+            printable(&name)
+        );
     }
     out.push('\n');
     if let Some(line) = sentences::growing_types(report) {
         wrap(&mut out, "", &line);
     }
-    report.gaps.iter().for_each(|gap| wrap(&mut out, "Not seen: ", &gap.message));
+    report
+        .gaps
+        .iter()
+        .for_each(|gap| wrap(&mut out, "Not seen: ", &gap.message));
     let _ = writeln!(out, "{}", style.dim(&sentences::footer(report)));
     out
 }
 
 fn holder(out: &mut String, lead: &str, holder: &Holder, report: &Report, style: Style) {
     let path = style.paint("1;35", &printable(&holder.path));
-    let _ = writeln!(out, "{lead} `{path}`, {}.", printable(&sentences::holder(holder, report)));
+    let _ = writeln!(
+        out,
+        "{lead} `{path}`, {}.",
+        printable(&sentences::holder(holder, report))
+    );
 }
 
 fn line(out: &mut String, verb: &str, line: &Line, style: Style) {
-    let _ = writeln!(out, "  {verb} {}", style.paint("1;36", &finding::location(&line.site)));
+    let _ = writeln!(
+        out,
+        "  {verb} {}",
+        style.paint("1;36", &finding::location(&line.site))
+    );
     if let Some(source) = &line.source {
         let _ = writeln!(out, "      {}", printable(source));
     }
@@ -64,7 +84,16 @@ fn answer(out: &mut String, report: &Report, style: Style) {
 }
 
 fn other_holders(out: &mut String, report: &Report, style: Style) {
-    for other in report.holders.iter().take(if style.full { usize::MAX } else { LISTED_HOLDERS }).skip(1) {
+    for other in report
+        .holders
+        .iter()
+        .take(if style.full {
+            usize::MAX
+        } else {
+            LISTED_HOLDERS
+        })
+        .skip(1)
+    {
         holder(out, "Also growing:", other, report, style);
         if let Some(kept_at) = other.kept_at.first() {
             line(out, "Stored at", kept_at, style);
@@ -78,11 +107,21 @@ fn other_holders(out: &mut String, report: &Report, style: Style) {
 fn findings(out: &mut String, section: &Section, style: Style) {
     let _ = writeln!(out, "{}", section.heading());
     let all = section.findings;
-    let listed = if style.full { all.len() } else { LISTED_FINDINGS.min(all.len()) };
+    let listed = if style.full {
+        all.len()
+    } else {
+        LISTED_FINDINGS.min(all.len())
+    };
     for (index, found) in all[..listed].iter().enumerate() {
         let share = section.percent(found.bytes_per_second);
-        let is_new_advice = all[..index].iter().all(|earlier| earlier.title != found.title)
-            && section.report.answer.as_ref().is_none_or(|answer| answer.fix != found.advice);
+        let is_new_advice = all[..index]
+            .iter()
+            .all(|earlier| earlier.title != found.title)
+            && section
+                .report
+                .answer
+                .as_ref()
+                .is_none_or(|answer| answer.fix != found.advice);
         if style.full || index == 0 || (index < DETAILED_FINDINGS && share >= 5.0) {
             out.push('\n');
             finding::detailed(out, section.report, found, share, is_new_advice, style);
@@ -91,6 +130,13 @@ fn findings(out: &mut String, section: &Section, style: Style) {
         }
     }
     if listed < all.len() {
-        let _ = writeln!(out, "      {}", style.dim(&format!("and {} smaller (--full shows all)", all.len() - listed)));
+        let _ = writeln!(
+            out,
+            "      {}",
+            style.dim(&format!(
+                "and {} smaller (--full shows all)",
+                all.len() - listed
+            ))
+        );
     }
 }

@@ -19,11 +19,25 @@ pub struct Column<Row> {
 
 impl<Row> Column<Row> {
     const fn text(title: &'static str, dispensable: u8, cell: fn(&Row) -> Option<String>) -> Self {
-        Self { title, is_number: false, dispensable, cell }
+        Self {
+            title,
+            is_number: false,
+            dispensable,
+            cell,
+        }
     }
 
-    const fn number(title: &'static str, dispensable: u8, cell: fn(&Row) -> Option<String>) -> Self {
-        Self { title, is_number: true, dispensable, cell }
+    const fn number(
+        title: &'static str,
+        dispensable: u8,
+        cell: fn(&Row) -> Option<String>,
+    ) -> Self {
+        Self {
+            title,
+            is_number: true,
+            dispensable,
+            cell,
+        }
     }
 
     pub fn show(&self, row: &Row) -> String {
@@ -31,12 +45,20 @@ impl<Row> Column<Row> {
     }
 
     pub fn width(&self, rows: &[Row]) -> usize {
-        rows.iter().map(|row| self.show(row).chars().count()).fold(self.title.len(), usize::max)
+        rows.iter()
+            .map(|row| self.show(row).chars().count())
+            .fold(self.title.len(), usize::max)
     }
 }
 
 fn growth(rate: Option<i64>) -> Option<String> {
-    rate.map(|rate| if rate == 0 { "0".into() } else { format!("{}/s", units::change(rate as f64)) })
+    rate.map(|rate| {
+        if rate == 0 {
+            "0".into()
+        } else {
+            format!("{}/s", units::change(rate as f64))
+        }
+    })
 }
 
 fn short_site(site: &Option<String>) -> Option<String> {
@@ -48,8 +70,10 @@ fn sparkline(values: &[u64]) -> Option<String> {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let low = *values.iter().min()?;
     let range = (values.iter().max()? - low).max(8 << 20);
-    let bar =
-        |place: usize| BARS[((values[place * (values.len() - 1) / (SPARKLINE_WIDTH - 1)] - low) * 7 / range) as usize];
+    let bar = |place: usize| {
+        BARS[((values[place * (values.len() - 1) / (SPARKLINE_WIDTH - 1)] - low) * 7 / range)
+            as usize]
+    };
     Some((0..SPARKLINE_WIDTH).map(bar).collect())
 }
 
@@ -64,8 +88,11 @@ fn state(job: &JobSummary) -> Option<String> {
 }
 
 fn soonest_limit(job: &JobSummary) -> Option<String> {
-    let soonest =
-        job.seconds_to_limit.into_iter().chain(job.gpu.as_ref().and_then(|gpu| gpu.seconds_to_limit)).min()?;
+    let soonest = job
+        .seconds_to_limit
+        .into_iter()
+        .chain(job.gpu.as_ref().and_then(|gpu| gpu.seconds_to_limit))
+        .min()?;
     Some(units::duration(soonest as f64))
 }
 
@@ -77,18 +104,28 @@ pub fn job_columns(jobs: &[JobSummary]) -> Vec<Column<JobSummary>> {
         Column::text("ROLE", 7, |job| job.role.clone()),
         Column::text("JOB", 9, |job| Some(job.job_id.clone())),
         Column::text("STATE", 5, state),
-        Column::number("MEMORY", 3, |job| Some(units::bytes(job.memory_bytes? as f64))),
+        Column::number("MEMORY", 3, |job| {
+            Some(units::bytes(job.memory_bytes? as f64))
+        }),
         Column::text("HISTORY", 7, |job| sparkline(&job.history_bytes)),
         Column::number("GROWTH", 0, |job| growth(job.growth_bytes_per_second)),
         Column::number("LIMIT IN", 4, soonest_limit),
-        Column::number("GPU", 6, |job| Some(units::bytes(job.gpu.as_ref()?.memory_bytes as f64))),
-        Column::number("GPU GROWTH", 8, |job| growth(job.gpu.as_ref()?.growth_bytes_per_second)),
+        Column::number("GPU", 6, |job| {
+            Some(units::bytes(job.gpu.as_ref()?.memory_bytes as f64))
+        }),
+        Column::number("GPU GROWTH", 8, |job| {
+            growth(job.gpu.as_ref()?.growth_bytes_per_second)
+        }),
         Column::text("HELD BY", 4, |job| job.holder.clone()),
         Column::text("STORED AT", 2, |job| short_site(&job.kept_at)),
         Column::text("TOP LINE", 1, |job| short_site(&job.top_site)),
     ];
-    columns.retain(|column| !OPTIONAL.contains(&column.title) || jobs.iter().any(|job| (column.cell)(job).is_some()));
-    columns.retain(|column| !column.title.starts_with("GPU") || jobs.iter().any(|job| job.gpu.is_some()));
+    columns.retain(|column| {
+        !OPTIONAL.contains(&column.title) || jobs.iter().any(|job| (column.cell)(job).is_some())
+    });
+    columns.retain(|column| {
+        !column.title.starts_with("GPU") || jobs.iter().any(|job| job.gpu.is_some())
+    });
     columns
 }
 
@@ -96,11 +133,27 @@ fn plain<Row>(columns: &[Column<Row>], rows: &[Row]) -> String {
     let widths: Vec<_> = columns.iter().map(|column| column.width(rows)).collect();
     let line = |cell: &dyn Fn(&Column<Row>) -> String| {
         let pad = |(column, width): (&Column<Row>, &usize)| {
-            if column.is_number { format!("{:>width$}", cell(column)) } else { format!("{:width$}", cell(column)) }
+            if column.is_number {
+                format!("{:>width$}", cell(column))
+            } else {
+                format!("{:width$}", cell(column))
+            }
         };
-        columns.iter().zip(&widths).map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
+        columns
+            .iter()
+            .zip(&widths)
+            .map(pad)
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
+            + "\n"
     };
-    line(&|column| column.title.into()) + &rows.iter().map(|row| line(&|column| column.show(row))).collect::<String>()
+    line(&|column| column.title.into())
+        + &rows
+            .iter()
+            .map(|row| line(&|column| column.show(row)))
+            .collect::<String>()
 }
 
 pub fn jobs(jobs: &[JobSummary]) -> String {
@@ -112,17 +165,34 @@ pub fn saved_reports(reports: &[ReportSummary]) -> String {
         return "No reports are saved: the daemon saves one for each job that grows or is OOM-killed.\n".into();
     }
     let fate = |report: &ReportSummary| {
-        let ending = report.ended.as_ref().map_or("running".into(), sentences::how_it_ended);
-        Some(format!("{}{}", ending.trim_start_matches("was "), if report.leak_suspected { ", suspected" } else { "" }))
+        let ending = report
+            .ended
+            .as_ref()
+            .map_or("running".into(), sentences::how_it_ended);
+        Some(format!(
+            "{}{}",
+            ending.trim_start_matches("was "),
+            if report.leak_suspected {
+                ", suspected"
+            } else {
+                ""
+            }
+        ))
     };
     let mut columns: Vec<Column<ReportSummary>> = vec![
         Column::number("ID", 0, |report| Some(report.id.to_string())),
-        Column::text("SAVED", 0, |report| Some(units::date(report.saved_unix_seconds))),
+        Column::text("SAVED", 0, |report| {
+            Some(units::date(report.saved_unix_seconds))
+        }),
         Column::text("JOB", 0, |report| Some(report.job_id.clone())),
         Column::text("FATE", 0, fate),
-        Column::number("MEMORY", 0, |report| Some(units::bytes(report.memory_bytes? as f64))),
+        Column::number("MEMORY", 0, |report| {
+            Some(units::bytes(report.memory_bytes? as f64))
+        }),
         Column::number("GROWTH", 0, |report| growth(report.growth_bytes_per_second)),
-        Column::number("GPU GROWTH", 0, |report| growth(report.gpu_growth_bytes_per_second)),
+        Column::number("GPU GROWTH", 0, |report| {
+            growth(report.gpu_growth_bytes_per_second)
+        }),
         Column::text("HELD BY", 0, |report| report.holder.clone()),
         Column::text("STORED AT", 0, |report| short_site(&report.kept_at)),
         Column::text("TOP LINE", 0, |report| short_site(&report.top_site)),

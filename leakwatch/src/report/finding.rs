@@ -122,7 +122,11 @@ impl std::fmt::Display for Site {
         match (&self.file, self.line) {
             (_, Some(line)) if let Some(cell) = self.cell => write!(out, "In[{cell}]:{line}"),
             (Some(file), Some(line)) => write!(out, "{file}:{line}"),
-            (file, _) => out.write_str(file.as_ref().or(self.function.as_ref()).map_or("unknown", String::as_str)),
+            (file, _) => out.write_str(
+                file.as_ref()
+                    .or(self.function.as_ref())
+                    .map_or("unknown", String::as_str),
+            ),
         }
     }
 }

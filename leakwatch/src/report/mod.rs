@@ -53,13 +53,23 @@ pub struct Report {
 
 impl Report {
     pub fn update_unexplained(&mut self) {
-        let explained: u64 = self.findings.iter().map(|finding| finding.bytes_per_second).sum();
-        self.unexplained_bytes_per_second = self.growth_bytes_per_second.map(|rate| (rate - explained as i64).max(0));
+        let explained: u64 = self
+            .findings
+            .iter()
+            .map(|finding| finding.bytes_per_second)
+            .sum();
+        self.unexplained_bytes_per_second = self
+            .growth_bytes_per_second
+            .map(|rate| (rate - explained as i64).max(0));
     }
 
     /// On the host or on a GPU.
     pub fn is_growing(&self) -> bool {
-        self.verdict == Verdict::Growing || self.gpu.as_ref().is_some_and(|gpu| gpu.verdict == Verdict::Growing)
+        self.verdict == Verdict::Growing
+            || self
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.verdict == Verdict::Growing)
     }
 
     pub fn is_suspected(&self) -> bool {
@@ -67,12 +77,19 @@ impl Report {
     }
 
     pub fn take_findings_from(&mut self, earlier: &Self) {
-        (self.findings, self.holders, self.overhead) =
-            (earlier.findings.clone(), earlier.holders.clone(), earlier.overhead);
+        (self.findings, self.holders, self.overhead) = (
+            earlier.findings.clone(),
+            earlier.holders.clone(),
+            earlier.overhead,
+        );
         self.holders_note.clone_from(&earlier.holders_note);
         self.python_heaps.clone_from(&earlier.python_heaps);
         self.answer.clone_from(&earlier.answer);
-        if earlier.gpu.as_ref().is_some_and(|gpu| !gpu.findings.is_empty()) {
+        if earlier
+            .gpu
+            .as_ref()
+            .is_some_and(|gpu| !gpu.findings.is_empty())
+        {
             self.gpu.clone_from(&earlier.gpu);
         }
         self.update_unexplained();
@@ -80,21 +97,33 @@ impl Report {
 
     /// Those of the host, then those of the GPU.
     pub fn all_findings(&self) -> impl Iterator<Item = &Finding> {
-        self.findings.iter().chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
+        self.findings
+            .iter()
+            .chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
     }
 
     /// The line that allocates, but never an unconfirmed one.
     pub fn top_site(&self) -> Option<String> {
         let largest = self.all_findings().find(|finding| finding.site.is_some());
-        let confirmed =
-            largest.filter(|finding| finding.confirmed != Some(false)).and_then(|found| found.site.as_ref());
-        let answered = self.answer.as_ref().and_then(|answer| answer.allocated_at.as_ref());
-        confirmed.or(answered.map(|line| &line.site)).map(Site::to_string)
+        let confirmed = largest
+            .filter(|finding| finding.confirmed != Some(false))
+            .and_then(|found| found.site.as_ref());
+        let answered = self
+            .answer
+            .as_ref()
+            .and_then(|answer| answer.allocated_at.as_ref());
+        confirmed
+            .or(answered.map(|line| &line.site))
+            .map(Site::to_string)
     }
 
     /// The part that a process plays in the job, if it has one.
     pub fn role_of(&self, pid: Pid) -> Option<&str> {
-        self.processes.iter().find(|process| process.pid == pid)?.role.as_deref()
+        self.processes
+            .iter()
+            .find(|process| process.pid == pid)?
+            .role
+            .as_deref()
     }
 }
 
@@ -152,10 +181,11 @@ impl Reason {
         use Reason::*;
         match self {
             Rising => Verdict::Growing,
-            Flat | Shrinking | LevelledOff | SteppedUp | ReleasedEachCycle | PageCache | OnlyReserved => {
-                Verdict::Steady
+            Flat | Shrinking | LevelledOff | SteppedUp | ReleasedEachCycle | PageCache
+            | OnlyReserved => Verdict::Steady,
+            TooShort | BelowMinimum | RecentStep | Slowing | WithinEarlierPeak | NotLasting => {
+                Verdict::Undecided
             }
-            TooShort | BelowMinimum | RecentStep | Slowing | WithinEarlierPeak | NotLasting => Verdict::Undecided,
         }
     }
 }
@@ -219,5 +249,8 @@ pub struct Overhead {
 
 /// The name that an enum of the report has in JSON.
 pub fn label(value: &impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+    serde_json::to_value(value)
+        .ok()
+        .and_then(|name| name.as_str().map(str::to_owned))
+        .unwrap_or_default()
 }

@@ -61,7 +61,12 @@ impl Binary {
             (segment.address(), offset..offset.saturating_add(size))
         };
         let segments = Elf::parse(&map[..]).ok()?.segments().map(segment).collect();
-        Some(Self { path: path.to_owned(), file, map, segments })
+        Some(Self {
+            path: path.to_owned(),
+            file,
+            map,
+            segments,
+        })
     }
 
     pub fn file(&self) -> &File {
@@ -80,19 +85,37 @@ impl Binary {
     pub(super) fn bias(&self, region: &Region) -> Option<u64> {
         // A region starts at a page boundary, which may lie before its segment's first byte.
         let mapped_end = region.offset + (region.range.end - region.range.start);
-        let overlap = |bytes: &Range<u64>| bytes.end.min(mapped_end).saturating_sub(bytes.start.max(region.offset));
-        let (address, bytes) = self.segments.iter().max_by_key(|(_, bytes)| overlap(bytes))?;
-        Some(region.range.start.wrapping_sub(region.offset).wrapping_add(bytes.start).wrapping_sub(*address))
+        let overlap = |bytes: &Range<u64>| {
+            bytes
+                .end
+                .min(mapped_end)
+                .saturating_sub(bytes.start.max(region.offset))
+        };
+        let (address, bytes) = self
+            .segments
+            .iter()
+            .max_by_key(|(_, bytes)| overlap(bytes))?;
+        Some(
+            region
+                .range
+                .start
+                .wrapping_sub(region.offset)
+                .wrapping_add(bytes.start)
+                .wrapping_sub(*address),
+        )
     }
 
     pub fn file_offset(&self, address: u64) -> Option<u64> {
         self.segments.iter().find_map(|(start, bytes)| {
-            Some(bytes.start.checked_add(address.checked_sub(*start)?)?).filter(|offset| bytes.contains(offset))
+            Some(bytes.start.checked_add(address.checked_sub(*start)?)?)
+                .filter(|offset| bytes.contains(offset))
         })
     }
 
     pub fn bytes_at(&self, address: u64, length: usize) -> Option<&[u8]> {
-        self.map.get(self.file_offset(address)? as usize..)?.get(..length)
+        self.map
+            .get(self.file_offset(address)? as usize..)?
+            .get(..length)
     }
 
     /// The address of a symbol that this file defines for others.
@@ -115,9 +138,13 @@ impl Binary {
         const MAX_DECOMPRESSED_BYTES: u64 = 96 << 20;
         let elf = self.elf()?;
         let section = elf.section_by_name(name)?;
-        let stored = section.compressed_file_range().ok().filter(|stored| stored.compressed_size > 0)?;
+        let stored = section
+            .compressed_file_range()
+            .ok()
+            .filter(|stored| stored.compressed_size > 0)?;
         let bytes = if stored.format == object::CompressionFormat::None {
-            let range = stored.offset as usize..stored.offset.checked_add(stored.compressed_size)? as usize;
+            let range =
+                stored.offset as usize..stored.offset.checked_add(stored.compressed_size)? as usize;
             self.map.get(range.clone())?;
             Bytes::Mapped(self.map.clone(), range)
         } else if stored.uncompressed_size <= MAX_DECOMPRESSED_BYTES {
@@ -125,14 +152,20 @@ impl Binary {
         } else {
             return None;
         };
-        Some((section.address()..section.address().saturating_add(section.size()), bytes))
+        Some((
+            section.address()..section.address().saturating_add(section.size()),
+            bytes,
+        ))
     }
 
     pub(super) fn unwind_sections(&self) -> ExplicitModuleSectionInfo<Bytes> {
         let (eh_frame_svma, eh_frame) = self.section(".eh_frame").unzip();
         let (eh_frame_hdr_svma, eh_frame_hdr) = self.section(".eh_frame_hdr").unzip();
         let (text_svma, text) = self.section(".text").unzip();
-        let debug_frame = eh_frame.is_none().then(|| Some(self.section(".debug_frame")?.1)).flatten();
+        let debug_frame = eh_frame
+            .is_none()
+            .then(|| Some(self.section(".debug_frame")?.1))
+            .flatten();
         ExplicitModuleSectionInfo {
             base_svma: self.base_address(),
             text_svma,
@@ -147,7 +180,9 @@ impl Binary {
     }
 
     pub(super) fn base_address(&self) -> u64 {
-        self.segments.first().map_or(0, |(address, bytes)| address.saturating_sub(bytes.start))
+        self.segments
+            .first()
+            .map_or(0, |(address, bytes)| address.saturating_sub(bytes.start))
     }
 }
 
@@ -160,23 +195,40 @@ pub struct Binaries(HashMap<Version, Result<Weak<Binary>, FileError>>);
 
 impl Binaries {
     /// `None` for what is no ELF file, such as generated code.
-    pub(super) fn get(&mut self, process: &Process, region: &Region) -> Option<Result<Arc<Binary>, FileError>> {
+    pub(super) fn get(
+        &mut self,
+        process: &Process,
+        region: &Region,
+    ) -> Option<Result<Arc<Binary>, FileError>> {
         let version = (region.file?, process.mapped_version(region));
-        match self.0.get(&version).map(|known| known.as_ref().map(Weak::upgrade)) {
+        match self
+            .0
+            .get(&version)
+            .map(|known| known.as_ref().map(Weak::upgrade))
+        {
             Some(Ok(Some(binary))) => return Some(Ok(binary)),
             Some(Err(error)) => return Some(Err(*error)),
             Some(Ok(None)) | None => {}
         }
-        self.0.retain(|_, known| !known.as_ref().is_ok_and(|binary| binary.strong_count() == 0));
+        self.0.retain(|_, known| {
+            !known
+                .as_ref()
+                .is_ok_and(|binary| binary.strong_count() == 0)
+        });
         let path = region.path().to_owned();
-        let opened = process.with_mapped_file(region, move |file| Binary::open(file, &path)).map(Arc::new);
+        let opened = process
+            .with_mapped_file(region, move |file| Binary::open(file, &path))
+            .map(Arc::new);
         match opened {
             Ok(_) => {}
             Err(FileError::Denied) => ReadFailure::BinaryDenied.count(),
             Err(FileError::Hangs) => ReadFailure::BinaryHung.count(),
             Err(FileError::Unreadable) => return ReadFailure::BinaryDamaged.unless(None),
         }
-        self.0.insert(version, opened.as_ref().map(Arc::downgrade).map_err(|error| *error));
+        self.0.insert(
+            version,
+            opened.as_ref().map(Arc::downgrade).map_err(|error| *error),
+        );
         Some(opened)
     }
 }
@@ -191,12 +243,26 @@ mod tests {
         std::fs::copy("/bin/true", &copy).unwrap();
         // SAFETY: the mapping is never read.
         let map = unsafe { memmap2::Mmap::map(copy.as_file()) }.unwrap();
-        let (us, mut binaries) = (Process::open(std::process::id()).unwrap().0, Binaries::default());
-        let region = us.regions().unwrap().containing(map.as_ptr() as u64).unwrap().clone();
+        let (us, mut binaries) = (
+            Process::open(std::process::id()).unwrap().0,
+            Binaries::default(),
+        );
+        let region = us
+            .regions()
+            .unwrap()
+            .containing(map.as_ptr() as u64)
+            .unwrap()
+            .clone();
         let old = binaries.get(&us, &region).unwrap().unwrap();
-        assert!(Arc::ptr_eq(&old, &binaries.get(&us, &region).unwrap().unwrap()));
+        assert!(Arc::ptr_eq(
+            &old,
+            &binaries.get(&us, &region).unwrap().unwrap()
+        ));
         std::fs::write(&copy, std::fs::read("/bin/cat").unwrap()).unwrap();
-        assert!(!Arc::ptr_eq(&old, &binaries.get(&us, &region).unwrap().unwrap()));
+        assert!(!Arc::ptr_eq(
+            &old,
+            &binaries.get(&us, &region).unwrap().unwrap()
+        ));
         drop(old);
         binaries.get(&us, &region);
         assert_eq!(binaries.0.len(), 1);

@@ -38,15 +38,22 @@ pub enum Allocator {
 
 impl AddressSpace {
     pub fn refresh(&mut self, process: &Process, binaries: &mut Binaries) {
-        let Ok(regions) = process.regions() else { return };
+        let Ok(regions) = process.regions() else {
+            return;
+        };
         let code = regions.iter().filter(|region| region.executable);
         self.unreadable.clear();
         let current: Vec<_> = code
             .filter_map(|region| {
                 let opened = binaries.get(process, region)?;
-                let binary =
-                    opened.inspect_err(|error| self.unreadable.push((region.path().to_owned(), *error))).ok()?;
-                Some(Module { range: region.range.clone(), bias: binary.bias(region)?, binary })
+                let binary = opened
+                    .inspect_err(|error| self.unreadable.push((region.path().to_owned(), *error)))
+                    .ok()?;
+                Some(Module {
+                    range: region.range.clone(),
+                    bias: binary.bias(region)?,
+                    binary,
+                })
             })
             .collect();
         // A process that has just ended shows no mappings, but its last stacks may still be queued.
@@ -54,14 +61,26 @@ impl AddressSpace {
             return;
         }
         let lacks = |modules: &[Module], module: &Module| {
-            !modules.iter().any(|other| other.range == module.range && Arc::ptr_eq(&other.binary, &module.binary))
+            !modules.iter().any(|other| {
+                other.range == module.range && Arc::ptr_eq(&other.binary, &module.binary)
+            })
         };
         for gone in self.modules.iter().filter(|module| lacks(&current, module)) {
             self.unwinder.remove_module(gone.range.start);
         }
-        for Module { range, bias, binary } in current.iter().filter(|module| lacks(&self.modules, module)) {
+        for Module {
+            range,
+            bias,
+            binary,
+        } in current.iter().filter(|module| lacks(&self.modules, module))
+        {
             let base = bias.wrapping_add(binary.base_address());
-            self.unwinder.add_module(UnwindModule::new(String::new(), range.clone(), base, binary.unwind_sections()));
+            self.unwinder.add_module(UnwindModule::new(
+                String::new(),
+                range.clone(),
+                base,
+                binary.unwind_sections(),
+            ));
         }
         self.modules = current;
     }
@@ -72,8 +91,21 @@ impl AddressSpace {
         let (range, bias) = (region.range.clone(), binary.bias(region)?);
         let mut unwinder = Unwinder::default();
         let base = bias.wrapping_add(binary.base_address());
-        unwinder.add_module(UnwindModule::new(String::new(), range.clone(), base, binary.unwind_sections()));
-        Some(Self { modules: vec![Module { range, bias, binary }], unwinder, unreadable: Vec::new() })
+        unwinder.add_module(UnwindModule::new(
+            String::new(),
+            range.clone(),
+            base,
+            binary.unwind_sections(),
+        ));
+        Some(Self {
+            modules: vec![Module {
+                range,
+                bias,
+                binary,
+            }],
+            unwinder,
+            unreadable: Vec::new(),
+        })
     }
 
     pub fn modules(&self) -> &[Module] {
@@ -81,27 +113,50 @@ impl AddressSpace {
     }
 
     pub(super) fn module_at(&self, address: u64) -> Option<&Module> {
-        let candidate = self.modules.get(self.modules.partition_point(|module| module.range.end <= address))?;
+        let candidate = self.modules.get(
+            self.modules
+                .partition_point(|module| module.range.end <= address),
+        )?;
         candidate.range.contains(&address).then_some(candidate)
     }
 
     /// Whose malloc the process calls.
     pub fn allocator(&self) -> Allocator {
         let named = |prefixes: &'static [&str]| {
-            self.modules
-                .iter()
-                .filter(move |module| prefixes.iter().any(|prefix| module.binary.name().starts_with(prefix)))
+            self.modules.iter().filter(move |module| {
+                prefixes
+                    .iter()
+                    .any(|prefix| module.binary.name().starts_with(prefix))
+            })
         };
-        let (glibc, loader) = (named(&["libc.so.6", "libc-2."]).next(), named(&["ld-"]).next());
+        let (glibc, loader) = (
+            named(&["libc.so.6", "libc-2."]).next(),
+            named(&["ld-"]).next(),
+        );
         // A replacement takes effect only if it was loaded before libc, and so lies nearer the loader.
-        let distance = |module: &Module| loader.map_or(0, |loader| module.range.start.abs_diff(loader.range.start));
-        let is_in_effect = |module: &&Module| {
-            glibc.is_none_or(|glibc| distance(module) < distance(glibc)) && module.binary.exported("malloc").is_some()
+        let distance = |module: &Module| {
+            loader.map_or(0, |loader| module.range.start.abs_diff(loader.range.start))
         };
-        match (named(&["libjemalloc", "libtcmalloc", "libmimalloc", "ld-musl", "libc.so"]).find(is_in_effect), glibc) {
+        let is_in_effect = |module: &&Module| {
+            glibc.is_none_or(|glibc| distance(module) < distance(glibc))
+                && module.binary.exported("malloc").is_some()
+        };
+        match (
+            named(&[
+                "libjemalloc",
+                "libtcmalloc",
+                "libmimalloc",
+                "ld-musl",
+                "libc.so",
+            ])
+            .find(is_in_effect),
+            glibc,
+        ) {
             (Some(other), _) => Allocator::Other(other.binary.clone()),
             (None, Some(glibc)) => Allocator::Glibc(glibc.binary.clone()),
-            (None, None) if self.unreadable.is_empty() && !self.modules.is_empty() => Allocator::Static,
+            (None, None) if self.unreadable.is_empty() && !self.modules.is_empty() => {
+                Allocator::Static
+            }
             (None, None) => Allocator::Unknown,
         }
     }

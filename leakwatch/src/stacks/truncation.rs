@@ -41,9 +41,14 @@ impl MappedFile {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let entry = (map.as_ptr() as u64 / PAGE_SIZE) << LENGTH_BITS | pages;
-        let claim =
-            |slot: &&AtomicU64| slot.compare_exchange(VACANT, entry, Ordering::AcqRel, Ordering::Relaxed).is_ok();
-        let slot = MAPPINGS.iter().find(claim).ok_or(io::ErrorKind::OutOfMemory)?;
+        let claim = |slot: &&AtomicU64| {
+            slot.compare_exchange(VACANT, entry, Ordering::AcqRel, Ordering::Relaxed)
+                .is_ok()
+        };
+        let slot = MAPPINGS
+            .iter()
+            .find(claim)
+            .ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { map, slot })
     }
 }
@@ -92,7 +97,11 @@ fn install_handler() {
     // SAFETY: an all-zero `sigaction` is valid, and the handler has the signature of SA_SIGINFO.
     INSTALL.call_once(|| unsafe {
         let handler = fill_with_zeros as *const () as usize;
-        let action = libc::sigaction { sa_sigaction: handler, sa_flags: libc::SA_SIGINFO, ..std::mem::zeroed() };
+        let action = libc::sigaction {
+            sa_sigaction: handler,
+            sa_flags: libc::SA_SIGINFO,
+            ..std::mem::zeroed()
+        };
         libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
     });
 }
@@ -114,7 +123,11 @@ mod tests {
             }
             assert!(child > 0 && libc::waitpid(child, &mut status, 0) == child);
         }
-        if libc::WIFEXITED(status) { Ok(libc::WEXITSTATUS(status)) } else { Err(libc::WTERMSIG(status)) }
+        if libc::WIFEXITED(status) {
+            Ok(libc::WEXITSTATUS(status))
+        } else {
+            Err(libc::WTERMSIG(status))
+        }
     }
 
     #[test]

@@ -29,8 +29,16 @@ struct Unwinding<'a, 'b> {
     cache: &'b mut UnwindCache,
 }
 
-pub fn unwind<'a>(space: &'a AddressSpace, capture: &StackCapture, cache: &mut UnwindCache) -> Unwound<'a> {
-    let mut unwinding = Unwinding { space, capture, cache };
+pub fn unwind<'a>(
+    space: &'a AddressSpace,
+    capture: &StackCapture,
+    cache: &mut UnwindCache,
+) -> Unwound<'a> {
+    let mut unwinding = Unwinding {
+        space,
+        capture,
+        cache,
+    };
     let start = match FrameAddress::from_return_address(capture.instruction_pointer) {
         Some(caller) if capture.returned_from != 0 => caller,
         _ => FrameAddress::from_instruction_pointer(capture.instruction_pointer),
@@ -45,26 +53,37 @@ pub fn unwind<'a>(space: &'a AddressSpace, capture: &StackCapture, cache: &mut U
     if unwound.frames.is_empty() {
         crate::health::ReadFailure::Unwind.count();
     }
-    unwound.frames.splice(..0, unwinding.frame(capture.returned_from));
+    unwound
+        .frames
+        .splice(..0, unwinding.frame(capture.returned_from));
     unwound
 }
 
 fn word(space: &AddressSpace, capture: &StackCapture, address: u64) -> Option<u64> {
-    let copied = capture.memory.get(..capture.pages as usize * PAGE_SIZE as usize)?;
+    let copied = capture
+        .memory
+        .get(..capture.pages as usize * PAGE_SIZE as usize)?;
     let offset = address.wrapping_sub(capture.stack_pointer & !(PAGE_SIZE - 1));
     let word = u64::from_ne_bytes(*copied.get(offset as usize..)?.first_chunk()?);
     // While our return probe is armed, the allocator's return address points at a trampoline.
     let is_replaced = address == capture.replaced_slot && space.module_at(word).is_none();
-    Some(if is_replaced { capture.replaced_return } else { word })
+    Some(if is_replaced {
+        capture.replaced_return
+    } else {
+        word
+    })
 }
 
 impl<'a> Unwinding<'a, '_> {
     fn frame(&self, address: u64) -> Option<(&'a Arc<Binary>, u64)> {
-        self.space.module_at(address).map(|module| (&module.binary, address.wrapping_sub(module.bias)))
+        self.space
+            .module_at(address)
+            .map(|module| (&module.binary, address.wrapping_sub(module.bias)))
     }
 
     fn from(&mut self, mut address: FrameAddress, stack_pointer: u64) -> Unwound<'a> {
-        let mut registers = UnwindRegisters::new(address.address(), stack_pointer, self.capture.frame_pointer);
+        let mut registers =
+            UnwindRegisters::new(address.address(), stack_pointer, self.capture.frame_pointer);
         let mut read = |address| word(self.space, self.capture, address).ok_or(());
         let mut unwound = Unwound::default();
         while unwound.frames.len() < MAX_FRAMES
@@ -72,8 +91,16 @@ impl<'a> Unwinding<'a, '_> {
             && let Some(frame) = self.frame(address.address_for_lookup())
         {
             unwound.frames.push(frame);
-            match self.space.unwinder.unwind_frame(address, &mut registers, self.cache, &mut read) {
-                Ok(Some(caller)) if let Some(caller) = FrameAddress::from_return_address(caller) => address = caller,
+            match self
+                .space
+                .unwinder
+                .unwind_frame(address, &mut registers, self.cache, &mut read)
+            {
+                Ok(Some(caller))
+                    if let Some(caller) = FrameAddress::from_return_address(caller) =>
+                {
+                    address = caller
+                }
                 Ok(_) => unwound.reached_the_end = true,
                 Err(_) => break,
             }
@@ -98,7 +125,10 @@ impl<'a> Unwinding<'a, '_> {
             if let Call::Direct(callee) = call {
                 found.frames.insert(0, (frame.0, callee));
             }
-            Some(Unwound { searched: true, ..found })
+            Some(Unwound {
+                searched: true,
+                ..found
+            })
         })
     }
 }

@@ -16,12 +16,17 @@ pub const DEFAULT_STATE_DIR: &str = "/var/lib/leakwatch";
 pub enum StoreError {
     #[error("{} was written by a newer leakwatch (schema {found}; this one knows {}), and is left as it is: upgrade leakwatch, or choose another --state-dir", path.display(), database::SCHEMA_VERSION)]
     Newer { path: PathBuf, found: i64 },
-    #[error("the database is corrupt ({0}): restart the daemon, which sets it aside and rescues what can be read")]
+    #[error(
+        "the database is corrupt ({0}): restart the daemon, which sets it aside and rescues what can be read"
+    )]
     Corrupt(String),
     #[error("the disk of --state-dir is full: free some space, or lower --max-state-size")]
     Full,
     #[error("cannot use {}: {cause}. Check --state-dir, and that you are root", path.display())]
-    Folder { path: PathBuf, cause: std::io::Error },
+    Folder {
+        path: PathBuf,
+        cause: std::io::Error,
+    },
     #[error("the database cannot be used: {0}. Check the disk of --state-dir")]
     Other(String),
 }

@@ -18,8 +18,14 @@ const MAX_WAITING: usize = 256;
 
 /// What the engine wants kept. A job with no history has ended.
 pub enum Update {
-    Report { owner: Uid, report: Arc<Report> },
-    History { job_id: String, past: Option<Box<History>> },
+    Report {
+        owner: Uid,
+        report: Arc<Report>,
+    },
+    History {
+        job_id: String,
+        past: Option<Box<History>>,
+    },
 }
 
 enum Order {
@@ -50,7 +56,9 @@ impl Store {
             lost: AtomicU64::new(0),
         });
         let ((orders, queue), for_thread) = (mpsc::sync_channel(MAX_WAITING), shared.clone());
-        std::thread::Builder::new().name("store".into()).spawn(move || for_thread.serve(&queue, retention))?;
+        std::thread::Builder::new()
+            .name("store".into())
+            .spawn(move || for_thread.serve(&queue, retention))?;
         Ok(Self { orders, shared })
     }
 
@@ -64,12 +72,18 @@ impl Store {
 
     pub fn flush(&self, last: Vec<Update>) {
         let (done, wait) = mpsc::channel();
-        last.into_iter().map(Order::Keep).chain([Order::Flush(done)]).for_each(|order| drop(self.orders.send(order)));
+        last.into_iter()
+            .map(Order::Keep)
+            .chain([Order::Flush(done)])
+            .for_each(|order| drop(self.orders.send(order)));
         let _ = wait.recv();
     }
 
     /// Blocks for as long as the disk takes.
-    pub fn with<T>(&self, work: impl FnOnce(&Database) -> Result<T, StoreError>) -> Result<T, StoreError> {
+    pub fn with<T>(
+        &self,
+        work: impl FnOnce(&Database) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
         self.shared.with(work)
     }
 
@@ -83,9 +97,14 @@ impl Store {
 }
 
 impl Shared {
-    fn with<T>(&self, work: impl FnOnce(&Database) -> Result<T, StoreError>) -> Result<T, StoreError> {
+    fn with<T>(
+        &self,
+        work: impl FnOnce(&Database) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
         let mut slot = self.database.lock().unwrap_or_else(PoisonError::into_inner);
-        let database = slot.take().map_or_else(|| Database::open(&self.folder), Ok)?;
+        let database = slot
+            .take()
+            .map_or_else(|| Database::open(&self.folder), Ok)?;
         let result = work(&database);
         // Opening a corrupt one again sets it aside.
         *slot = (!matches!(result, Err(StoreError::Corrupt(_)))).then_some(database);
@@ -103,9 +122,13 @@ impl Shared {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let result = self.with(|database| write(database, &mut waiting).and(database.prune(retention)));
+            let result =
+                self.with(|database| write(database, &mut waiting).and(database.prune(retention)));
             self.is_up.store(result.is_ok(), Ordering::Relaxed);
-            let cause = result.err().map(|error| error.to_string()).unwrap_or_default();
+            let cause = result
+                .err()
+                .map(|error| error.to_string())
+                .unwrap_or_default();
             match &*cause {
                 _ if cause == last_cause => {}
                 "" => log::info!("reports are being saved again"),
@@ -123,12 +146,17 @@ impl Shared {
             (Update::Report { report: old, .. }, Update::Report { report: new, .. }) => {
                 old.job_id != new.job_id || old.ended.is_some()
             }
-            (Update::History { job_id: old, .. }, Update::History { job_id: new, .. }) => old != new,
+            (Update::History { job_id: old, .. }, Update::History { job_id: new, .. }) => {
+                old != new
+            }
             _ => true,
         });
         if waiting.len() >= MAX_WAITING {
-            let history = waiting.iter().position(|older| matches!(older, Update::History { .. }));
-            self.lost.fetch_add(history.is_none().into(), Ordering::Relaxed);
+            let history = waiting
+                .iter()
+                .position(|older| matches!(older, Update::History { .. }));
+            self.lost
+                .fetch_add(history.is_none().into(), Ordering::Relaxed);
             waiting.remove(history.unwrap_or(0));
         }
         waiting.push_back(update);

@@ -64,22 +64,32 @@ impl<'a> CachedMemory<'a> {
     #[cold]
     fn load(&mut self, slot: usize, chunk: u64) {
         // Our own page faults hold up nobody, so they are taken before the clock starts.
-        for page in self.contents[slot * CHUNK_BYTES as usize..][..CHUNK_BYTES as usize].chunks_mut(PAGE_SIZE as usize)
+        for page in self.contents[slot * CHUNK_BYTES as usize..][..CHUNK_BYTES as usize]
+            .chunks_mut(PAGE_SIZE as usize)
         {
             page[0] = 0;
         }
         let (started, address) = (clock::now(), chunk * CHUNK_BYTES);
-        let is_private = |page: u64| self.regions.containing(page).is_some_and(|region| !region.shared);
+        let is_private = |page: u64| {
+            self.regions
+                .containing(page)
+                .is_some_and(|region| !region.shared)
+        };
         let mut readable = self.memory.readable_pages(address, is_private);
         let mut offset = 0;
         for run in readable.chunk_by_mut(|earlier, later| earlier == later) {
-            let buffer = &mut self.contents[slot * CHUNK_BYTES as usize + offset..][..run.len() * PAGE_SIZE as usize];
+            let buffer = &mut self.contents[slot * CHUNK_BYTES as usize + offset..]
+                [..run.len() * PAGE_SIZE as usize];
             if run[0] && self.memory.read(address + offset as u64, buffer).is_none() {
                 run.fill(false);
             }
             offset += buffer.len();
         }
-        self.slots[slot] = Slot { chunk, is_readable: readable, generation: self.generation };
+        self.slots[slot] = Slot {
+            chunk,
+            is_readable: readable,
+            generation: self.generation,
+        };
         self.reading_seconds += clock::now() - started;
     }
 
@@ -119,7 +129,11 @@ pub trait Readable {
     #[inline]
     fn field<T: bytemuck::Pod>(&mut self, base: u64, offset: u32) -> Option<T> {
         let mut value = T::zeroed();
-        self.read_into(base.checked_add(offset.into())?, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+        self.read_into(
+            base.checked_add(offset.into())?,
+            bytemuck::bytes_of_mut(&mut value),
+        )
+        .map(|()| value)
     }
 
     #[inline]
@@ -129,7 +143,8 @@ pub trait Readable {
 
     fn bytes(&mut self, base: u64, offset: u32, length: u64) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length as usize];
-        self.read_into(base.checked_add(offset.into())?, &mut bytes).map(|()| bytes)
+        self.read_into(base.checked_add(offset.into())?, &mut bytes)
+            .map(|()| bytes)
     }
 }
 

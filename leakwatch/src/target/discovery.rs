@@ -9,14 +9,23 @@ use crate::observation::Pid;
 
 pub fn all_processes() -> Vec<Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 /// Of other processes, only who their parent is gets read: not every kernel lists children.
 pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-    for pid in if roots.is_empty() { Vec::new() } else { all_processes() } {
-        if let Some(stat) = fs::read(format!("/proc/{pid}/stat")).ok().and_then(|bytes| Stat::parse(&bytes)) {
+    for pid in if roots.is_empty() {
+        Vec::new()
+    } else {
+        all_processes()
+    } {
+        if let Some(stat) = fs::read(format!("/proc/{pid}/stat"))
+            .ok()
+            .and_then(|bytes| Stat::parse(&bytes))
+        {
             children.entry(stat.parent).or_default().push(pid);
         }
     }
@@ -34,6 +43,10 @@ pub fn in_cgroup(folder: &Path) -> Vec<Pid> {
     let below = fs::read_dir(folder).into_iter().flatten().flatten();
     let below = below.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     // A process of another PID namespace is listed as 0.
-    let own = listed.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid != 0);
-    own.chain(below.flat_map(|entry| in_cgroup(&entry.path()))).collect()
+    let own = listed
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .filter(|pid| *pid != 0);
+    own.chain(below.flat_map(|entry| in_cgroup(&entry.path())))
+        .collect()
 }

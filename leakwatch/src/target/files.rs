@@ -33,7 +33,11 @@ pub enum FileError {
 
 impl<E: Into<io::Error>> From<E> for FileError {
     fn from(error: E) -> Self {
-        if error.into().kind() == io::ErrorKind::PermissionDenied { Self::Denied } else { Self::Unreadable }
+        if error.into().kind() == io::ErrorKind::PermissionDenied {
+            Self::Denied
+        } else {
+            Self::Unreadable
+        }
     }
 }
 
@@ -52,7 +56,9 @@ pub(super) fn within_time<T: Send + 'static>(
             stuck.fetch_sub(1, Ordering::Relaxed);
         }
     };
-    std::thread::Builder::new().name("files".into()).spawn(run)?;
+    std::thread::Builder::new()
+        .name("files".into())
+        .spawn(run)?;
     match done.recv_timeout(PATIENCE) {
         Ok(result) => result,
         Err(mpsc::RecvTimeoutError::Disconnected) => Err(FileError::Unreadable),
@@ -66,7 +72,8 @@ pub(super) fn within_time<T: Send + 'static>(
 /// Opening a FIFO blocks, opening a device acts, and /proc shows what its reader may see.
 pub(super) fn reopen_regular(handle: &OwnedFd) -> Result<File, FileError> {
     let is_regular = FileType::from_raw_mode(fstat(handle)?.st_mode).is_file();
-    if !is_regular || [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC].contains(&fstatfs(handle)?.f_type) {
+    if !is_regular || [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC].contains(&fstatfs(handle)?.f_type)
+    {
         return Err(FileError::Unreadable);
     }
     Ok(File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?)
@@ -74,7 +81,13 @@ pub(super) fn reopen_regular(handle: &OwnedFd) -> Result<File, FileError> {
 
 pub(super) fn resolve(root: &OwnedFd, path: &str, flags: OFlags) -> Result<OwnedFd, FileError> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    Ok(openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?)
+    Ok(openat2(
+        root,
+        path,
+        flags | OFlags::CLOEXEC,
+        Mode::empty(),
+        resolve,
+    )?)
 }
 
 pub(super) struct Credentials {
@@ -89,7 +102,11 @@ impl Credentials {
         Some(Self {
             user: Uid::from_raw(id(status.number("Uid")?)?),
             group: Gid::from_raw(id(status.number("Gid")?)?),
-            groups: status.numbers("Groups").filter_map(id).map(Gid::from_raw).collect(),
+            groups: status
+                .numbers("Groups")
+                .filter_map(id)
+                .map(Gid::from_raw)
+                .collect(),
         })
     }
 
@@ -114,7 +131,11 @@ pub struct Filesystem(Arc<View>);
 
 impl Filesystem {
     pub(super) fn new(root: OwnedFd, credentials: Credentials) -> Self {
-        Self(Arc::new(View { root, credentials, has_hung: AtomicBool::new(false) }))
+        Self(Arc::new(View {
+            root,
+            credentials,
+            has_hung: AtomicBool::new(false),
+        }))
     }
 
     pub fn has_hung(&self) -> bool {
@@ -147,7 +168,9 @@ impl Filesystem {
     }
 
     pub fn open(&self, path: &str) -> Option<File> {
-        self.as_job(path, |root, path| reopen_regular(&resolve(root, path, OFlags::PATH)?))
+        self.as_job(path, |root, path| {
+            reopen_regular(&resolve(root, path, OFlags::PATH)?)
+        })
     }
 
     /// What `pick` makes of the file's lines.
@@ -158,15 +181,23 @@ impl Filesystem {
     ) -> Option<T> {
         self.as_job(path, |root, path| {
             let file = reopen_regular(&resolve(root, path, OFlags::PATH)?)?;
-            let lines = BufReader::new(file.take(MAX_TEXT_BYTES)).split(b'\n').map_while(Result::ok);
-            Ok(pick(&mut lines.map(|line| String::from_utf8_lossy(&line).into_owned())))
+            let lines = BufReader::new(file.take(MAX_TEXT_BYTES))
+                .split(b'\n')
+                .map_while(Result::ok);
+            Ok(pick(
+                &mut lines.map(|line| String::from_utf8_lossy(&line).into_owned()),
+            ))
         })
     }
 
     pub fn names_in(&self, folder: &str) -> Option<Vec<String>> {
         self.as_job(folder, |root, folder| {
-            let entries = Dir::new(resolve(root, folder, OFlags::DIRECTORY)?)?.map_while(Result::ok);
-            Ok(entries.take(MAX_FOLDER_ENTRIES).map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+            let entries =
+                Dir::new(resolve(root, folder, OFlags::DIRECTORY)?)?.map_while(Result::ok);
+            Ok(entries
+                .take(MAX_FOLDER_ENTRIES)
+                .map(|entry| entry.file_name().to_string_lossy().into_owned())
+                .collect())
         })
     }
 }

@@ -36,18 +36,27 @@ impl MemorySource for Memory {
 
 impl Memory {
     pub(super) fn new(contents: File, page_table: File) -> Self {
-        Self { contents, page_table, has_swapped_pages: AtomicBool::new(false) }
+        Self {
+            contents,
+            page_table,
+            has_swapped_pages: AtomicBool::new(false),
+        }
     }
 
     /// While this holds, each read first makes sure that it swaps nothing in.
     pub fn note_swap(&self, has_swapped_pages: bool) {
-        self.has_swapped_pages.store(has_swapped_pages, Ordering::Relaxed);
+        self.has_swapped_pages
+            .store(has_swapped_pages, Ordering::Relaxed);
     }
 
     pub fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
         let range = address..address.checked_add(buffer.len() as u64)?;
         if self.has_swapped_pages.load(Ordering::Relaxed)
-            && self.entries(&range).ok()?.iter().any(|entry| entry & SWAPPED != 0)
+            && self
+                .entries(&range)
+                .ok()?
+                .iter()
+                .any(|entry| entry & SWAPPED != 0)
         {
             ReadFailure::PageSwapped.count();
             return None;
@@ -74,16 +83,30 @@ impl Memory {
 
     /// For each page that the range touches.
     pub fn residency(&self, range: &Range<u64>) -> Option<Vec<bool>> {
-        Some(self.entries(range).ok()?.into_iter().map(|entry| entry & PRESENT != 0).collect())
+        Some(
+            self.entries(range)
+                .ok()?
+                .into_iter()
+                .map(|entry| entry & PRESENT != 0)
+                .collect(),
+        )
     }
 
     /// Which of the pages from `address` on are resident, and anonymous or else in a private mapping.
-    pub(super) fn readable_pages<const N: usize>(&self, address: u64, is_private: impl Fn(u64) -> bool) -> [bool; N] {
+    pub(super) fn readable_pages<const N: usize>(
+        &self,
+        address: u64,
+        is_private: impl Fn(u64) -> bool,
+    ) -> [bool; N] {
         let mut entries = [0_u64; N];
-        let _ = self.page_table.read_exact_at(bytemuck::cast_slice_mut(&mut entries), address / PAGE_SIZE * 8);
+        let _ = self.page_table.read_exact_at(
+            bytemuck::cast_slice_mut(&mut entries),
+            address / PAGE_SIZE * 8,
+        );
         std::array::from_fn(|page| {
             entries[page] & PRESENT != 0
-                && (entries[page] & FILE_OR_SHARED == 0 || is_private(address + page as u64 * PAGE_SIZE))
+                && (entries[page] & FILE_OR_SHARED == 0
+                    || is_private(address + page as u64 * PAGE_SIZE))
         })
     }
 
@@ -107,10 +130,14 @@ impl Memory {
 
     /// For an allocator whose headers are unknown: all that shows is whether the pages are there.
     pub fn block_residency(&self, address: u64, size: u64) -> BlockState {
-        match self.page_states(&[address.saturating_add(size / 2)]).as_deref() {
-            Ok([PageState::Own | PageState::Inherited]) => {
-                BlockState::InUse { chunk_bytes: size.max(1), free_neighbour_bytes: 0 }
-            }
+        match self
+            .page_states(&[address.saturating_add(size / 2)])
+            .as_deref()
+        {
+            Ok([PageState::Own | PageState::Inherited]) => BlockState::InUse {
+                chunk_bytes: size.max(1),
+                free_neighbour_bytes: 0,
+            },
             _ => BlockState::Gone,
         }
     }

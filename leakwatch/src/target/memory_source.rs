@@ -11,7 +11,8 @@ pub trait MemorySource {
 
     fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
         let mut value = T::zeroed();
-        self.read(address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+        self.read(address, bytemuck::bytes_of_mut(&mut value))
+            .map(|()| value)
     }
 
     /// For a guess at an address: reading an absent page would make the kernel map one.

@@ -34,5 +34,9 @@ pub enum TargetError {
     #[error("{thread} is a thread of process {process}: give {process}")]
     Thread { thread: Pid, process: Pid },
     #[error("cannot read /proc/{pid}/{file}: {cause}")]
-    Unreadable { pid: Pid, file: &'static str, cause: std::io::Error },
+    Unreadable {
+        pid: Pid,
+        file: &'static str,
+        cause: std::io::Error,
+    },
 }

@@ -22,7 +22,12 @@ pub struct Surveyor<'a> {
 
 impl<'a> Surveyor<'a> {
     pub fn new(process: &Process, memory: &'a Memory) -> Result<Self, TargetError> {
-        Ok(Self { memory, regions: process.regions()?, arenas: HashMap::new(), large_blocks: HashMap::new() })
+        Ok(Self {
+            memory,
+            regions: process.regions()?,
+            arenas: HashMap::new(),
+            large_blocks: HashMap::new(),
+        })
     }
 
     /// `mapping_start` is known if the mapping was seen to be made: /proc merges neighbours.
@@ -35,21 +40,33 @@ impl<'a> Surveyor<'a> {
             _ => {}
         }
         let base = address & !(glibc::ARENA_HEAP_BYTES - 1);
-        let arena = self.arenas.entry(base).or_insert_with(|| glibc::arena_heap(self.memory, base));
+        let arena = self
+            .arenas
+            .entry(base)
+            .or_insert_with(|| glibc::arena_heap(self.memory, base));
         if arena.as_ref().is_some_and(|heap| heap.contains(&address)) {
             return Some(Place::Heap);
         }
         let block = |surveyor: &mut Self| match mapping_start {
-            Some(start) => surveyor.large_block_at(start).filter(|bytes| address.wrapping_sub(start) < *bytes),
+            Some(start) => surveyor
+                .large_block_at(start)
+                .filter(|bytes| address.wrapping_sub(start) < *bytes),
             None => surveyor.large_block_around(&region, address),
         };
         let large = |bytes| Place::LargeBlock { bytes };
-        let objects = self.python_object_bytes(address).map(|bytes| Place::PythonObjects { bytes });
-        objects.or_else(|| block(self).map(large)).or(Some(Place::Anonymous))
+        let objects = self
+            .python_object_bytes(address)
+            .map(|bytes| Place::PythonObjects { bytes });
+        objects
+            .or_else(|| block(self).map(large))
+            .or(Some(Place::Anonymous))
     }
 
     fn large_block_at(&mut self, start: u64) -> Option<u64> {
-        *self.large_blocks.entry(start).or_insert_with(|| glibc::mapped_block(self.memory, start))
+        *self
+            .large_blocks
+            .entry(start)
+            .or_insert_with(|| glibc::mapped_block(self.memory, start))
     }
 
     fn large_block_around(&mut self, region: &Region, address: u64) -> Option<u64> {
@@ -67,21 +84,36 @@ impl<'a> Surveyor<'a> {
 
     fn python_object_bytes(&self, address: u64) -> Option<u64> {
         POOL_BYTES.into_iter().find_map(|pool_bytes| {
-            self.memory.resident_value::<PoolHeader>(address & !(pool_bytes - 1))?.block_bytes(pool_bytes)
+            self.memory
+                .resident_value::<PoolHeader>(address & !(pool_bytes - 1))?
+                .block_bytes(pool_bytes)
         })
     }
 
     /// glibc's heaps: the program break's, and those of other threads' arenas.
     pub fn heaps(&self) -> Vec<Range<u64>> {
-        let mut main = self.regions.iter().filter(|region| region.path() == "[heap]").map(|region| &region.range);
-        let main = main.next().map(|first| first.start..main.next_back().unwrap_or(first).end);
-        let anonymous = self.regions.iter().filter(|region| region.file.is_none() && region.writable);
+        let mut main = self
+            .regions
+            .iter()
+            .filter(|region| region.path() == "[heap]")
+            .map(|region| &region.range);
+        let main = main
+            .next()
+            .map(|first| first.start..main.next_back().unwrap_or(first).end);
+        let anonymous = self
+            .regions
+            .iter()
+            .filter(|region| region.file.is_none() && region.writable);
         let bases = anonymous.flat_map(|region| {
             let first = region.range.start.next_multiple_of(glibc::ARENA_HEAP_BYTES);
-            (first..region.range.end).step_by(glibc::ARENA_HEAP_BYTES as usize).take(1024)
+            (first..region.range.end)
+                .step_by(glibc::ARENA_HEAP_BYTES as usize)
+                .take(1024)
         });
-        let mut heaps: Vec<_> =
-            main.into_iter().chain(bases.filter_map(|base| glibc::arena_heap(self.memory, base))).collect();
+        let mut heaps: Vec<_> = main
+            .into_iter()
+            .chain(bases.filter_map(|base| glibc::arena_heap(self.memory, base)))
+            .collect();
         heaps.sort_by_key(|heap| heap.start);
         heaps
     }

@@ -21,15 +21,23 @@ impl Stat {
         const FORKED_WITHOUT_EXEC: u64 = 0x40;
         const KERNEL_THREAD: u64 = 0x20_0000;
         // The name may hold parentheses and spaces; nothing after it does.
-        let (open, close) = (bytes.iter().position(|b| *b == b'(')?, bytes.iter().rposition(|b| *b == b')')?);
-        let fields: Vec<_> = str::from_utf8(&bytes[close + 1..]).ok()?.split_ascii_whitespace().take(20).collect();
+        let (open, close) = (
+            bytes.iter().position(|b| *b == b'(')?,
+            bytes.iter().rposition(|b| *b == b')')?,
+        );
+        let fields: Vec<_> = str::from_utf8(&bytes[close + 1..])
+            .ok()?
+            .split_ascii_whitespace()
+            .take(20)
+            .collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
             name: String::from_utf8_lossy(bytes.get(open + 1..close)?).into_owned(),
             parent: number(1)?.try_into().ok()?,
             start_ticks: number(19)?,
             is_fork: number(6)? & FORKED_WITHOUT_EXEC != 0,
-            leads_terminal: bytes[..open].trim_ascii() == fields.get(3)?.as_bytes() && *fields.get(4)? != "0",
+            leads_terminal: bytes[..open].trim_ascii() == fields.get(3)?.as_bytes()
+                && *fields.get(4)? != "0",
             is_kernel_thread: number(6)? & KERNEL_THREAD != 0,
             has_ended: matches!(fields[0], "Z" | "X") && number(17)? <= 1,
         })
@@ -55,12 +63,18 @@ impl Table {
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.split(|byte| *byte == b'\n').find_map(|line| {
             let (separator, value) = line.strip_prefix(key.as_bytes())?.split_first()?;
-            b": ".contains(separator).then(|| str::from_utf8(value).ok()).flatten()
+            b": "
+                .contains(separator)
+                .then(|| str::from_utf8(value).ok())
+                .flatten()
         })
     }
 
     pub fn numbers(&self, key: &str) -> impl Iterator<Item = u64> {
-        self.text(key).unwrap_or_default().split_ascii_whitespace().map_while(|word| word.parse().ok())
+        self.text(key)
+            .unwrap_or_default()
+            .split_ascii_whitespace()
+            .map_while(|word| word.parse().ok())
     }
 
     pub fn number(&self, key: &str) -> Option<u64> {
@@ -88,8 +102,14 @@ impl Table {
         let swap = self.bytes("SwapPss")?;
         let proportional = self.bytes("Pss_Anon")?.checked_add(swap)?;
         // Shared memory that only this process maps is among its private pages too.
-        let private = self.bytes("Private_Dirty")?.saturating_sub(self.bytes("Pss_Shmem")?).saturating_add(swap);
-        Some(Rollup { proportional, private: private.min(proportional) })
+        let private = self
+            .bytes("Private_Dirty")?
+            .saturating_sub(self.bytes("Pss_Shmem")?)
+            .saturating_add(swap);
+        Some(Rollup {
+            proportional,
+            private: private.min(proportional),
+        })
     }
 }
 
@@ -104,11 +124,18 @@ pub struct Mount {
 
 pub fn device(text: &str, radix: u32) -> Option<u64> {
     let (major, minor) = text.split_once(':')?;
-    Some(rustix::fs::makedev(u32::from_str_radix(major, radix).ok()?, u32::from_str_radix(minor, radix).ok()?))
+    Some(rustix::fs::makedev(
+        u32::from_str_radix(major, radix).ok()?,
+        u32::from_str_radix(minor, radix).ok()?,
+    ))
 }
 
 pub fn mounts(mountinfo: &[u8]) -> Vec<Mount> {
-    let unescape = |path: &str| path.replace("\\040", " ").replace("\\011", "\t").replace("\\134", "\\");
+    let unescape = |path: &str| {
+        path.replace("\\040", " ")
+            .replace("\\011", "\t")
+            .replace("\\134", "\\")
+    };
     let mount = |line: &str| {
         let (mount, superblock) = line.split_once(" - ")?;
         let (mut mount, mut superblock) = (mount.split(' ').skip(2), superblock.split(' '));
@@ -120,7 +147,10 @@ pub fn mounts(mountinfo: &[u8]) -> Vec<Mount> {
             options: superblock.nth(1)?.to_owned(),
         })
     };
-    String::from_utf8_lossy(mountinfo).lines().filter_map(mount).collect()
+    String::from_utf8_lossy(mountinfo)
+        .lines()
+        .filter_map(mount)
+        .collect()
 }
 
 #[cfg(test)]
@@ -129,14 +159,25 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_other_fields() {
-        let stat = Stat::parse(b"7 (a) Z 1 \xff) S 42 7 7 0 -1 64 0 0 0 0 0 0 0 0 20 0 1 0 991 0").unwrap();
-        assert_eq!((&*stat.name, stat.parent, stat.start_ticks), ("a) Z 1 \u{fffd}", 42, 991));
+        let stat = Stat::parse(b"7 (a) Z 1 \xff) S 42 7 7 0 -1 64 0 0 0 0 0 0 0 0 20 0 1 0 991 0")
+            .unwrap();
+        assert_eq!(
+            (&*stat.name, stat.parent, stat.start_ticks),
+            ("a) Z 1 \u{fffd}", 42, 991)
+        );
         assert!(stat.is_fork && !stat.has_ended);
     }
 
     #[test]
     fn a_key_is_matched_whole() {
         let table = Table(b"Pss_Anon:  4 kB\nPss:  8 kB\nfile_mapped 1\nfile 2\n".to_vec());
-        assert_eq!((table.bytes("Pss"), table.number("file"), table.number("Swap")), (Some(8192), Some(2), None));
+        assert_eq!(
+            (
+                table.bytes("Pss"),
+                table.number("file"),
+                table.number("Swap")
+            ),
+            (Some(8192), Some(2), None)
+        );
     }
 }

@@ -6,7 +6,9 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 
-use rustix::fs::{AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx};
+use rustix::fs::{
+    AtFlags, Dir, Mode, OFlags, Statx, StatxFlags, openat, readlinkat, statat, statx,
+};
 
 use super::files::{self, Credentials, FileError};
 use super::proc_text::{self, Mount, Table};
@@ -32,19 +34,31 @@ pub struct Confinement {
 impl Process {
     pub fn open(pid: Pid) -> Result<(Self, Stat)> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(format!("/proc/{pid}"), flags, Mode::empty()).map_err(|error| match error {
-            rustix::io::Errno::NOENT => TargetError::NoSuchProcess(pid),
-            error => TargetError::Unreadable { pid, file: "", cause: error.into() },
-        })?;
+        let folder =
+            rustix::fs::open(format!("/proc/{pid}"), flags, Mode::empty()).map_err(|error| {
+                match error {
+                    rustix::io::Errno::NOENT => TargetError::NoSuchProcess(pid),
+                    error => TargetError::Unreadable {
+                        pid,
+                        file: "",
+                        cause: error.into(),
+                    },
+                }
+            })?;
         let process = Self { pid, folder };
-        let stat = process.stat().ok().filter(|stat| !stat.has_ended).ok_or(TargetError::NoSuchProcess(pid))?;
+        let stat = process
+            .stat()
+            .ok()
+            .filter(|stat| !stat.has_ended)
+            .ok_or(TargetError::NoSuchProcess(pid))?;
         if stat.is_kernel_thread {
             return Err(TargetError::KernelThread(pid));
         }
         match process.table("status")?.number("Tgid") {
-            Some(leader) if leader != u64::from(pid) => {
-                Err(TargetError::Thread { thread: pid, process: leader as Pid })
-            }
+            Some(leader) if leader != u64::from(pid) => Err(TargetError::Thread {
+                thread: pid,
+                process: leader as Pid,
+            }),
             _ => Ok((process, stat)),
         }
     }
@@ -66,7 +80,12 @@ impl Process {
     }
 
     fn open_entry(&self, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
-        Ok(openat(&self.folder, name, flags | OFlags::CLOEXEC, Mode::empty())?)
+        Ok(openat(
+            &self.folder,
+            name,
+            flags | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)
     }
 
     /// `read_to_end` would also seek and stat, which doubles the cost of watching a process.
@@ -91,21 +110,39 @@ impl Process {
     }
 
     fn link(&self, file: &'static str) -> Result<String> {
-        let target = readlinkat(&self.folder, file, Vec::new()).map_err(io::Error::from).map_err(self.failed(file))?;
-        Ok(target.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
+        let target = readlinkat(&self.folder, file, Vec::new())
+            .map_err(io::Error::from)
+            .map_err(self.failed(file))?;
+        Ok(target
+            .to_string_lossy()
+            .trim_end_matches(" (deleted)")
+            .to_owned())
     }
 
     /// The paths of the entries of `fd` or `task`.
     pub(super) fn entries(&self, folder: &'static str) -> impl Iterator<Item = String> {
-        let listing = self.open_entry(folder, OFlags::DIRECTORY).ok().and_then(|opened| Dir::new(opened).ok());
-        let names =
-            listing.into_iter().flatten().map_while(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
-        names.filter(|name| !name.starts_with('.')).map(move |name| format!("{folder}/{name}"))
+        let listing = self
+            .open_entry(folder, OFlags::DIRECTORY)
+            .ok()
+            .and_then(|opened| Dir::new(opened).ok());
+        let names = listing
+            .into_iter()
+            .flatten()
+            .map_while(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
+        names
+            .filter(|name| !name.starts_with('.'))
+            .map(move |name| format!("{folder}/{name}"))
     }
 
     /// Of what a link in the folder points to. No file server is asked, so a hung one blocks nothing.
     pub(super) fn linked_metadata(&self, link: &str) -> Option<Statx> {
-        statx(&self.folder, link, AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS | StatxFlags::BTIME).ok()
+        statx(
+            &self.folder,
+            link,
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::BASIC_STATS | StatxFlags::BTIME,
+        )
+        .ok()
     }
 
     pub fn stat(&self) -> Result<Stat> {
@@ -133,28 +170,48 @@ impl Process {
         // By pid, and so before the read that fails if the pid is no longer this process's.
         let all_ran = clock::process_time(self.pid());
         self.parse("schedstat", |bytes| {
-            let mut times = str::from_utf8(&bytes).ok()?.split(' ').map_while(|word| word.parse::<f64>().ok());
+            let mut times = str::from_utf8(&bytes)
+                .ok()?
+                .split(' ')
+                .map_while(|word| word.parse::<f64>().ok());
             let (main_ran, main_waited) = (times.next()? / 1e9, times.next()? / 1e9);
-            Some(Scheduling { time: clock::now(), main_ran, main_waited, all_ran: all_ran? })
+            Some(Scheduling {
+                time: clock::now(),
+                main_ran,
+                main_waited,
+                all_ran: all_ran?,
+            })
         })
     }
 
     /// By the ids of our PID namespace.
     pub fn threads(&self) -> Vec<Pid> {
-        self.entries("task").filter_map(|task| task.strip_prefix("task/")?.parse().ok()).collect()
+        self.entries("task")
+            .filter_map(|task| task.strip_prefix("task/")?.parse().ok())
+            .collect()
     }
 
     /// How often one of its threads has been given a CPU.
     pub fn switches_of(&self, thread: Pid) -> Option<u64> {
         let times = self.read_entry(&format!("task/{thread}/schedstat")).ok()?;
-        str::from_utf8(&times).ok()?.split_ascii_whitespace().nth(2)?.parse().ok()
+        str::from_utf8(&times)
+            .ok()?
+            .split_ascii_whitespace()
+            .nth(2)?
+            .parse()
+            .ok()
     }
 
     /// This reads the process's memory, and so can hang with it.
     pub fn role(&self) -> Result<Role> {
         let (stat, arguments) = (self.stat()?, self.parse("cmdline", Some)?);
         self.parse("environ", |environment| {
-            Some(super::role::parse(&environment, &arguments, &stat.name, stat.is_fork))
+            Some(super::role::parse(
+                &environment,
+                &arguments,
+                &stat.name,
+                stat.is_fork,
+            ))
         })
     }
 
@@ -163,11 +220,15 @@ impl Process {
     }
 
     pub fn confinement(&self) -> Result<Confinement> {
-        let threads = self.entries("task").filter_map(|task| self.read_entry(&format!("{task}/status")).ok());
+        let threads = self
+            .entries("task")
+            .filter_map(|task| self.read_entry(&format!("{task}/status")).ok());
         let mut found = Confinement::default();
         for status in threads.map(Table).chain([self.table("status")?]) {
             found.seccomp |= status.number("Seccomp").is_some_and(|mode| mode != 0);
-            found.shadow_stack |= status.text("x86_Thread_features").is_some_and(|list| list.contains("shstk"));
+            found.shadow_stack |= status
+                .text("x86_Thread_features")
+                .is_some_and(|list| list.contains("shstk"));
         }
         Ok(found)
     }
@@ -180,16 +241,28 @@ impl Process {
     pub fn owner(&self) -> Uid {
         let sole_user = || {
             // The kernel gives the files of an undumpable process to root.
-            let user = statat(&self.folder, "status", AtFlags::empty()).ok()?.st_uid;
+            let user = statat(&self.folder, "status", AtFlags::empty())
+                .ok()?
+                .st_uid;
             let status = self.table("status").ok()?;
-            (status.numbers("Uid").filter(|id| *id == u64::from(user)).count() == 4).then_some(user)
+            (status
+                .numbers("Uid")
+                .filter(|id| *id == u64::from(user))
+                .count()
+                == 4)
+                .then_some(user)
         };
         sole_user().unwrap_or(ROOT)
     }
 
     /// The name of its executable.
     pub fn program(&self) -> Result<String> {
-        Ok(self.link("exe")?.rsplit('/').next().unwrap_or_default().to_owned())
+        Ok(self
+            .link("exe")?
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .to_owned())
     }
 
     pub fn working_directory(&self) -> Result<String> {
@@ -210,21 +283,31 @@ impl Process {
     }
 
     pub(super) fn root(&self) -> Result<OwnedFd> {
-        self.open_entry("root", OFlags::PATH | OFlags::DIRECTORY).map_err(self.failed("root"))
+        self.open_entry("root", OFlags::PATH | OFlags::DIRECTORY)
+            .map_err(self.failed("root"))
     }
 
     pub fn memory(&self) -> Result<Memory> {
-        let open = |file| self.open_entry(file, OFlags::RDONLY).map(File::from).map_err(self.failed(file));
+        let open = |file| {
+            self.open_entry(file, OFlags::RDONLY)
+                .map(File::from)
+                .map_err(self.failed(file))
+        };
         Ok(Memory::new(open("mem")?, open("pagemap")?))
     }
 
     /// The size of the mapped file and the time of its last change, as far as the kernel has them at hand.
     pub fn mapped_version(&self, region: &Region) -> Option<(u64, i64, u32)> {
         let by_name = || {
-            self.linked_metadata(&format!("root{}", region.path())).filter(|_| !rustix::process::geteuid().is_root())
+            self.linked_metadata(&format!("root{}", region.path()))
+                .filter(|_| !rustix::process::geteuid().is_root())
         };
         let metadata = self.linked_metadata(&region.link_name()).or_else(by_name)?;
-        Some((metadata.stx_size, metadata.stx_mtime.tv_sec, metadata.stx_mtime.tv_nsec))
+        Some((
+            metadata.stx_size,
+            metadata.stx_mtime.tv_sec,
+            metadata.stx_mtime.tv_nsec,
+        ))
     }
 
     /// Gives `read` the very file that is mapped, even if it was deleted or lies in another mount
@@ -238,9 +321,14 @@ impl Process {
         let handle = match self.open_entry(&region.link_name(), OFlags::PATH) {
             // Only root may follow these links. Others can reach the file by its name, if that still leads to it.
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-                let handle = files::resolve(&self.open_entry("root", OFlags::PATH)?, region.path(), OFlags::PATH)?;
-                let is_same =
-                    region.file.is_some_and(|file| rustix::fs::fstat(&handle).is_ok_and(|is| is.st_ino == file.inode));
+                let handle = files::resolve(
+                    &self.open_entry("root", OFlags::PATH)?,
+                    region.path(),
+                    OFlags::PATH,
+                )?;
+                let is_same = region.file.is_some_and(|file| {
+                    rustix::fs::fstat(&handle).is_ok_and(|is| is.st_ino == file.inode)
+                });
                 is_same.then_some(handle).ok_or(FileError::Unreadable)?
             }
             handle => handle?,
@@ -248,9 +336,9 @@ impl Process {
         let credentials = self.credentials().map_err(|_| FileError::Unreadable)?;
         files::within_time(&STUCK, move || {
             let file = match files::reopen_regular(&handle) {
-                Err(FileError::Denied) => {
-                    credentials.assume_on_this_thread().and_then(|()| files::reopen_regular(&handle))
-                }
+                Err(FileError::Denied) => credentials
+                    .assume_on_this_thread()
+                    .and_then(|()| files::reopen_regular(&handle)),
                 opened => opened,
             };
             read(file?).ok_or(FileError::Unreadable)

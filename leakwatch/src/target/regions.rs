@@ -50,11 +50,18 @@ pub struct Regions(Vec<Region>);
 
 impl Regions {
     pub fn parse(maps: &[u8]) -> Self {
-        Self(String::from_utf8_lossy(maps).split('\n').filter_map(Region::parse).collect())
+        Self(
+            String::from_utf8_lossy(maps)
+                .split('\n')
+                .filter_map(Region::parse)
+                .collect(),
+        )
     }
 
     pub fn containing(&self, address: u64) -> Option<&Region> {
-        self.0.get(self.0.partition_point(|region| region.range.end <= address)).filter(|r| r.range.contains(&address))
+        self.0
+            .get(self.0.partition_point(|region| region.range.end <= address))
+            .filter(|r| r.range.contains(&address))
     }
 }
 

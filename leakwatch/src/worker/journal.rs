@@ -18,14 +18,25 @@ pub struct Journal {
 
 impl Journal {
     pub fn begin(setup: Setup, is_recorded: bool) -> std::io::Result<Self> {
-        let record = || Recorder::begin(File::from(std::io::stdout().as_fd().try_clone_to_owned()?), &setup);
+        let record = || {
+            Recorder::begin(
+                File::from(std::io::stdout().as_fd().try_clone_to_owned()?),
+                &setup,
+            )
+        };
         let recorder = is_recorded.then(record);
-        let mut journal = Self { investigation: Investigation::new(setup), recorder: None };
+        let mut journal = Self {
+            investigation: Investigation::new(setup),
+            recorder: None,
+        };
         match recorder.transpose() {
             Ok(recorder) => journal.recorder = recorder,
             Err(error) => journal.give_up_recording(&error),
         }
-        if let Some(scale) = std::env::var(WINDOW_SCALE_VARIABLE).ok().and_then(|text| text.parse().ok()) {
+        if let Some(scale) = std::env::var(WINDOW_SCALE_VARIABLE)
+            .ok()
+            .and_then(|text| text.parse().ok())
+        {
             journal.investigation.governor.window_scale = scale;
         }
         Ok(journal)
@@ -56,7 +67,11 @@ impl Journal {
 
     pub fn note_at(&mut self, time: Seconds, fact: Fact) {
         let record = Record { time, fact };
-        if let Some(Err(error)) = self.recorder.as_mut().map(|recorder| recorder.write(&record)) {
+        if let Some(Err(error)) = self
+            .recorder
+            .as_mut()
+            .map(|recorder| recorder.write(&record))
+        {
             self.give_up_recording(&error);
         }
         self.investigation.apply(record);
@@ -83,7 +98,9 @@ impl Journal {
     /// A full disk costs the rest of the recording, and not the report.
     fn give_up_recording(&mut self, error: &std::io::Error) {
         self.recorder = None;
-        let message = format!("The recording could not be written to its end ({error}): choose another --record.");
+        let message = format!(
+            "The recording could not be written to its end ({error}): choose another --record."
+        );
         self.note_gap(GapCode::RecordingCutOff, message);
     }
 }

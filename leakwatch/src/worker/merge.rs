@@ -14,7 +14,9 @@ pub fn merge(
     truncated: bool,
 ) -> Vec<Arc<Frame>> {
     let has_python = !python.is_empty();
-    let mut runs = python.split_inclusive(|(_, called_from_native)| *called_from_native).peekable();
+    let mut runs = python
+        .split_inclusive(|(_, called_from_native)| *called_from_native)
+        .peekable();
     let mut merged = Vec::new();
     for frame in native {
         match runs.next_if(|_| frame.function.as_deref() == Some(EVALUATOR)) {
@@ -36,15 +38,40 @@ mod tests {
     use super::*;
 
     fn frame(name: &str) -> Arc<Frame> {
-        Arc::new(Frame { function: Some(name.into()), ..Frame::default() })
+        Arc::new(Frame {
+            function: Some(name.into()),
+            ..Frame::default()
+        })
     }
 
     #[test]
     fn python_frames_take_the_evaluators_place() {
         let native = ["malloc", EVALUATOR, "map_next", EVALUATOR].map(frame);
-        let python = [("inner", false), ("callback", true), ("caller", true), ("beyond_the_copy", true)];
-        let merged = merge(native.into_iter(), python.map(|(name, entry)| (frame(name), entry)).to_vec(), false);
-        let names: Vec<_> = merged.iter().flat_map(|frame| frame.function.as_deref()).collect();
-        assert_eq!(names, ["malloc", "inner", "callback", "map_next", "caller", "beyond_the_copy"]);
+        let python = [
+            ("inner", false),
+            ("callback", true),
+            ("caller", true),
+            ("beyond_the_copy", true),
+        ];
+        let merged = merge(
+            native.into_iter(),
+            python.map(|(name, entry)| (frame(name), entry)).to_vec(),
+            false,
+        );
+        let names: Vec<_> = merged
+            .iter()
+            .flat_map(|frame| frame.function.as_deref())
+            .collect();
+        assert_eq!(
+            names,
+            [
+                "malloc",
+                "inner",
+                "callback",
+                "map_next",
+                "caller",
+                "beyond_the_copy"
+            ]
+        );
     }
 }

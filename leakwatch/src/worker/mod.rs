@@ -33,7 +33,9 @@ pub fn main() -> Result<()> {
     confine()?;
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut replies = socket.try_clone()?;
-    let serve = std::panic::AssertUnwindSafe(|| session::serve(BufReader::with_capacity(1 << 18, &socket), &socket));
+    let serve = std::panic::AssertUnwindSafe(|| {
+        session::serve(BufReader::with_capacity(1 << 18, &socket), &socket)
+    });
     let cause = match std::panic::catch_unwind(serve) {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => format!("{error:#}"),
@@ -49,8 +51,16 @@ fn confine() -> Result<()> {
     rustix::thread::set_name(c"leakwatch-work")?;
     // A core file would hold the job's memory.
     for (resource, bytes) in [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Core, 0)] {
-        let limit = rustix::process::getrlimit(resource).current.map_or(bytes, |current| current.min(bytes));
-        setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
+        let limit = rustix::process::getrlimit(resource)
+            .current
+            .map_or(bytes, |current| current.min(bytes));
+        setrlimit(
+            resource,
+            Rlimit {
+                current: Some(limit),
+                maximum: Some(limit),
+            },
+        )?;
     }
     // If memory runs out, we go before any job does.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");

@@ -43,7 +43,11 @@ impl Orders {
             true => Verdict::Unsafe("the job uses UCX, which may patch libcuda at any time".into()),
             false => self.judge(sampled, library, locate_gpu_probes),
         };
-        sampled.gpu_libraries().map(|module| &module.binary).map(judge).collect()
+        sampled
+            .gpu_libraries()
+            .map(|module| &module.binary)
+            .map(judge)
+            .collect()
     }
 
     fn judge(
@@ -52,30 +56,54 @@ impl Orders {
         library: &Arc<Binary>,
         locate: fn(Arc<Binary>) -> Option<Located>,
     ) -> Verdict {
-        let (_, found) = self.0.entry(Arc::as_ptr(library) as usize).or_insert_with(|| {
-            let found = Arc::new(OnceLock::new());
-            let (result, binary) = (found.clone(), library.clone());
-            let search = move || result.set(std::panic::catch_unwind(|| locate(binary)).ok().flatten()).is_ok();
-            if std::thread::Builder::new().name("locate".into()).spawn(search).is_err() {
-                let _ = found.set(None);
-            }
-            (library.clone(), found)
-        });
+        let (_, found) = self
+            .0
+            .entry(Arc::as_ptr(library) as usize)
+            .or_insert_with(|| {
+                let found = Arc::new(OnceLock::new());
+                let (result, binary) = (found.clone(), library.clone());
+                let search = move || {
+                    result
+                        .set(std::panic::catch_unwind(|| locate(binary)).ok().flatten())
+                        .is_ok()
+                };
+                if std::thread::Builder::new()
+                    .name("locate".into())
+                    .spawn(search)
+                    .is_err()
+                {
+                    let _ = found.set(None);
+                }
+                (library.clone(), found)
+            });
         match found.get() {
             None => Verdict::NotYet,
-            Some(None) => Verdict::Unsafe(format!("the functions to probe were not found in {}", library.name())),
+            Some(None) => Verdict::Unsafe(format!(
+                "the functions to probe were not found in {}",
+                library.name()
+            )),
             Some(Some(located)) => compare(sampled, located).unwrap_or(Verdict::NotYet),
         }
     }
 }
 
 fn has_ucx(sampled: &Sampled) -> bool {
-    sampled.space.modules().iter().any(|module| module.binary.name().starts_with("libucm"))
+    sampled
+        .space
+        .modules()
+        .iter()
+        .any(|module| module.binary.name().starts_with("libucm"))
 }
 
 /// Changes when GPU probes that are on must come off.
 pub fn gpu_libraries_of(sampled: &Sampled) -> (Vec<usize>, bool) {
-    (sampled.gpu_libraries().map(|module| Arc::as_ptr(&module.binary) as usize).collect(), has_ucx(sampled))
+    (
+        sampled
+            .gpu_libraries()
+            .map(|module| Arc::as_ptr(&module.binary) as usize)
+            .collect(),
+        has_ucx(sampled),
+    )
 }
 
 /// `None` if the process cannot be read.
@@ -83,19 +111,37 @@ fn compare(sampled: &Sampled, located: &Located) -> Option<Verdict> {
     let (memory, library) = (sampled.memory.as_ref()?, &located.library);
     let mut has_traps = false;
     // The kernel probes every mapping of the file.
-    for module in sampled.space.modules().iter().filter(|module| Arc::ptr_eq(&module.binary, library)) {
+    for module in sampled
+        .space
+        .modules()
+        .iter()
+        .filter(|module| Arc::ptr_eq(&module.binary, library))
+    {
         for (function, code) in &located.prologues {
             let length = (1..=(code.end - code.start) as usize)
                 .rfind(|length| library.bytes_at(code.start, *length).is_some())?;
-            let (start, expected) = (code.start.wrapping_add(module.bias), library.bytes_at(code.start, length)?);
+            let (start, expected) = (
+                code.start.wrapping_add(module.bias),
+                library.bytes_at(code.start, length)?,
+            );
             // Only a private copy can differ from the file, and reading any other page could fault it in.
-            let pages = memory.page_states(&[start, start.checked_add(length as u64 - 1)?]).ok()?;
-            if pages.iter().all(|page| matches!(page, PageState::Absent | PageState::FileOrShared)) {
+            let pages = memory
+                .page_states(&[start, start.checked_add(length as u64 - 1)?])
+                .ok()?;
+            if pages
+                .iter()
+                .all(|page| matches!(page, PageState::Absent | PageState::FileOrShared))
+            {
                 continue;
             }
             let mut actual = vec![0; length];
             memory.read(start, &mut actual)?;
-            let mut changed = actual.iter().zip(expected).filter(|(is, was)| is != was).map(|(is, _)| *is).peekable();
+            let mut changed = actual
+                .iter()
+                .zip(expected)
+                .filter(|(is, was)| is != was)
+                .map(|(is, _)| *is)
+                .peekable();
             has_traps |= changed.peek().is_some();
             if changed.any(|byte| byte != TRAP) {
                 let library = library.name();
@@ -105,5 +151,9 @@ fn compare(sampled: &Sampled, located: &Located) -> Option<Verdict> {
             }
         }
     }
-    Some(if has_traps { Verdict::NotYet } else { Verdict::Safe(located.order()) })
+    Some(if has_traps {
+        Verdict::NotYet
+    } else {
+        Verdict::Safe(located.order())
+    })
 }

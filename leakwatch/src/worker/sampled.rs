@@ -58,8 +58,11 @@ impl Sampled {
             self.knows_code = true;
             self.refreshed = clock::now();
         }
-        if let (None, Some(Ok(runtime)), Some(memory)) = (&self.interpreter, &self.runtime, &self.memory) {
-            self.interpreter = Interpreter::attach(runtime, memory, process.working_directory().ok());
+        if let (None, Some(Ok(runtime)), Some(memory)) =
+            (&self.interpreter, &self.runtime, &self.memory)
+        {
+            self.interpreter =
+                Interpreter::attach(runtime, memory, process.working_directory().ok());
         }
     }
 
@@ -69,7 +72,10 @@ impl Sampled {
     }
 
     pub fn gpu_libraries(&self) -> impl Iterator<Item = &Module> {
-        self.space.modules().iter().filter(|module| is_gpu_library(&module.binary))
+        self.space
+            .modules()
+            .iter()
+            .filter(|module| is_gpu_library(&module.binary))
     }
 
     pub fn software(&self) -> Software {
@@ -100,13 +106,19 @@ impl SampledSet {
     pub fn join(&mut self, joiner: &Joiner, viewer: Uid) -> bool {
         self.by_pid.remove(&joiner.pid);
         // The start time tells the engine's process from a later one with its pid.
-        let opened = Process::open(joiner.pid).ok().filter(|(_, stat)| stat.start_ticks == joiner.start_ticks);
-        let owner_now = opened.as_ref().map_or(joiner.owner, |(process, _)| process.owner());
+        let opened = Process::open(joiner.pid)
+            .ok()
+            .filter(|(_, stat)| stat.start_ticks == joiner.start_ticks);
+        let owner_now = opened
+            .as_ref()
+            .map_or(joiner.owner, |(process, _)| process.owner());
         if !may_see(viewer, joiner.owner) || !may_see(viewer, owner_now) {
             return false;
         }
         let parent = self.by_pid.get(&joiner.parent).filter(|_| joiner.is_fork);
-        let mut sampled = parent.map(|parent| parent.fork(joiner.parent)).unwrap_or_default();
+        let mut sampled = parent
+            .map(|parent| parent.fork(joiner.parent))
+            .unwrap_or_default();
         sampled.knows_code = parent.is_some_and(|parent| parent.knows_code);
         sampled.process = opened.map(|(process, _)| Arc::new(process));
 

@@ -19,7 +19,8 @@ const PAUSE: Seconds = 2.0;
 
 pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+    text.or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or("no message")
 }
 
 struct Running {
@@ -43,29 +44,68 @@ impl Scans {
         self.running.is_none() && now >= self.not_before
     }
 
-    pub fn begin(&mut self, pid: Pid, state: &Investigation, sampled: &SampledSet, own_code: &OwnCode) -> Option<()> {
+    pub fn begin(
+        &mut self,
+        pid: Pid,
+        state: &Investigation,
+        sampled: &SampledSet,
+        own_code: &OwnCode,
+    ) -> Option<()> {
         self.not_before = clock::now() + PAUSE;
         let of_process = sampled.by_pid.get(&pid)?;
-        let (process, heap) = (of_process.process.clone()?, of_process.interpreter.as_ref()?.heap(&of_process.space));
-        let is_users_only = state.holders.get(&pid).is_some_and(|ledger| ledger.wants_users_only());
-        let heap = if is_users_only { heap.users_only() } else { heap };
-        let pages = state.ledgers.pages.resident(pid).map(|(address, _)| address);
-        let blocks = state.ledgers.blocks.confirmed_in(pid, clock::now()).map(|(address, _)| address);
+        let (process, heap) = (
+            of_process.process.clone()?,
+            of_process.interpreter.as_ref()?.heap(&of_process.space),
+        );
+        let is_users_only = state
+            .holders
+            .get(&pid)
+            .is_some_and(|ledger| ledger.wants_users_only());
+        let heap = if is_users_only {
+            heap.users_only()
+        } else {
+            heap
+        };
+        let pages = state
+            .ledgers
+            .pages
+            .resident(pid)
+            .map(|(address, _)| address);
+        let blocks = state
+            .ledgers
+            .blocks
+            .confirmed_in(pid, clock::now())
+            .map(|(address, _)| address);
         let mut asked: Vec<_> = pages.chain(blocks).collect();
         asked.sort_unstable();
         let (own_code, cancelled) = (own_code.clone(), Arc::new(AtomicBool::new(false)));
         let flag = cancelled.clone();
         let scan = move || {
-            let request = ScanRequest { is_users: &|file| own_code.has_python(file), asked: &asked, cancelled: &flag };
+            let request = ScanRequest {
+                is_users: &|file| own_code.has_python(file),
+                asked: &asked,
+                cancelled: &flag,
+            };
             Stage::PythonScan.time(|| heap.scan(&process, &request))
         };
-        let thread = std::thread::Builder::new().name("scan".into()).spawn(scan).ok()?;
-        self.running = Some(Running { pid, cancelled, thread });
+        let thread = std::thread::Builder::new()
+            .name("scan".into())
+            .spawn(scan)
+            .ok()?;
+        self.running = Some(Running {
+            pid,
+            cancelled,
+            thread,
+        });
         Some(())
     }
 
     pub fn collect(&mut self, journal: &mut Journal) {
-        let Some(Running { pid, cancelled, thread }) = self.running.take_if(|running| running.thread.is_finished())
+        let Some(Running {
+            pid,
+            cancelled,
+            thread,
+        }) = self.running.take_if(|running| running.thread.is_finished())
         else {
             return;
         };
@@ -73,13 +113,18 @@ impl Scans {
             Ok(_) if cancelled.load(Ordering::Relaxed) => {}
             Ok(Some(scan)) => {
                 self.not_before = 0.0;
-                journal.note(Fact::Scan { pid, scan: Box::new(scan) });
+                journal.note(Fact::Scan {
+                    pid,
+                    scan: Box::new(scan),
+                });
             }
             Ok(None) => ReadFailure::PythonScan.count(),
             Err(panic) => {
                 ReadFailure::PythonScan.count();
-                let message =
-                    format!("A scan of the Python objects of pid {pid} panicked: {}.", panic_message(&*panic));
+                let message = format!(
+                    "A scan of the Python objects of pid {pid} panicked: {}.",
+                    panic_message(&*panic)
+                );
                 journal.note_gap(GapCode::InvestigationFailed, message);
             }
         }
@@ -96,11 +141,25 @@ impl Scans {
 /// Between scans, the lengths of the containers that may be growing.
 pub fn read_lengths(journal: &mut Journal, sampled: &SampledSet) {
     let of_process = |(pid, ledger): (&Pid, &crate::analysis::blame::holders::HolderLedger)| {
-        let (_, memory) = sampled.by_pid.get(pid).filter(|found| found.interpreter.is_some())?.readable()?;
-        let lengths = ledger.probed().iter().map(|container| (container.address, container.length(memory))).collect();
+        let (_, memory) = sampled
+            .by_pid
+            .get(pid)
+            .filter(|found| found.interpreter.is_some())?
+            .readable()?;
+        let lengths = ledger
+            .probed()
+            .iter()
+            .map(|container| (container.address, container.length(memory)))
+            .collect();
         Some(Fact::Lengths { pid: *pid, lengths })
     };
-    for fact in journal.state().holders.iter().filter_map(of_process).collect::<Vec<_>>() {
+    for fact in journal
+        .state()
+        .holders
+        .iter()
+        .filter_map(of_process)
+        .collect::<Vec<_>>()
+    {
         journal.note(fact);
     }
 }

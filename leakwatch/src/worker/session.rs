@@ -35,15 +35,25 @@ const IMPORT_INTERVAL: Seconds = 0.1;
 const SETTLED_READINGS: usize = 5;
 
 pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
-    let Request::Prepare(preparation) = framing::read(&mut requests)? else { bail!("the engine did not prepare it") };
+    let Request::Prepare(preparation) = framing::read(&mut requests)? else {
+        bail!("the engine did not prepare it")
+    };
     let mut sampled = SampledSet::default();
     for member in &preparation.members {
         sampled.join(member, preparation.viewer);
     }
     let sampling = changed_sampling(&mut sampled, FIRST_PAGE_THRESHOLD, u32::MAX);
-    let status = Status { orders: Orders { sampling, ..Orders::default() }, ..Status::default() };
+    let status = Status {
+        orders: Orders {
+            sampling,
+            ..Orders::default()
+        },
+        ..Status::default()
+    };
     replies.write_all(&framing::encode(&Reply::Status(Box::new(status)))?)?;
-    let Request::Begin(setup) = framing::read(&mut requests)? else { bail!("the engine did not begin it") };
+    let Request::Begin(setup) = framing::read(&mut requests)? else {
+        bail!("the engine did not begin it")
+    };
     let mut session = Session::new(preparation, sampled, setup)?;
     loop {
         let reply = match framing::read(&mut requests)? {
@@ -56,9 +66,10 @@ pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
                 continue;
             }
             Request::Tick(tick) => Reply::Status(Box::new(session.tick(&tick))),
-            Request::Report { is_last } => {
-                Reply::Report { json: serde_json::to_vec(&session.report(is_last))?.into(), is_last }
-            }
+            Request::Report { is_last } => Reply::Report {
+                json: serde_json::to_vec(&session.report(is_last))?.into(),
+                is_last,
+            },
             Request::Prepare(_) | Request::Begin(_) => bail!("the engine began it twice"),
         };
         replies.write_all(&framing::encode(&reply)?)?;
@@ -68,12 +79,23 @@ pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
     }
 }
 
-fn changed_sampling(sampled: &mut SampledSet, page_threshold: u32, stack_chance: u32) -> Vec<(Pid, Vec<u8>)> {
+fn changed_sampling(
+    sampled: &mut SampledSet,
+    page_threshold: u32,
+    stack_chance: u32,
+) -> Vec<(Pid, Vec<u8>)> {
     let mut changed = Vec::new();
     for (pid, own) in &mut sampled.by_pid {
         own.refresh(&mut sampled.binaries);
-        let python = own.interpreter.as_ref().map_or(bytemuck::Zeroable::zeroed(), |python| python.layout());
-        let wanted = Sampling { page_threshold, stack_chance, python };
+        let python = own
+            .interpreter
+            .as_ref()
+            .map_or(bytemuck::Zeroable::zeroed(), |python| python.layout());
+        let wanted = Sampling {
+            page_threshold,
+            stack_chance,
+            python,
+        };
         if own.published != bytemuck::bytes_of(&wanted) {
             own.published = bytemuck::bytes_of(&wanted).to_vec();
             changed.push((*pid, own.published.clone()));
@@ -134,7 +156,8 @@ impl Session {
     }
 
     fn file_check_before(&mut self, time: Seconds) {
-        if let Some(Record { time, fact }) = self.pending_check.take_if(|check| check.time <= time) {
+        if let Some(Record { time, fact }) = self.pending_check.take_if(|check| check.time <= time)
+        {
             self.journal.note_at(time, fact);
         }
     }
@@ -149,8 +172,15 @@ impl Session {
     }
 
     fn join(&mut self, joiner: &Joiner) {
-        let is_prepared = self.prepared.remove(&(joiner.pid, joiner.start_ticks, joiner.name.clone()));
-        if let Some(own) = self.sampled.by_pid.get_mut(&joiner.pid).filter(|_| is_prepared) {
+        let is_prepared =
+            self.prepared
+                .remove(&(joiner.pid, joiner.start_ticks, joiner.name.clone()));
+        if let Some(own) = self
+            .sampled
+            .by_pid
+            .get_mut(&joiner.pid)
+            .filter(|_| is_prepared)
+        {
             // It may have loaded more while it was not yet sampled.
             return own.note_new_code();
         }
@@ -162,7 +192,11 @@ impl Session {
     }
 
     fn forget(&mut self, pid: Pid) {
-        if let Some(Record { fact: Fact::Check { answers, .. }, .. }) = &mut self.pending_check {
+        if let Some(Record {
+            fact: Fact::Check { answers, .. },
+            ..
+        }) = &mut self.pending_check
+        {
             answers.retain(|answers| answers.pid != pid);
         }
         self.sampled.by_pid.remove(&pid);
@@ -176,15 +210,30 @@ impl Session {
     }
 
     fn file_activity(&mut self, bytes: &[u8]) {
-        let Some((Event { time, pid, thread, mut what }, has_stack)) = events::activity(bytes, &mut self.capture)
+        let Some((
+            Event {
+                time,
+                pid,
+                thread,
+                mut what,
+            },
+            has_stack,
+        )) = events::activity(bytes, &mut self.capture)
         else {
             return;
         };
-        let Some(own) = self.sampled.by_pid.get_mut(&pid) else { return };
+        let Some(own) = self.sampled.by_pid.get_mut(&pid) else {
+            return;
+        };
         match &mut what {
-            Activity::Map { purpose: MapPurpose::Code, .. } => own.note_new_code(),
+            Activity::Map {
+                purpose: MapPurpose::Code,
+                ..
+            } => own.note_new_code(),
             // Any other word holds the job's data.
-            Activity::Store { word, length } if !self.journal.state().ledgers.stores.is_length(pid, *word) => {
+            Activity::Store { word, length }
+                if !self.journal.state().ledgers.stores.is_length(pid, *word) =>
+            {
                 *length = 0
             }
             _ => {}
@@ -197,30 +246,49 @@ impl Session {
                 self.journal.note_at(time, Fact::Importing);
             }
             Some(None) if self.naming.is_full() => {
-                self.journal
-                    .note_gap(GapCode::StacksLost, "The job has too many distinct stacks: later ones were not kept.");
+                self.journal.note_gap(
+                    GapCode::StacksLost,
+                    "The job has too many distinct stacks: later ones were not kept.",
+                );
             }
             _ => {}
         }
         let stack = interned.flatten().map(|(stack, _)| stack);
-        self.journal.note_at(time, Fact::Activity { pid, thread, what, stack });
+        self.journal.note_at(
+            time,
+            Fact::Activity {
+                pid,
+                thread,
+                what,
+                stack,
+            },
+        );
     }
 
     fn tick(&mut self, tick: &Tick) -> Status {
         self.file_check_before(tick.heard_until);
         let governor = &self.journal.state().governor;
         let mut orders = Orders {
-            sampling: changed_sampling(&mut self.sampled, governor.page_threshold, governor.stack_chance),
+            sampling: changed_sampling(
+                &mut self.sampled,
+                governor.page_threshold,
+                governor.stack_chance,
+            ),
             ..Orders::default()
         };
         self.scans.collect(&mut self.journal);
         self.note_software();
         self.look(tick);
         let now = clock::now();
-        let to_scan =
-            (!tick.is_last && self.scans.is_ready(now)).then(|| self.planner.heap_to_scan(self.journal.state(), now));
+        let to_scan = (!tick.is_last && self.scans.is_ready(now))
+            .then(|| self.planner.heap_to_scan(self.journal.state(), now));
         if let Some(pid) = to_scan.flatten().filter(|_| tick.may_scan) {
-            self.scans.begin(pid, self.journal.state(), &self.sampled, &self.naming.own_code);
+            self.scans.begin(
+                pid,
+                self.journal.state(),
+                &self.sampled,
+                &self.naming.own_code,
+            );
         }
         if self.journal.is_recorded() && now - self.saved >= SAVE_INTERVAL {
             self.report(false);
@@ -228,7 +296,10 @@ impl Session {
             self.saved = clock::now();
         }
         // Last, so that the engine attaches right after the job's code was compared.
-        if let Some(tail) = tick.window_tail.filter(|_| !self.planner.wants_heap_walk(now)) {
+        if let Some(tail) = tick
+            .window_tail
+            .filter(|_| !self.planner.wants_heap_walk(now))
+        {
             orders.window = self.order_window(tail);
         }
         if let Some(probed) = &tick.gpu_probed {
@@ -244,64 +315,97 @@ impl Session {
             is_deep_in_debt: governor.is_deep_in_debt(),
             seconds_to_repay: governor.seconds_to_repay(),
         };
-        Status { orders, standing, health: Health::take() }
+        Status {
+            orders,
+            standing,
+            health: Health::take(),
+        }
     }
 
     /// The reads that recur: checks, lengths, watchpoints and heap walks.
     fn look(&mut self, tick: &Tick) {
         let (started, ran_before) = (clock::now(), clock::thread_time());
-        let is_checking = tick.is_last || (self.planner.wants_check(started) && self.pending_check.is_none());
+        let is_checking =
+            tick.is_last || (self.planner.wants_check(started) && self.pending_check.is_none());
         if is_checking {
             self.file_check_before(Seconds::INFINITY);
             self.panic_if_told_to();
             if let Some(share) = self.cpu_share.read(self.journal.state(), &self.sampled) {
                 self.journal.note(Fact::CpuShare(share));
             }
-            let of_process = |pid: &Pid| checks::answers(self.journal.state(), &self.sampled, *pid, started);
-            let answers = Stage::Check.time(|| self.sampled.by_pid.keys().filter_map(of_process).collect());
-            self.pending_check =
-                Some(Record { time: started, fact: Fact::Check { heard_until: tick.heard_until, answers } });
+            let of_process =
+                |pid: &Pid| checks::answers(self.journal.state(), &self.sampled, *pid, started);
+            let answers =
+                Stage::Check.time(|| self.sampled.by_pid.keys().filter_map(of_process).collect());
+            self.pending_check = Some(Record {
+                time: started,
+                fact: Fact::Check {
+                    heard_until: tick.heard_until,
+                    answers,
+                },
+            });
             scans::read_lengths(&mut self.journal, &self.sampled);
-            let wanted =
-                if tick.is_last { Vec::new() } else { self.planner.watchpoints(self.journal.state(), started) };
-            self.watchpoints.tend(&wanted, &mut self.journal, &self.sampled);
-            self.planner.checked(self.journal.state(), started, clock::now());
+            let wanted = if tick.is_last {
+                Vec::new()
+            } else {
+                self.planner.watchpoints(self.journal.state(), started)
+            };
+            self.watchpoints
+                .tend(&wanted, &mut self.journal, &self.sampled);
+            self.planner
+                .checked(self.journal.state(), started, clock::now());
         }
         let started = clock::now();
         let is_walking = tick.is_last || (tick.may_walk && self.planner.wants_heap_walk(started));
         if is_walking {
             for pid in self.planner.heaps_to_walk(self.journal.state()) {
-                if let Some(fact) =
-                    Stage::HeapWalk.time(|| self.heap_walks.walk(self.journal.state(), &self.sampled, pid))
-                {
+                if let Some(fact) = Stage::HeapWalk.time(|| {
+                    self.heap_walks
+                        .walk(self.journal.state(), &self.sampled, pid)
+                }) {
                     self.journal.note(fact);
                 }
             }
-            self.planner.walked(self.journal.state(), started, clock::now());
+            self.planner
+                .walked(self.journal.state(), started, clock::now());
         }
         if is_checking || is_walking {
-            self.journal.note(Fact::Measured(Measurement::Blocked((clock::thread_time() - ran_before) * READ_STALL)));
+            self.journal.note(Fact::Measured(Measurement::Blocked(
+                (clock::thread_time() - ran_before) * READ_STALL,
+            )));
         }
     }
 
     fn panic_if_told_to(&self) {
         let state = self.journal.state();
-        let is_told = std::env::var(PANIC_VARIABLE).is_ok_and(|pid| pid == state.setup.root.to_string());
-        assert!(!is_told || state.ledgers.pages.checks.len() < 5, "{PANIC_VARIABLE} names this job");
+        let is_told =
+            std::env::var(PANIC_VARIABLE).is_ok_and(|pid| pid == state.setup.root.to_string());
+        assert!(
+            !is_told || state.ledgers.pages.checks.len() < 5,
+            "{PANIC_VARIABLE} names this job"
+        );
     }
 
     fn note_software(&mut self) {
         for (&pid, own) in &self.sampled.by_pid {
             let (software, state) = (own.software(), self.journal.state());
             let member = state.usage.accounting.members.get(&pid);
-            let is_settled = member.is_some_and(|member| member.series.points().len() >= SETTLED_READINGS);
+            let is_settled =
+                member.is_some_and(|member| member.series.points().len() >= SETTLED_READINGS);
             if member.is_some() && state.software.get(&pid) != Some(&software) {
                 self.journal.note(Fact::Software { pid, software });
             }
             if let Some(Ok(runtime)) = &own.runtime
-                && !self.naming.own_code.interpreter_prefixes.contains(&runtime.prefix)
+                && !self
+                    .naming
+                    .own_code
+                    .interpreter_prefixes
+                    .contains(&runtime.prefix)
             {
-                self.naming.own_code.interpreter_prefixes.insert(runtime.prefix.clone());
+                self.naming
+                    .own_code
+                    .interpreter_prefixes
+                    .insert(runtime.prefix.clone());
             }
             for gap in gaps_of(own).into_iter().filter(|_| is_settled) {
                 self.journal.note_gap(gap.code, gap.message);
@@ -309,8 +413,9 @@ impl Session {
         }
         // The largest process's view, since a job's root may be a launcher outside its container.
         let members = self.journal.state().usage.accounting.members.iter();
-        let readable =
-            members.filter_map(|(pid, member)| Some((member.last.anonymous, self.sampled.readable(*pid)?.0)));
+        let readable = members.filter_map(|(pid, member)| {
+            Some((member.last.anonymous, self.sampled.readable(*pid)?.0))
+        });
         if let Some((_, process)) = readable.max_by_key(|(bytes, _)| *bytes)
             && process.pid() != self.viewed_through
             && let Ok(filesystem) = process.filesystem()
@@ -320,7 +425,10 @@ impl Session {
         }
     }
 
-    fn order_window(&mut self, tail: Seconds) -> Option<(Pid, crate::probes::ProbeOrder, WindowPlan)> {
+    fn order_window(
+        &mut self,
+        tail: Seconds,
+    ) -> Option<(Pid, crate::probes::ProbeOrder, WindowPlan)> {
         let plan = self.planner.window(self.journal.state(), tail)?;
         let pid = self.planner.process_to_trace(self.journal.state())?;
         match self.orders.for_malloc(self.sampled.by_pid.get(&pid)?) {
@@ -336,10 +444,21 @@ impl Session {
         orders.gpu_allowances = self.planner.gpu_allowances(self.journal.state(), probed);
         orders.gpu_allowances.retain(|(pid, _)| {
             let mapped = self.sampled.by_pid.get(pid).map(orders::gpu_libraries_of);
-            mapped.is_some_and(|mapped| *self.gpu_libraries.entry(*pid).or_insert_with(|| mapped.clone()) == mapped)
+            mapped.is_some_and(|mapped| {
+                *self
+                    .gpu_libraries
+                    .entry(*pid)
+                    .or_insert_with(|| mapped.clone())
+                    == mapped
+            })
         });
-        for (pid, allowance) in self.planner.gpu_probes_to_open(self.journal.state(), probed) {
-            let Some(own) = self.sampled.by_pid.get(&pid) else { continue };
+        for (pid, allowance) in self
+            .planner
+            .gpu_probes_to_open(self.journal.state(), probed)
+        {
+            let Some(own) = self.sampled.by_pid.get(&pid) else {
+                continue;
+            };
             let (mut safe, mut causes, mut is_ready) = (Vec::new(), Vec::new(), true);
             for verdict in self.orders.for_gpu(own) {
                 match verdict {
@@ -352,11 +471,14 @@ impl Session {
                 continue;
             }
             if !causes.is_empty() {
-                self.journal
-                    .note(Fact::GpuProbesRefused { pid: safe.is_empty().then_some(pid), cause: listed(causes) });
+                self.journal.note(Fact::GpuProbesRefused {
+                    pid: safe.is_empty().then_some(pid),
+                    cause: listed(causes),
+                });
             }
             if !safe.is_empty() {
-                self.gpu_libraries.insert(pid, orders::gpu_libraries_of(own));
+                self.gpu_libraries
+                    .insert(pid, orders::gpu_libraries_of(own));
                 orders.gpu_probes.push((pid, safe));
                 orders.gpu_allowances.push((pid, allowance));
             }
@@ -374,7 +496,8 @@ impl Session {
         self.naming.name_stacks(&mut self.journal);
         // The first pass says which lines are shown, and so need their text.
         let draft = Stage::Analysis.time(|| self.journal.state().report());
-        self.naming.read_sources(&draft, &mut self.journal, &self.sampled);
+        self.naming
+            .read_sources(&draft, &mut self.journal, &self.sampled);
         if is_last {
             self.journal.end();
         }
@@ -389,7 +512,10 @@ fn gaps_of(sampled: &Sampled) -> Vec<Gap> {
     let mut gaps = Vec::new();
     if let Some((_, cause)) = sampled.space.unreadable.first() {
         let paths = listed(sampled.space.unreadable.iter().map(|(path, _)| path));
-        gaps.push(Gap::new(GapCode::BinaryUnreadable, format!("There are no lines in {paths}: {cause}.")));
+        gaps.push(Gap::new(
+            GapCode::BinaryUnreadable,
+            format!("There are no lines in {paths}: {cause}."),
+        ));
     }
     match &sampled.allocator {
         Some(Allocator::Other(library)) => gaps.push(Gap::new(

@@ -46,11 +46,13 @@ impl StackTable {
     pub fn intern(&mut self, native: &Unwound, python: &PythonStack) -> Option<StackId> {
         let is_full = self.native.len() + self.python.len() >= MAX_FRAMES;
         let is_known = || {
-            native
+            native.frames.iter().all(|(binary, address)| {
+                self.native
+                    .contains_key(&(Arc::as_ptr(binary) as usize, *address))
+            }) && python
                 .frames
                 .iter()
-                .all(|(binary, address)| self.native.contains_key(&(Arc::as_ptr(binary) as usize, *address)))
-                && python.frames.iter().all(|frame| self.python.contains(&frame.location))
+                .all(|frame| self.python.contains(&frame.location))
         };
         if (native.frames.is_empty() && python.frames.is_empty()) || (is_full && !is_known()) {
             return None;
@@ -62,18 +64,28 @@ impl StackTable {
             index as u32
         };
         let mut python_id = |location: &PythonLocation| {
-            self.python.get_index_of(location).unwrap_or_else(|| self.python.insert_full(location.clone()).0) as u32
+            self.python
+                .get_index_of(location)
+                .unwrap_or_else(|| self.python.insert_full(location.clone()).0) as u32
         };
         let stack = Stack {
             native: native.frames.iter().map(&mut native_id).collect(),
-            python: python.frames.iter().map(|frame| (python_id(&frame.location), frame.called_from_native)).collect(),
+            python: python
+                .frames
+                .iter()
+                .map(|frame| (python_id(&frame.location), frame.called_from_native))
+                .collect(),
             // Native frames beyond the copied stack are no loss where Python's go on to the root.
             truncated: python.truncated || (python.frames.is_empty() && !native.reached_the_end),
             searched: native.searched,
             borrowed: python.borrowed.then_some(!native.reached_the_end),
         };
         let room = self.stacks.len() < MAX_STACKS;
-        let index = if room { self.stacks.insert_full(stack).0 } else { self.stacks.get_index_of(&stack)? };
+        let index = if room {
+            self.stacks.insert_full(stack).0
+        } else {
+            self.stacks.get_index_of(&stack)?
+        };
         Some(StackId(index as u32))
     }
 
@@ -82,26 +94,51 @@ impl StackTable {
     }
 
     /// The facts that name a stack: its frames that are new, and then the stack.
-    pub fn name(&mut self, id: StackId, symbolizer: &mut Symbolizer, own_code: &OwnCode) -> Vec<Fact> {
-        let Some(stack) = self.stacks.get_index(id.0 as usize) else { return Vec::new() };
+    pub fn name(
+        &mut self,
+        id: StackId,
+        symbolizer: &mut Symbolizer,
+        own_code: &OwnCode,
+    ) -> Vec<Fact> {
+        let Some(stack) = self.stacks.get_index(id.0 as usize) else {
+            return Vec::new();
+        };
         for &index in &stack.native {
             self.native_names.entry(index).or_insert_with(|| {
-                let ((_, address), binary) =
-                    self.native.get_index(index as usize).expect("indices come from this table");
+                let ((_, address), binary) = self
+                    .native
+                    .get_index(index as usize)
+                    .expect("indices come from this table");
                 let classify = |frame: Frame| {
                     let user_code = own_code.has_native(&binary.path, frame.file.as_deref());
                     Arc::new(Frame { user_code, ..frame })
                 };
-                symbolizer.frames(binary, *address).into_iter().map(classify).collect()
+                symbolizer
+                    .frames(binary, *address)
+                    .into_iter()
+                    .map(classify)
+                    .collect()
             });
         }
         let python = stack.python.iter().map(|&(index, called_from_native)| {
             let name = || Arc::new(python_frame(&self.python[index as usize], own_code));
-            (self.python_names.entry(index).or_insert_with(name).clone(), called_from_native)
+            (
+                self.python_names.entry(index).or_insert_with(name).clone(),
+                called_from_native,
+            )
         });
         let python: Vec<_> = python.collect();
-        let native = || stack.native.iter().flat_map(|index| self.native_names[index].iter().cloned());
-        let is_waited_for = || python.first().is_some_and(|(frame, _)| autograd::waits_for(frame, native()));
+        let native = || {
+            stack
+                .native
+                .iter()
+                .flat_map(|index| self.native_names[index].iter().cloned())
+        };
+        let is_waited_for = || {
+            python
+                .first()
+                .is_some_and(|(frame, _)| autograd::waits_for(frame, native()))
+        };
         let (python, truncated) = match stack.borrowed {
             Some(truncated) if !is_waited_for() => (Vec::new(), truncated),
             _ => (python, stack.truncated),
@@ -109,12 +146,22 @@ impl StackTable {
         let (mut facts, mut frames) = (Vec::new(), Vec::new());
         for frame in merge(native(), python, truncated) {
             let next = self.recorded.len() as u32;
-            frames.push(*self.recorded.entry(Arc::as_ptr(&frame) as usize).or_insert_with(|| {
-                facts.push(Fact::Frame(Frame::clone(&frame)));
-                next
-            }));
+            frames.push(
+                *self
+                    .recorded
+                    .entry(Arc::as_ptr(&frame) as usize)
+                    .or_insert_with(|| {
+                        facts.push(Fact::Frame(Frame::clone(&frame)));
+                        next
+                    }),
+            );
         }
-        facts.push(Fact::Stack { id, frames, truncated, searched: stack.searched });
+        facts.push(Fact::Stack {
+            id,
+            frames,
+            truncated,
+            searched: stack.searched,
+        });
         facts
     }
 }
@@ -122,11 +169,20 @@ impl StackTable {
 fn python_frame(location: &PythonLocation, own_code: &OwnCode) -> Frame {
     Frame {
         language: Language::Python,
-        function: location.function.as_ref().map(|function| function.name.clone()),
-        file: location.function.as_ref().map(|function| function.file.clone()),
+        function: location
+            .function
+            .as_ref()
+            .map(|function| function.name.clone()),
+        file: location
+            .function
+            .as_ref()
+            .map(|function| function.file.clone()),
         line: location.line,
         module: None,
-        user_code: location.function.as_ref().is_some_and(|function| own_code.has_python(&function.file)),
+        user_code: location
+            .function
+            .as_ref()
+            .is_some_and(|function| own_code.has_python(&function.file)),
         offset: None,
     }
 }

@@ -35,17 +35,29 @@ pub struct Watchpoints {
 
 impl Watchpoints {
     pub fn new(program: Result<u32, String>) -> Self {
-        let program = program.and_then(|id| WatchpointProgram::by_id(id).map_err(|error| error.to_string()));
-        Self { program, armed: BTreeMap::new(), credit: MAX_CREDIT, tended: clock::now() }
+        let program =
+            program.and_then(|id| WatchpointProgram::by_id(id).map_err(|error| error.to_string()));
+        Self {
+            program,
+            armed: BTreeMap::new(),
+            credit: MAX_CREDIT,
+            tended: clock::now(),
+        }
     }
 
     pub fn forget(&mut self, pid: Pid) {
         self.armed.retain(|(owner, _), _| *owner != pid);
     }
 
-    pub fn tend(&mut self, wanted: &[(Pid, WatchTarget)], journal: &mut Journal, sampled: &SampledSet) {
+    pub fn tend(
+        &mut self,
+        wanted: &[(Pid, WatchTarget)],
+        journal: &mut Journal,
+        sampled: &SampledSet,
+    ) {
         let now = clock::now();
-        let earned = (now - std::mem::replace(&mut self.tended, now)) * journal.state().setup.budget * SHARE;
+        let earned =
+            (now - std::mem::replace(&mut self.tended, now)) * journal.state().setup.budget * SHARE;
         let stall = self.count_switches(sampled) as f64 * SWITCH_COST;
         self.credit = (self.credit + earned - stall).min(MAX_CREDIT);
         if stall > 0.0 {
@@ -53,12 +65,18 @@ impl Watchpoints {
         }
         for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
             let target = self.armed[&(pid, word)].target;
-            let is_intact = target
-                .owner
-                .is_none_or(|owner| sampled.readable(pid).is_some_and(|(_, memory)| owner.length(memory).is_some()));
+            let is_intact = target.owner.is_none_or(|owner| {
+                sampled
+                    .readable(pid)
+                    .is_some_and(|(_, memory)| owner.length(memory).is_some())
+            });
             if !is_intact || self.credit < 0.0 || !wanted.contains(&(pid, target)) {
                 self.armed.remove(&(pid, word));
-                journal.note(Fact::WatchpointCleared { pid, word, is_intact });
+                journal.note(Fact::WatchpointCleared {
+                    pid,
+                    word,
+                    is_intact,
+                });
             }
         }
         for &(pid, target) in wanted {
@@ -75,9 +93,14 @@ impl Watchpoints {
     fn count_switches(&mut self, sampled: &SampledSet) -> u64 {
         let (mut switches, mut read) = (0, BTreeMap::new());
         for ((pid, _), armed) in &mut self.armed {
-            let Some((process, _)) = sampled.readable(*pid) else { continue };
+            let Some((process, _)) = sampled.readable(*pid) else {
+                continue;
+            };
             armed.threads.retain(|thread, (_, charged)| {
-                let Some(now) = *read.entry(*thread).or_insert_with(|| process.switches_of(*thread)) else {
+                let Some(now) = *read
+                    .entry(*thread)
+                    .or_insert_with(|| process.switches_of(*thread))
+                else {
                     return false;
                 };
                 switches += now.saturating_sub(std::mem::replace(charged, now));
@@ -96,19 +119,38 @@ impl Watchpoints {
         sampled: &SampledSet,
     ) -> Result<(), String> {
         let program = self.program.as_ref().map_err(String::clone)?;
-        let Some((process, memory)) = sampled.readable(pid) else { return Ok(()) };
+        let Some((process, memory)) = sampled.readable(pid) else {
+            return Ok(());
+        };
         if !self.armed.contains_key(&(pid, target.word)) {
-            let is_intact = target.owner.is_none_or(|owner| owner.length(memory).is_some());
-            let value = memory.resident_value(target.word).filter(|_| is_intact && self.credit > MAX_CREDIT / 2.0);
+            let is_intact = target
+                .owner
+                .is_none_or(|owner| owner.length(memory).is_some());
+            let value = memory
+                .resident_value(target.word)
+                .filter(|_| is_intact && self.credit > MAX_CREDIT / 2.0);
             let Some(value) = value else { return Ok(()) };
-            let length = if target.kind == WordKind::Length { value } else { 0 };
-            journal.note(Fact::WatchpointSet { pid, target, length });
+            let length = if target.kind == WordKind::Length {
+                value
+            } else {
+                0
+            };
+            journal.note(Fact::WatchpointSet {
+                pid,
+                target,
+                length,
+            });
         }
-        let armed = self.armed.entry((pid, target.word)).or_insert(Armed { target, threads: BTreeMap::new() });
-        armed.add_threads(program, process).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
-            _ => error.to_string(),
-        })
+        let armed = self.armed.entry((pid, target.word)).or_insert(Armed {
+            target,
+            threads: BTreeMap::new(),
+        });
+        armed
+            .add_threads(program, process)
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
+                _ => error.to_string(),
+            })
     }
 }
 
@@ -129,7 +171,9 @@ impl Armed {
             }
         }
         if threads.len() > MAX_THREADS {
-            Err(io::Error::other(format!("in more than {MAX_THREADS} threads")))
+            Err(io::Error::other(format!(
+                "in more than {MAX_THREADS} threads"
+            )))
         } else {
             Ok(())
         }

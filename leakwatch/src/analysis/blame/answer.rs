@@ -32,7 +32,11 @@ impl Evidence<'_> {
         for (holder, key) in report.holders.iter_mut().zip(keys) {
             let keepers = self.stores.keepers(holder.pid, *key, &self.names.stacks);
             sites_of_holders.push(self.allocating_sites(holder.pid, *key, &keepers));
-            holder.kept_at = keepers.into_iter().take(MAX_KEEPING_LINES).map(|site| self.names.line(site)).collect();
+            holder.kept_at = keepers
+                .into_iter()
+                .take(MAX_KEEPING_LINES)
+                .map(|site| self.names.line(site))
+                .collect();
         }
         let gpu = report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings);
         for finding in report.findings.iter_mut().chain(gpu) {
@@ -41,7 +45,10 @@ impl Evidence<'_> {
                 finding.confirmed = Some(true);
             }
         }
-        report.answer = self.answer(report, &sites_of_holders.into_iter().next().unwrap_or_default());
+        report.answer = self.answer(
+            report,
+            &sites_of_holders.into_iter().next().unwrap_or_default(),
+        );
         let gpu = report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings);
         for finding in report.findings.iter_mut().chain(gpu) {
             if let Some(line) = finding.site.as_ref().map(|site| self.names.line(site)) {
@@ -54,12 +61,25 @@ impl Evidence<'_> {
     /// A block that a window saw allocated is the holder's beyond doubt. A page may have been a
     /// temporary's before, unless the very line that stores into the holder was running.
     fn allocating_sites(&self, pid: Pid, key: RowKey, keepers: &[&Site]) -> BTreeSet<Site> {
-        let Some(held) = self.held.get(&(pid, key)) else { return BTreeSet::new() };
+        let Some(held) = self.held.get(&(pid, key)) else {
+            return BTreeSet::new();
+        };
         let stacks = &self.names.stacks;
-        let runs_keeper =
-            |stack: &NamedStack| stack.frames.iter().any(|frame| keepers.iter().any(|keeper| keeper.is_at(frame)));
-        let touchers = held.touchers.iter().filter(|id| stacks.get(id).is_some_and(runs_keeper));
-        touchers.chain(&held.allocators).filter_map(|id| site_of(stacks, Some(*id))).cloned().collect()
+        let runs_keeper = |stack: &NamedStack| {
+            stack
+                .frames
+                .iter()
+                .any(|frame| keepers.iter().any(|keeper| keeper.is_at(frame)))
+        };
+        let touchers = held
+            .touchers
+            .iter()
+            .filter(|id| stacks.get(id).is_some_and(runs_keeper));
+        touchers
+            .chain(&held.allocators)
+            .filter_map(|id| site_of(stacks, Some(*id)))
+            .cloned()
+            .collect()
     }
 
     fn answer(&self, report: &Report, sites_of_holder: &BTreeSet<Site>) -> Option<Answer> {
@@ -68,70 +88,94 @@ impl Evidence<'_> {
         }
         let holder = report.holders.first();
         let largest = report.all_findings().next();
-        let growth: u64 = report.all_findings().map(|finding| finding.bytes_per_second).sum();
-        let confirmed = || report.all_findings().filter(|finding| finding.confirmed == Some(true));
-        let is_holders = |finding: &&Finding| finding.site.as_ref().is_some_and(|site| sites_of_holder.contains(site));
+        let growth: u64 = report
+            .all_findings()
+            .map(|finding| finding.bytes_per_second)
+            .sum();
+        let confirmed = || {
+            report
+                .all_findings()
+                .filter(|finding| finding.confirmed == Some(true))
+        };
+        let is_holders = |finding: &&Finding| {
+            finding
+                .site
+                .as_ref()
+                .is_some_and(|site| sites_of_holder.contains(site))
+        };
         let is_large = |finding: &&Finding| {
             largest.is_some_and(|largest| std::ptr::eq(largest, *finding))
                 || finding.bytes_per_second as f64 >= MIN_SHARE * growth as f64
         };
         // Fragmentation's site is a temporary, and none of the holder's blocks.
         let is_kept = |finding: &&Finding| holder.is_none() || finding.kind != Kind::Fragmentation;
-        let finding =
-            confirmed().filter(is_kept).find(is_holders).or_else(|| confirmed().filter(is_kept).find(is_large));
-        let fix = match (holder.and_then(|holder| fix_for(holder, largest)), finding.or(largest)) {
+        let finding = confirmed()
+            .filter(is_kept)
+            .find(is_holders)
+            .or_else(|| confirmed().filter(is_kept).find(is_large));
+        let fix = match (
+            holder.and_then(|holder| fix_for(holder, largest)),
+            finding.or(largest),
+        ) {
             (Some(fix), _) => fix.to_owned(),
             (None, Some(finding)) => finding.advice.clone(),
             (None, None) => BOUND.to_owned(),
         };
         Some(Answer {
-            pid: holder.map(|holder| holder.pid).or_else(|| finding?.pids.first().copied())?,
+            pid: holder
+                .map(|holder| holder.pid)
+                .or_else(|| finding?.pids.first().copied())?,
             holder: holder.map(|holder| holder.path.clone()),
             bytes_per_second: match holder {
                 Some(holder) => holder.bytes_per_second,
                 None => finding.map(|finding| finding.bytes_per_second),
             },
             kept_at: holder.and_then(|holder| holder.kept_at.first().cloned()),
-            allocated_at: finding.and_then(|finding| finding.site.as_ref()).map(|site| self.names.line(site)),
+            allocated_at: finding
+                .and_then(|finding| finding.site.as_ref())
+                .map(|site| self.names.line(site)),
             fix,
         })
     }
 }
 
-const BOUND: &str =
-    "Remove entries when you are done with them, or put a bound on it: deque(maxlen=…), lru_cache(maxsize=…).";
+const BOUND: &str = "Remove entries when you are done with them, or put a bound on it: deque(maxlen=…), lru_cache(maxsize=…).";
 
 /// `None` where the kind of memory says more than the holder does.
 fn fix_for(holder: &Holder, largest: Option<&Finding>) -> Option<&'static str> {
     use Kind::{CopyOnWrite, Fragmentation, Processes, SharedMemory, Threads};
     let keeps_graph = largest.is_some_and(|finding| finding.origin == Some(Origin::AutogradGraph));
-    Some(match (holder.payload, largest.map(|finding| finding.kind)) {
-        _ if holder.path.ends_with(".Out") || holder.path.ends_with("._oh") => {
-            "The notebook keeps every value that a cell shows. End the cell with a semicolon, or run %reset -f out."
-        }
-        (Some(Payload::AutogradGraph), _) => GRAPH,
-        (_, Some(CopyOnWrite | Fragmentation | Processes | SharedMemory | Threads)) => return None,
-        _ if keeps_graph => GRAPH,
-        (Some(Payload::TensorViews), _) => {
-            "What is stored is a view, which keeps its whole tensor. Store a .clone() of it, and bound the container."
-        }
-        (Some(Payload::ArrayViews), _) => {
-            "What is stored is a view, which keeps its whole array. Store a .copy() of it, and bound the container."
-        }
-        (Some(Payload::GrowingBuffer), _) => {
-            "It is added onto at each step. Keep only a bounded tail, or write it out."
-        }
-        (Some(Payload::FillingBuffer), _) => {
-            "It was reserved at once, and takes memory as it fills. Growth ends when it is full: make it smaller if that will not fit."
-        }
-        (Some(Payload::Traceback), _) => {
-            "The exception's traceback keeps each frame with its variables. Store str(error), or raise a new exception each time."
-        }
-        (Some(Payload::Tensors | Payload::Arrays), _) => {
-            "Keep only the last few, write them to disk, or reduce each to the numbers that you need (.item(), .tolist())."
-        }
-        (Some(Payload::Objects) | None, _) => BOUND,
-    })
+    Some(
+        match (holder.payload, largest.map(|finding| finding.kind)) {
+            _ if holder.path.ends_with(".Out") || holder.path.ends_with("._oh") => {
+                "The notebook keeps every value that a cell shows. End the cell with a semicolon, or run %reset -f out."
+            }
+            (Some(Payload::AutogradGraph), _) => GRAPH,
+            (_, Some(CopyOnWrite | Fragmentation | Processes | SharedMemory | Threads)) => {
+                return None;
+            }
+            _ if keeps_graph => GRAPH,
+            (Some(Payload::TensorViews), _) => {
+                "What is stored is a view, which keeps its whole tensor. Store a .clone() of it, and bound the container."
+            }
+            (Some(Payload::ArrayViews), _) => {
+                "What is stored is a view, which keeps its whole array. Store a .copy() of it, and bound the container."
+            }
+            (Some(Payload::GrowingBuffer), _) => {
+                "It is added onto at each step. Keep only a bounded tail, or write it out."
+            }
+            (Some(Payload::FillingBuffer), _) => {
+                "It was reserved at once, and takes memory as it fills. Growth ends when it is full: make it smaller if that will not fit."
+            }
+            (Some(Payload::Traceback), _) => {
+                "The exception's traceback keeps each frame with its variables. Store str(error), or raise a new exception each time."
+            }
+            (Some(Payload::Tensors | Payload::Arrays), _) => {
+                "Keep only the last few, write them to disk, or reduce each to the numbers that you need (.item(), .tolist())."
+            }
+            (Some(Payload::Objects) | None, _) => BOUND,
+        },
+    )
 }
 
 const GRAPH: &str = "What is stored drags its autograd graph along. Store .item() or .detach() of it, and evaluate under torch.no_grad().";

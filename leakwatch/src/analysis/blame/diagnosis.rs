@@ -19,18 +19,35 @@ const GRAPH_BUILDERS: [&str; 7] = [
 ];
 
 fn names_any(frame: &Frame, parts: &[&str]) -> bool {
-    frame.function.as_ref().is_some_and(|name| parts.iter().any(|part| name.contains(part)))
+    frame
+        .function
+        .as_ref()
+        .is_some_and(|name| parts.iter().any(|part| name.contains(part)))
 }
 
 fn module_has(frame: &Frame, parts: &[&str]) -> bool {
-    frame.module.as_ref().is_some_and(|name| parts.iter().any(|part| name.contains(part)))
+    frame
+        .module
+        .as_ref()
+        .is_some_and(|name| parts.iter().any(|part| name.contains(part)))
 }
 
 /// Judged by the native frames below the innermost Python one.
 pub fn origin(stack: &NamedStack) -> Origin {
-    let native = || stack.frames.iter().map(|frame| &**frame).take_while(|frame| frame.language == Language::Native);
-    let caller = native()
-        .find(|frame| !is_plumbing(frame) && !frame.function.as_ref().is_some_and(|name| name.starts_with("std::")));
+    let native = || {
+        stack
+            .frames
+            .iter()
+            .map(|frame| &**frame)
+            .take_while(|frame| frame.language == Language::Native)
+    };
+    let caller = native().find(|frame| {
+        !is_plumbing(frame)
+            && !frame
+                .function
+                .as_ref()
+                .is_some_and(|name| name.starts_with("std::"))
+    });
     if native().any(|frame| names_any(frame, &["dnnl", "mkldnn", "ideep::"]))
         && !native().any(|f| names_any(f, &["at::detail::empty"]))
     {
@@ -41,8 +58,17 @@ pub fn origin(stack: &NamedStack) -> Origin {
         Origin::AutogradGraph
     } else if native().any(|frame| module_has(frame, &["libtorch", "libc10"])) {
         // A page that was first touched outside malloc was touched by a kernel writing its result.
-        if stack.passes_through_allocator() { Origin::TensorObjects } else { Origin::TensorStorage }
-    } else if native().any(|frame| module_has(frame, &["_multiarray_umath", "_generator.cpython", "mtrand.cpython"])) {
+        if stack.passes_through_allocator() {
+            Origin::TensorObjects
+        } else {
+            Origin::TensorStorage
+        }
+    } else if native().any(|frame| {
+        module_has(
+            frame,
+            &["_multiarray_umath", "_generator.cpython", "mtrand.cpython"],
+        )
+    }) {
         Origin::Numpy
     } else if native().count() == stack.frames.len() {
         Origin::Native
@@ -57,19 +83,30 @@ pub fn origin(stack: &NamedStack) -> Origin {
 }
 
 /// The nodes are tiny beside the activations that they hold, but they show why those stay.
-pub fn sites_that_keep_graph_nodes<'a>(survivors: &[Survivor], names: &'a Names) -> HashSet<&'a Site> {
+pub fn sites_that_keep_graph_nodes<'a>(
+    survivors: &[Survivor],
+    names: &'a Names,
+) -> HashSet<&'a Site> {
     let mut nodes: HashMap<&Site, u32> = HashMap::new();
-    for stack in survivors.iter().filter_map(|survivor| names.get(&survivor.stack)) {
+    for stack in survivors
+        .iter()
+        .filter_map(|survivor| names.get(&survivor.stack))
+    {
         if let (Some(site), Origin::AutogradGraph) = (&stack.site, origin(stack)) {
             *nodes.entry(site).or_default() += 1;
         }
     }
-    nodes.into_iter().filter(|(_, count)| *count >= 3).map(|(site, _)| site).collect()
+    nodes
+        .into_iter()
+        .filter(|(_, count)| *count >= 3)
+        .map(|(site, _)| site)
+        .collect()
 }
 
 /// A title and advice.
 pub fn describe(finding: &Finding) -> (String, String) {
-    let holds_tensors = finding.kind == Kind::Tensors || finding.origin == Some(Origin::TensorStorage);
+    let holds_tensors =
+        finding.kind == Kind::Tensors || finding.origin == Some(Origin::TensorStorage);
     let (title, advice) = match finding.kind {
         Kind::Heap | Kind::Tensors if holds_tensors && finding.backward_node.is_some() => (
             "tensors of the backward pass kept alive",
@@ -144,7 +181,10 @@ pub fn describe(finding: &Finding) -> (String, String) {
 }
 
 fn describe_heap(finding: &Finding) -> (&'static str, String) {
-    let added_bytes = finding.blocks_per_second.zip(finding.block_bytes).map(|(blocks, bytes)| blocks * bytes as f64);
+    let added_bytes = finding
+        .blocks_per_second
+        .zip(finding.block_bytes)
+        .map(|(blocks, bytes)| blocks * bytes as f64);
     if finding.block_bytes > Some(finding.bytes / 2)
         && added_bytes.is_some_and(|added| added < finding.bytes_per_second as f64 / 3.0)
     {
@@ -198,11 +238,18 @@ fn fragmentation_advice(finding: &Finding) -> String {
     let pins = finding
         .pinned_by
         .as_ref()
-        .map_or("small blocks that are kept".into(), |site| format!("small blocks kept from {site}"));
+        .map_or("small blocks that are kept".into(), |site| {
+            format!("small blocks kept from {site}")
+        });
     // Below this, a mapping for each block costs more than it saves.
     const SMALLEST_THRESHOLD: u64 = 16 << 10;
-    let setting = match finding.block_bytes.map(|bytes| (bytes / 2).next_power_of_two().min(64 << 10)) {
-        Some(..SMALLEST_THRESHOLD) => "preload another allocator (LD_PRELOAD=libjemalloc.so.2)".into(),
+    let setting = match finding
+        .block_bytes
+        .map(|bytes| (bytes / 2).next_power_of_two().min(64 << 10))
+    {
+        Some(..SMALLEST_THRESHOLD) => {
+            "preload another allocator (LD_PRELOAD=libjemalloc.so.2)".into()
+        }
         threshold => format!(
             "start the job with MALLOC_MMAP_THRESHOLD_={} or with jemalloc preloaded",
             threshold.unwrap_or(64 << 10)
@@ -210,7 +257,9 @@ fn fragmentation_advice(finding: &Finding) -> String {
     };
     let temporaries = finding
         .block_bytes
-        .map_or("The temporaries".into(), |bytes| format!("The {} temporaries", units::bytes(bytes as f64)));
+        .map_or("The temporaries".into(), |bytes| {
+            format!("The {} temporaries", units::bytes(bytes as f64))
+        });
     format!(
         "{temporaries} made here are freed, but {pins} land in their holes, so glibc can neither reuse nor return them. \
          Keep those as Python numbers or in one preallocated buffer, or {setting}."

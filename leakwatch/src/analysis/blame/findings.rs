@@ -30,11 +30,19 @@ pub fn gather(
             || contribution.evidence == Evidence::Counters
             || contribution.kind == Kind::Threads
     });
-    let scale = (growth / contributions.iter().map(|contribution| contribution.rate).sum::<f64>()).min(1.0);
+    let scale = (growth
+        / contributions
+            .iter()
+            .map(|contribution| contribution.rate)
+            .sum::<f64>())
+    .min(1.0);
     let mut groups: BTreeMap<(Kind, Option<&Site>), Vec<Contribution>> = BTreeMap::new();
     for mut contribution in contributions {
         contribution.scale(scale);
-        groups.entry((contribution.kind, site_of(names, contribution.stack))).or_default().push(contribution);
+        groups
+            .entry((contribution.kind, site_of(names, contribution.stack)))
+            .or_default()
+            .push(contribution);
     }
     groups.retain(|_, contributions| total(&*contributions) >= (growth * MIN_SHARE).max(1.0));
     let graph_sites = diagnosis::sites_that_keep_graph_nodes(survivors, names);
@@ -49,26 +57,44 @@ pub fn gather(
 }
 
 fn total<'a>(contributions: impl IntoIterator<Item = &'a Contribution>) -> f64 {
-    contributions.into_iter().map(|contribution| contribution.rate).sum()
+    contributions
+        .into_iter()
+        .map(|contribution| contribution.rate)
+        .sum()
 }
 
 /// The value that most of the bytes have.
-fn prevailing<T: Ord>(contributions: &[Contribution], value: impl Fn(&Contribution) -> Option<T>) -> Option<T> {
+fn prevailing<T: Ord>(
+    contributions: &[Contribution],
+    value: impl Fn(&Contribution) -> Option<T>,
+) -> Option<T> {
     let mut rates: BTreeMap<T, f64> = BTreeMap::new();
-    for (value, contribution) in
-        contributions.iter().filter_map(|contribution| Some((value(contribution)?, contribution)))
+    for (value, contribution) in contributions
+        .iter()
+        .filter_map(|contribution| Some((value(contribution)?, contribution)))
     {
         *rates.entry(value).or_default() += contribution.rate;
     }
-    rates.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(value, _)| value)
+    rates
+        .into_iter()
+        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .map(|(value, _)| value)
 }
 
 /// Known if the size of most of the bytes' blocks is.
-fn blocks_per_second<'a>(contributions: impl IntoIterator<Item = &'a Contribution> + Copy) -> Option<f64> {
+fn blocks_per_second<'a>(
+    contributions: impl IntoIterator<Item = &'a Contribution> + Copy,
+) -> Option<f64> {
     let blocks = |contribution: &Contribution| {
-        contribution.blocks_per_second.or(Some(contribution.rate / contribution.block_bytes?.max(1) as f64))
+        contribution.blocks_per_second.or(Some(
+            contribution.rate / contribution.block_bytes?.max(1) as f64,
+        ))
     };
-    let known = total(contributions.into_iter().filter(|contribution| blocks(contribution).is_some()));
+    let known = total(
+        contributions
+            .into_iter()
+            .filter(|contribution| blocks(contribution).is_some()),
+    );
     (known > total(contributions) / 2.0).then(|| contributions.into_iter().filter_map(blocks).sum())
 }
 
@@ -79,7 +105,11 @@ fn main_pids(contributions: &[Contribution]) -> Vec<Pid> {
         *rates.entry(contribution.pid).or_default() += contribution.rate;
     }
     let largest = rates.values().copied().fold(0.0, f64::max);
-    rates.into_iter().filter(|(_, rate)| *rate >= largest / 10.0).map(|(pid, _)| pid).collect()
+    rates
+        .into_iter()
+        .filter(|(_, rate)| *rate >= largest / 10.0)
+        .map(|(pid, _)| pid)
+        .collect()
 }
 
 fn finding(
@@ -91,35 +121,59 @@ fn finding(
     seconds: Seconds,
 ) -> Finding {
     let rate = total(contributions);
-    let origin = prevailing(contributions, |contribution| Some(diagnosis::origin(names.get(&contribution.stack?)?)));
-    let node = prevailing(contributions, |found| Some(autograd::backward_node(&names.get(&found.stack?)?.frames)));
+    let origin = prevailing(contributions, |contribution| {
+        Some(diagnosis::origin(names.get(&contribution.stack?)?))
+    });
+    let node = prevailing(contributions, |found| {
+        Some(autograd::backward_node(&names.get(&found.stack?)?.frames))
+    });
     let is_torch = matches!(origin, Some(Origin::TensorStorage | Origin::TensorObjects));
-    let fragmentation = contributions.iter().find_map(|contribution| contribution.fragmentation.as_ref());
+    let fragmentation = contributions
+        .iter()
+        .find_map(|contribution| contribution.fragmentation.as_ref());
     let mut finding = Finding {
         kind,
         pids: main_pids(contributions),
         bytes: (rate * seconds) as u64,
         bytes_per_second: rate as u64,
-        blocks_per_second: blocks_per_second(contributions).map(|blocks| (blocks * 100.0).round() / 100.0),
-        samples: contributions.iter().map(|contribution| contribution.samples).sum(),
+        blocks_per_second: blocks_per_second(contributions)
+            .map(|blocks| (blocks * 100.0).round() / 100.0),
+        samples: contributions
+            .iter()
+            .map(|contribution| contribution.samples)
+            .sum(),
         evidence: prevailing(contributions, |contribution| Some(contribution.evidence))
             .unwrap_or(contributions[0].evidence),
         site: site.cloned(),
-        confirmed: site.map(|_| total(contributions.iter().filter(|part| !part.may_be_reused)) >= rate / 3.0),
+        confirmed: site
+            .map(|_| total(contributions.iter().filter(|part| !part.may_be_reused)) >= rate / 3.0),
         library_function: prevailing(contributions, |contribution| {
-            names.get(&contribution.stack?)?.library_function()?.function.clone()
+            names
+                .get(&contribution.stack?)?
+                .library_function()?
+                .function
+                .clone()
         }),
         source: None,
         title: String::new(),
-        origin: if keeps_graph && is_torch { Some(Origin::AutogradGraph) } else { origin }
-            .filter(|_| kind == Kind::Heap),
+        origin: if keeps_graph && is_torch {
+            Some(Origin::AutogradGraph)
+        } else {
+            origin
+        }
+        .filter(|_| kind == Kind::Heap),
         backward_node: node.flatten().map(str::to_owned),
         block_bytes: prevailing(contributions, |contribution| contribution.block_bytes)
             .or(fragmentation.and_then(|found| found.temporary_bytes)),
         pinned_by: fragmentation.and_then(|found| found.pinned_by.clone()),
         heap: fragmentation.map(|found| found.heap),
-        shared: contributions.iter().find_map(|contribution| contribution.shared.as_deref()).cloned(),
-        started_per_second: contributions.iter().find_map(|contribution| contribution.started_per_second),
+        shared: contributions
+            .iter()
+            .find_map(|contribution| contribution.shared.as_deref())
+            .cloned(),
+        started_per_second: contributions
+            .iter()
+            .find_map(|contribution| contribution.started_per_second),
         stacks: stacks(contributions, names, seconds),
         advice: String::new(),
     };
@@ -130,20 +184,31 @@ fn finding(
 fn stacks(contributions: &[Contribution], names: &Names, seconds: Seconds) -> Vec<Stack> {
     let mut by_stack: FxHashMap<_, Vec<&Contribution>> = FxHashMap::default();
     for contribution in contributions {
-        by_stack.entry(contribution.stack).or_default().push(contribution);
+        by_stack
+            .entry(contribution.stack)
+            .or_default()
+            .push(contribution);
     }
-    let mut heaviest: Vec<_> =
-        by_stack.into_iter().filter_map(|(id, contributions)| Some((names.get(&id?)?, contributions))).collect();
+    let mut heaviest: Vec<_> = by_stack
+        .into_iter()
+        .filter_map(|(id, contributions)| Some((names.get(&id?)?, contributions)))
+        .collect();
     heaviest.sort_by(|a, b| total(b.1.iter().copied()).total_cmp(&total(a.1.iter().copied())));
-    let stack = |(named, contributions): (&crate::analysis::site::NamedStack, Vec<&Contribution>)| {
-        let contributions: Vec<Contribution> = contributions.into_iter().cloned().collect();
-        Stack {
-            bytes: (total(&contributions) * seconds) as u64,
-            blocks: blocks_per_second(&contributions).map(|blocks| (blocks * seconds).round() as u64),
-            truncated: named.truncated,
-            searched: named.searched,
-            frames: named.frames.iter().map(|frame| Frame::clone(frame)).collect(),
-        }
-    };
+    let stack =
+        |(named, contributions): (&crate::analysis::site::NamedStack, Vec<&Contribution>)| {
+            let contributions: Vec<Contribution> = contributions.into_iter().cloned().collect();
+            Stack {
+                bytes: (total(&contributions) * seconds) as u64,
+                blocks: blocks_per_second(&contributions)
+                    .map(|blocks| (blocks * seconds).round() as u64),
+                truncated: named.truncated,
+                searched: named.searched,
+                frames: named
+                    .frames
+                    .iter()
+                    .map(|frame| Frame::clone(frame))
+                    .collect(),
+            }
+        };
     heaviest.into_iter().take(MAX_STACKS).map(stack).collect()
 }

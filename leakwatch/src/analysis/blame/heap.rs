@@ -40,20 +40,35 @@ pub struct HeapGrowth<'a> {
 impl HeapGrowth<'_> {
     pub fn apportion(&self, names: &Names) -> Vec<Contribution> {
         let Some((shares, heap)) = self.shares() else {
-            return self.apportion_blocks(self.rate, &self.survivors, &self.pages, TRUST_WITHOUT_HEAP_WALK);
+            return self.apportion_blocks(
+                self.rate,
+                &self.survivors,
+                &self.pages,
+                TRUST_WITHOUT_HEAP_WALK,
+            );
         };
         let mut contributions = Vec::new();
         for (occupant, share) in shares {
-            let mut pages: Vec<_> = self.pages.iter().copied().filter(|page| page.occupant == Some(occupant)).collect();
+            let mut pages: Vec<_> = self
+                .pages
+                .iter()
+                .copied()
+                .filter(|page| page.occupant == Some(occupant))
+                .collect();
             if pages.is_empty() {
                 pages.clone_from(&self.pages);
             }
             match occupant {
                 Occupant::Block(class) => {
-                    let survivors: Vec<_> =
-                        self.survivors.iter().copied().filter(|survivor| survivor.class == class).collect();
+                    let survivors: Vec<_> = self
+                        .survivors
+                        .iter()
+                        .copied()
+                        .filter(|survivor| survivor.class == class)
+                        .collect();
                     // Temporaries that a heap walk happens to catch make up such a share.
-                    if survivors.is_empty() && share < HEAP_WALK_NOISE && !self.survivors.is_empty() {
+                    if survivors.is_empty() && share < HEAP_WALK_NOISE && !self.survivors.is_empty()
+                    {
                         continue;
                     }
                     let sized = |contribution: Contribution| Contribution {
@@ -61,30 +76,56 @@ impl HeapGrowth<'_> {
                         ..contribution
                     };
                     contributions.extend(
-                        self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST).into_iter().map(sized),
+                        self.apportion_blocks(self.rate * share, &survivors, &pages, TRUST)
+                            .into_iter()
+                            .map(sized),
                     );
                 }
-                Occupant::Free if share < SLACK => contributions.extend(self.pids.first().map(|pid| Contribution {
-                    samples: 0,
-                    fragmentation: Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None }),
-                    ..Contribution::new(Kind::Fragmentation, Evidence::Counters, *pid, None, self.rate * share)
-                })),
+                Occupant::Free if share < SLACK => {
+                    contributions.extend(self.pids.first().map(|pid| Contribution {
+                        samples: 0,
+                        fragmentation: Some(Fragmentation {
+                            heap,
+                            pinned_by: None,
+                            temporary_bytes: None,
+                        }),
+                        ..Contribution::new(
+                            Kind::Fragmentation,
+                            Evidence::Counters,
+                            *pid,
+                            None,
+                            self.rate * share,
+                        )
+                    }))
+                }
                 Occupant::Free if share < FRAGMENTED => {
-                    let fragmentation = Some(Fragmentation { heap, pinned_by: None, temporary_bytes: None });
-                    let gaps = spread(self.rate * share, &contributions, |kept: &Contribution| kept.rate).map(
-                        |(kept, rate)| Contribution {
-                            fragmentation: fragmentation.clone(),
-                            ..Contribution::new(Kind::Fragmentation, Evidence::Counters, kept.pid, kept.stack, rate)
-                        },
-                    );
+                    let fragmentation = Some(Fragmentation {
+                        heap,
+                        pinned_by: None,
+                        temporary_bytes: None,
+                    });
+                    let gaps = spread(self.rate * share, &contributions, |kept: &Contribution| {
+                        kept.rate
+                    })
+                    .map(|(kept, rate)| Contribution {
+                        fragmentation: fragmentation.clone(),
+                        ..Contribution::new(
+                            Kind::Fragmentation,
+                            Evidence::Counters,
+                            kept.pid,
+                            kept.stack,
+                            rate,
+                        )
+                    });
                     contributions.extend(gaps.collect::<Vec<_>>());
                 }
                 Occupant::Free => {
                     let fragmentation = Some(self.fragmentation(heap, names));
                     let holes = self.by_first_touch(Kind::Fragmentation, self.rate * share, &pages);
-                    contributions.extend(
-                        holes.map(|contribution| Contribution { fragmentation: fragmentation.clone(), ..contribution }),
-                    );
+                    contributions.extend(holes.map(|contribution| Contribution {
+                        fragmentation: fragmentation.clone(),
+                        ..contribution
+                    }));
                 }
             }
         }
@@ -93,7 +134,11 @@ impl HeapGrowth<'_> {
 
     /// Each occupant's share of the growth, if the heap walks saw enough of it.
     fn shares(&self) -> Option<(Vec<(Occupant, f64)>, HeapUse)> {
-        let logs: Vec<_> = self.pids.iter().filter_map(|pid| self.ledgers.heap_walks.get(pid)).collect();
+        let logs: Vec<_> = self
+            .pids
+            .iter()
+            .filter_map(|pid| self.ledgers.heap_walks.get(pid))
+            .collect();
         let mut rates: BTreeMap<Occupant, f64> = BTreeMap::new();
         for (occupant, rate) in logs.iter().filter_map(|log| log.rates()).flatten() {
             *rates.entry(occupant).or_default() += rate;
@@ -106,8 +151,10 @@ impl HeapGrowth<'_> {
         let free = (free_rate / total).clamp(0.0, 1.0);
         rates.retain(|_, rate| *rate > total / 1000.0);
         let live: f64 = rates.values().sum();
-        let mut shares: Vec<_> =
-            rates.into_iter().map(|(occupant, rate)| (occupant, (1.0 - free) * rate / live)).collect();
+        let mut shares: Vec<_> = rates
+            .into_iter()
+            .map(|(occupant, rate)| (occupant, (1.0 - free) * rate / live))
+            .collect();
         shares.extend((free > 0.0).then_some((Occupant::Free, free)));
 
         let latest = || logs.iter().filter_map(|log| log.latest()).flatten();
@@ -126,14 +173,23 @@ impl HeapGrowth<'_> {
     /// The share of the growth that happened while windows recorded. A window slows the job, so its
     /// length is used only if it saw too little growth to go by.
     fn coverage(&self) -> f64 {
-        let windows = || self.ledgers.blocks.windows.iter().filter(|window| self.pids.contains(&window.pid));
-        let is_inside =
-            |page: &&&Page| windows().any(|w| w.pid == page.pid && (w.opened..w.recorded_until).contains(&page.born));
+        let windows = || {
+            self.ledgers
+                .blocks
+                .windows
+                .iter()
+                .filter(|window| self.pids.contains(&window.pid))
+        };
+        let is_inside = |page: &&&Page| {
+            windows()
+                .any(|w| w.pid == page.pid && (w.opened..w.recorded_until).contains(&page.born))
+        };
         match self.pages.iter().filter(is_inside).count() {
             inside @ 8.. => inside as f64 / self.pages.len() as f64,
             _ => {
                 let work = windows().map(|w| {
-                    (w.recorded_until - w.opened - w.recording_stall).max((w.recorded_until - w.opened) / 50.0)
+                    (w.recorded_until - w.opened - w.recording_stall)
+                        .max((w.recorded_until - w.opened) / 50.0)
                 });
                 work.sum::<f64>() / (self.seconds() * self.pids.len() as f64)
             }
@@ -141,23 +197,55 @@ impl HeapGrowth<'_> {
     }
 
     fn seconds(&self) -> Seconds {
-        self.ledgers.pages.checks.last().map_or(0.0, |end| end - self.ledgers.started)
+        self.ledgers
+            .pages
+            .checks
+            .last()
+            .map_or(0.0, |end| end - self.ledgers.started)
     }
 
-    fn apportion_blocks(&self, rate: f64, survivors: &[&Survivor], pages: &[&Page], trust: f64) -> Vec<Contribution> {
+    fn apportion_blocks(
+        &self,
+        rate: f64,
+        survivors: &[&Survivor],
+        pages: &[&Page],
+        trust: f64,
+    ) -> Vec<Contribution> {
         let seen: f64 = survivors.iter().map(|survivor| survivor.bytes).sum();
-        let claimed = if seen > 0.0 { rate.min(trust * seen / self.coverage() / self.seconds()) } else { 0.0 };
-        let traced = spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| Contribution {
-            blocks_per_second: Some(rate * survivor.blocks / survivor.bytes),
-            block_bytes: Some(survivor.requested_bytes),
-            ..Contribution::new(Kind::Heap, Evidence::Malloc, survivor.pid, Some(survivor.stack), rate)
-        });
-        traced.chain(self.by_first_touch(Kind::Heap, rate - claimed, pages)).collect()
+        let claimed = if seen > 0.0 {
+            rate.min(trust * seen / self.coverage() / self.seconds())
+        } else {
+            0.0
+        };
+        let traced =
+            spread(claimed, survivors, |survivor| survivor.bytes).map(|(survivor, rate)| {
+                Contribution {
+                    blocks_per_second: Some(rate * survivor.blocks / survivor.bytes),
+                    block_bytes: Some(survivor.requested_bytes),
+                    ..Contribution::new(
+                        Kind::Heap,
+                        Evidence::Malloc,
+                        survivor.pid,
+                        Some(survivor.stack),
+                        rate,
+                    )
+                }
+            });
+        traced
+            .chain(self.by_first_touch(Kind::Heap, rate - claimed, pages))
+            .collect()
     }
 
-    fn by_first_touch(&self, kind: Kind, rate: f64, pages: &[&Page]) -> impl Iterator<Item = Contribution> {
+    fn by_first_touch(
+        &self,
+        kind: Kind,
+        rate: f64,
+        pages: &[&Page],
+    ) -> impl Iterator<Item = Contribution> {
         let shares = spread(rate, pages, |page| self.ledgers.pages.life(page).weight);
-        shares.map(move |(page, rate)| Contribution::new(kind, Evidence::FirstTouch, page.pid, page.toucher, rate))
+        shares.map(move |(page, rate)| {
+            Contribution::new(kind, Evidence::FirstTouch, page.pid, page.toucher, rate)
+        })
     }
 
     fn fragmentation(&self, heap: HeapUse, names: &Names) -> Fragmentation {
@@ -168,7 +256,9 @@ impl HeapGrowth<'_> {
                 (*pinned, *blocks) = (*pinned + survivor.trapped_bytes, *blocks + survivor.blocks);
             }
         }
-        let pinned_by = by_site.into_iter().max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let pinned_by = by_site
+            .into_iter()
+            .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
         Fragmentation {
             heap,
             pinned_by: pinned_by.map(|(site, _)| site.clone()),

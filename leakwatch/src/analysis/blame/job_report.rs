@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::conclusion::{self, Circumstances};
 use crate::analysis::evidence::accounting::Reading;
-use crate::analysis::evidence::usage::Usage;
 use crate::analysis::evidence::gpu::GpuSeries;
+use crate::analysis::evidence::usage::Usage;
 use crate::analysis::policy::job::{Job, Moment};
 use crate::analysis::trend::Trend;
 use crate::observation::Seconds;
@@ -18,7 +18,8 @@ pub const FRESH: Seconds = 15.0;
 /// An investigation that has only just begun knows less than the one before it did.
 fn supersedes(report: &Report, earlier: &Report) -> bool {
     let windows = report.overhead.map_or(0, |overhead| overhead.windows);
-    report.observed_seconds >= earlier.observed_seconds.min(300.0) || (windows >= 3 && report.observed_seconds >= 60.0)
+    report.observed_seconds >= earlier.observed_seconds.min(300.0)
+        || (windows >= 3 && report.observed_seconds >= 60.0)
 }
 
 /// Takes an investigation's findings for the job's, and returns whether it did. Earlier ones are
@@ -26,10 +27,26 @@ fn supersedes(report: &Report, earlier: &Report) -> bool {
 pub fn adopt(job: &mut Job, usage: &Usage, mut report: Report, at: Moment) -> bool {
     let is_better = report.is_growing()
         && (report.all_findings().next().is_some() || report.answer.is_some())
-        && job.findings_not_outdated(at.now).is_none_or(|earlier| supersedes(&report, earlier));
+        && job
+            .findings_not_outdated(at.now)
+            .is_none_or(|earlier| supersedes(&report, earlier));
     if is_better {
-        JobReport { job, usage, min_growth: 0, at }.add_history(&mut report);
-        job.findings = Some((usage.accounting.series.points().last().map_or(0.0, |(time, _)| *time), Arc::new(report)));
+        JobReport {
+            job,
+            usage,
+            min_growth: 0,
+            at,
+        }
+        .add_history(&mut report);
+        job.findings = Some((
+            usage
+                .accounting
+                .series
+                .points()
+                .last()
+                .map_or(0.0, |(time, _)| *time),
+            Arc::new(report),
+        ));
     }
     is_better
 }
@@ -58,8 +75,13 @@ impl JobReport<'_> {
         };
         // Its own trend can also say what it is that rises in a steady job.
         let own = circumstances.trend();
-        let agrees = |given: &Trend| own.as_ref().is_some_and(|own| own.reason.verdict() == given.reason.verdict());
-        let trend = verdict.filter(|given| given.reason.verdict() == Verdict::Growing || !agrees(given)).or(own);
+        let agrees = |given: &Trend| {
+            own.as_ref()
+                .is_some_and(|own| own.reason.verdict() == given.reason.verdict())
+        };
+        let trend = verdict
+            .filter(|given| given.reason.verdict() == Verdict::Growing || !agrees(given))
+            .or(own);
         of_counters(&circumstances, trend.as_ref())
     }
 
@@ -70,11 +92,22 @@ impl JobReport<'_> {
         }
         report.suspicion = job.history.suspicion;
         if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.usage.gpu.as_ref()) {
-            let begins = gpu.timeline.first().map_or(f64::INFINITY, |point| point.unix_seconds - offset);
-            let earlier = usage.past.readings.points().iter().take_while(|(time, _)| *time < begins - 1.0);
+            let begins = gpu
+                .timeline
+                .first()
+                .map_or(f64::INFINITY, |point| point.unix_seconds - offset);
+            let earlier = usage
+                .past
+                .readings
+                .points()
+                .iter()
+                .take_while(|(time, _)| *time < begins - 1.0);
             let point = |&(time, used): &(Seconds, u64)| GpuPoint {
                 unix_seconds: time + offset,
-                bytes: GpuMemory { used: Some(used), ..Default::default() },
+                bytes: GpuMemory {
+                    used: Some(used),
+                    ..Default::default()
+                },
             };
             gpu.timeline.splice(..0, earlier.map(point));
             gpu.suspicion = usage.past.suspicion;
@@ -92,34 +125,61 @@ impl JobReport<'_> {
 
     /// The gaps of the investigation go with its findings.
     fn add_findings(&self, report: &mut Report) {
-        let Some((made, earlier)) = &self.job.findings else { return };
+        let Some((made, earlier)) = &self.job.findings else {
+            return;
+        };
         report.take_findings_from(earlier);
         for gap in &earlier.gaps {
             if report.gaps.iter().all(|known| known.code != gap.code) {
                 report.gaps.push(gap.clone());
             }
         }
-        let age = self.job.history.readings.points().last().map_or(0.0, |(last, _)| last - made);
+        let age = self
+            .job
+            .history
+            .readings
+            .points()
+            .last()
+            .map_or(0.0, |(last, _)| last - made);
         if age > FRESH {
-            let message = format!("The findings are from an observation that ended {} earlier.", units::duration(age));
-            report.gaps.push(Gap::new(GapCode::EarlierFindings, message));
+            let message = format!(
+                "The findings are from an observation that ended {} earlier.",
+                units::duration(age)
+            );
+            report
+                .gaps
+                .push(Gap::new(GapCode::EarlierFindings, message));
         }
     }
 
     pub fn latest(&self) -> Report {
         let (job, ending) = (self.job, self.usage.ending);
-        let last = job.history.readings.points().last().map_or(0.0, |(time, _)| *time);
+        let last = job
+            .history
+            .readings
+            .points()
+            .last()
+            .map_or(0.0, |(time, _)| *time);
         let standing = job.trend(self.min_growth).filter(|_| ending.is_none());
-        let agrees =
-            |report: &Report| standing.as_ref().is_none_or(|(trend, _)| trend.reason.verdict() == report.verdict);
+        let agrees = |report: &Report| {
+            standing
+                .as_ref()
+                .is_none_or(|(trend, _)| trend.reason.verdict() == report.verdict)
+        };
         let mut report = match &job.findings {
-            Some((made, report)) if last - made <= FRESH && agrees(report) => {
-                Report { ended: ending, ..Report::clone(report) }
-            }
+            Some((made, report)) if last - made <= FRESH && agrees(report) => Report {
+                ended: ending,
+                ..Report::clone(report)
+            },
             _ => {
                 let mut report = match standing {
                     Some((trend, readings)) => self.on(&readings, Some(trend)),
-                    None => self.on(&job.history.readings.since(last - job.grown_for().unwrap_or(last)), None),
+                    None => self.on(
+                        &job.history
+                            .readings
+                            .since(last - job.grown_for().unwrap_or(last)),
+                        None,
+                    ),
                 };
                 if report.is_growing() || ending.is_some() {
                     self.add_findings(&mut report);
@@ -136,13 +196,22 @@ impl JobReport<'_> {
         let mut report = self.on(&readings, None);
         report.suspicion = self.job.history.suspicion;
         let ends = report.timeline.first().zip(report.timeline.last());
-        report.comparison = ends.map(|(from, to)| Comparison { from: from.clone(), to: to.clone() });
+        report.comparison = ends.map(|(from, to)| Comparison {
+            from: from.clone(),
+            to: to.clone(),
+        });
         let ago = |time: Seconds| units::duration(self.at.now - time);
         if let Some((first, _)) = readings.first().filter(|(first, _)| *first > since + 1.0) {
             let message = format!("The job's history begins only {} ago.", ago(*first));
-            report.gaps.push(Gap::new(GapCode::HistoryTooShort, message));
+            report
+                .gaps
+                .push(Gap::new(GapCode::HistoryTooShort, message));
         }
-        let findings = self.job.findings.as_ref().filter(|(made, _)| *made > since && report.is_growing());
+        let findings = self
+            .job
+            .findings
+            .as_ref()
+            .filter(|(made, _)| *made > since && report.is_growing());
         if let Some((made, earlier)) = findings {
             self.add_findings(&mut report);
             let began = made - earlier.observed_seconds;
@@ -163,30 +232,66 @@ mod tests {
 
     #[test]
     fn a_job_has_one_verdict_and_no_time_to_live_once_its_growth_has_stopped() {
-        let thresholds = Thresholds { min_growth: 8 * MIB, suspect_after: 1800.0 };
+        let thresholds = Thresholds {
+            min_growth: 8 * MIB,
+            suspect_after: 1800.0,
+        };
         let (mut usage, mut job) = (Usage::new(1, "server", "job"), Job::new(0, 0.0, 0.0));
-        usage.ceilings = vec![Ceiling { kind: LimitKind::Host, bytes: 1 << 36, headroom: 1 << 35 }];
-        usage.apply(0.0, &Measurement::Join(Joiner { pid: 1, ..Joiner::default() }));
+        usage.ceilings = vec![Ceiling {
+            kind: LimitKind::Host,
+            bytes: 1 << 36,
+            headroom: 1 << 35,
+        }];
+        usage.apply(
+            0.0,
+            &Measurement::Join(Joiner {
+                pid: 1,
+                ..Joiner::default()
+            }),
+        );
         let mut verdicts = Vec::new();
         for second in 0..400 {
-            let at = Moment { now: second as f64, unix_offset: 0.0 };
-            let counters = Counters { anonymous: (500 + 3 * second.min(100)) * MIB, ..Counters::default() };
+            let at = Moment {
+                now: second as f64,
+                unix_offset: 0.0,
+            };
+            let counters = Counters {
+                anonymous: (500 + 3 * second.min(100)) * MIB,
+                ..Counters::default()
+            };
             usage.apply(at.now, &Measurement::Counters { pid: 1, counters });
             usage.apply(at.now, &Measurement::Total);
             job.follow(&mut usage, &thresholds);
             job.judge(&usage, &thresholds, at);
-            let report = JobReport { job: &job, usage: &usage, min_growth: 8 * MIB, at }.latest();
+            let report = JobReport {
+                job: &job,
+                usage: &usage,
+                min_growth: 8 * MIB,
+                at,
+            }
+            .latest();
             if second == 95 {
                 assert!(adopt(&mut job, &usage, report.clone(), at) == report.answer.is_some());
                 job.findings = Some((at.now, Arc::new(report.clone())));
             }
             if let Some((trend, _)) = job.trend(8 * MIB) {
                 assert_eq!(report.verdict, trend.reason.verdict(), "{second}");
-                assert_eq!(report.verdict == Verdict::Growing, job.growth.is_some(), "{second}");
-                assert_eq!(report.limit.unwrap().seconds_left.is_some(), job.growth.is_some(), "{second}");
+                assert_eq!(
+                    report.verdict == Verdict::Growing,
+                    job.growth.is_some(),
+                    "{second}"
+                );
+                assert_eq!(
+                    report.limit.unwrap().seconds_left.is_some(),
+                    job.growth.is_some(),
+                    "{second}"
+                );
                 verdicts.push(report.verdict);
             }
         }
-        assert_eq!((verdicts[0], verdicts[verdicts.len() - 1]), (Verdict::Growing, Verdict::Steady));
+        assert_eq!(
+            (verdicts[0], verdicts[verdicts.len() - 1]),
+            (Verdict::Growing, Verdict::Steady)
+        );
     }
 }

@@ -17,7 +17,11 @@ pub struct Imports {
 impl Imports {
     /// For an observation that begins at `now`, of a job of that `age`.
     pub fn new(now: Seconds, age: Seconds) -> Self {
-        Self { until: now, latest_possible: now - age + LATEST_IMPORT, were_seen: false }
+        Self {
+            until: now,
+            latest_possible: now - age + LATEST_IMPORT,
+            were_seen: false,
+        }
     }
 
     /// Returns whether this import is part of the start-up.
@@ -56,7 +60,10 @@ mod tests {
     use super::*;
 
     fn loading(shape: impl Fn(f64) -> f64) -> Option<Seconds> {
-        let points: Vec<_> = (0..300).map(|tick| f64::from(tick) / 10.0).map(|t| (t, shape(t) * MIB as f64)).collect();
+        let points: Vec<_> = (0..300)
+            .map(|tick| f64::from(tick) / 10.0)
+            .map(|t| (t, shape(t) * MIB as f64))
+            .collect();
         end_of_loading(&points).map(f64::round)
     }
 
@@ -64,13 +71,20 @@ mod tests {
     fn loading_ends_where_the_steep_rise_does() {
         assert_eq!(loading(|t| (60.0 * t).min(300.0) + 4.0 * t), Some(5.0));
         assert_eq!(loading(|t| (60.0 * t).min(300.0)), Some(5.0));
-        assert_eq!(loading(|t| 40.0 * t), None, "a job that dies while it loads has nothing else to show");
+        assert_eq!(
+            loading(|t| 40.0 * t),
+            None,
+            "a job that dies while it loads has nothing else to show"
+        );
     }
 
     #[test]
     fn a_late_import_and_those_of_an_old_job_are_no_start_up() {
         let mut young = Imports::new(100.0, 1.0);
-        assert_eq!([101.0, 104.0, 120.0].map(|time| young.note(time)), [true, true, false]);
+        assert_eq!(
+            [101.0, 104.0, 120.0].map(|time| young.note(time)),
+            [true, true, false]
+        );
         assert_eq!(young.ended(), Some(104.0));
         assert!(!Imports::new(100.0, 4000.0).note(101.0));
     }

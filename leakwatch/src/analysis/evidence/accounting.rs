@@ -80,11 +80,19 @@ impl Default for Accounting {
 impl Accounting {
     /// Begins every series anew.
     pub fn restart(&mut self, in_detail: bool) {
-        let (points, process_points) = if in_detail { DETAILED_POINTS } else { IDLE_POINTS };
+        let (points, process_points) = if in_detail {
+            DETAILED_POINTS
+        } else {
+            IDLE_POINTS
+        };
         let latest = self.series.points().last().copied();
         (self.series, self.process_points) = (Series::new(points), process_points);
-        latest.into_iter().for_each(|(time, reading)| self.series.push(time, reading, |_| 0.0));
-        self.members.values_mut().for_each(|member| member.series = Series::new(process_points));
+        latest
+            .into_iter()
+            .for_each(|(time, reading)| self.series.push(time, reading, |_| 0.0));
+        self.members
+            .values_mut()
+            .for_each(|member| member.series = Series::new(process_points));
     }
 
     /// Also for a process that has exec'd. A fork's parent should have just been updated.
@@ -92,23 +100,44 @@ impl Accounting {
         self.remove(pid);
         let known_parent = self.members.get(&parent);
         let is_fork = is_fork && known_parent.is_some();
-        let inherited = known_parent.filter(|_| is_fork).map_or(0.0, |parent| own(&parent.last));
-        let share = (own(&counters) - inherited).max(0.0) + if is_fork { counters.copied as f64 } else { 0.0 };
+        let inherited = known_parent
+            .filter(|_| is_fork)
+            .map_or(0.0, |parent| own(&parent.last));
+        let share = (own(&counters) - inherited).max(0.0)
+            + if is_fork { counters.copied as f64 } else { 0.0 };
         self.level_is_known &= !(is_fork && self.series.points().is_empty());
-        let (name, parent, series) = (name.to_owned(), known_parent.map(|_| parent), Series::new(self.process_points));
+        let (name, parent, series) = (
+            name.to_owned(),
+            known_parent.map(|_| parent),
+            Series::new(self.process_points),
+        );
         self.members.insert(
             pid,
-            Member { name, parent, is_fork, role: Role::default(), series, last: counters, share, private: share },
+            Member {
+                name,
+                parent,
+                is_fork,
+                role: Role::default(),
+                series,
+                last: counters,
+                share,
+                private: share,
+            },
         );
     }
 
     fn remove(&mut self, pid: Pid) -> Option<Member> {
-        self.members.remove(&pid).inspect(|member| self.bequeathed += member.share - member.private)
+        self.members
+            .remove(&pid)
+            .inspect(|member| self.bequeathed += member.share - member.private)
     }
 
     pub fn leave(&mut self, pid: Pid, time: Seconds) {
-        let Some(member) = self.remove(pid) else { return };
-        self.departed.retain(|(left, ..)| time - left < 2.0 * TEARDOWN);
+        let Some(member) = self.remove(pid) else {
+            return;
+        };
+        self.departed
+            .retain(|(left, ..)| time - left < 2.0 * TEARDOWN);
         if self.departed.len() < MAX_DEPARTED {
             self.departed.push_back((time, pid, member));
         }
@@ -118,19 +147,34 @@ impl Accounting {
     /// Returns the moment that it went back to.
     pub fn rewind_teardown(&mut self) -> Option<Seconds> {
         let end = self.series.points().last()?.0;
-        let recent = || self.series.points().iter().rev().take_while(|(time, _)| end - time <= TEARDOWN);
+        let recent = || {
+            self.series
+                .points()
+                .iter()
+                .rev()
+                .take_while(|(time, _)| end - time <= TEARDOWN)
+        };
         let peak = recent().map(|(_, reading)| reading.bytes.held()).max()?;
         let (moment, _) = *recent().find(|(_, reading)| reading.bytes.held() + MIB >= peak)?;
         self.series.truncate(moment);
+        self.members.extend(
+            self.departed
+                .drain(..)
+                .filter(|(left, ..)| *left >= moment)
+                .map(|(_, pid, member)| (pid, member)),
+        );
         self.members
-            .extend(self.departed.drain(..).filter(|(left, ..)| *left >= moment).map(|(_, pid, member)| (pid, member)));
-        self.members.values_mut().for_each(|member| member.series.truncate(moment));
+            .values_mut()
+            .for_each(|member| member.series.truncate(moment));
         Some(moment)
     }
 
     pub fn update(&mut self, pid: Pid, time: Seconds, counters: Counters) {
-        let Some(member) = self.members.get_mut(&pid) else { return };
-        let gained = own(&counters) - own(&member.last) + counters.copied.saturating_sub(member.last.copied) as f64;
+        let Some(member) = self.members.get_mut(&pid) else {
+            return;
+        };
+        let gained = own(&counters) - own(&member.last)
+            + counters.copied.saturating_sub(member.last.copied) as f64;
         // Dropping inherited pages frees nothing while others still map them.
         member.share = (member.share + gained).max(0.0);
         member.private = (member.private + gained).clamp(0.0, member.share);
@@ -145,7 +189,10 @@ impl Accounting {
     /// The processes that share anonymous pages, and so need rollups.
     pub fn sharers(&self) -> Vec<Pid> {
         let forks = self.members.iter().filter(|(_, member)| member.is_fork);
-        let mut found: Vec<_> = forks.flat_map(|(pid, member)| [Some(*pid), member.parent]).flatten().collect();
+        let mut found: Vec<_> = forks
+            .flat_map(|(pid, member)| [Some(*pid), member.parent])
+            .flatten()
+            .collect();
         found.sort_unstable();
         found.dedup();
         found.retain(|pid| self.members.contains_key(pid));
@@ -157,7 +204,8 @@ impl Accounting {
         if let Some(member) = self.members.get(&pid) {
             let since = own(&member.last) - own(counters);
             let share = rollup.proportional as f64 + since - member.share;
-            self.corrections.insert(pid, (share, rollup.private as f64 + since - member.private));
+            self.corrections
+                .insert(pid, (share, rollup.private as f64 + since - member.private));
         }
     }
 
@@ -166,7 +214,13 @@ impl Accounting {
         let mut bequeathed = self.bequeathed;
         self.members.iter().map(move |(pid, member)| {
             let proportional = (member.share + std::mem::take(&mut bequeathed)) as u64;
-            (*pid, Rollup { proportional, private: member.private as u64 })
+            (
+                *pid,
+                Rollup {
+                    proportional,
+                    private: member.private as u64,
+                },
+            )
         })
     }
 
@@ -191,35 +245,62 @@ impl Accounting {
             self.first_correction = Some(unseen);
             self.series
                 .values_since_mut(Seconds::NEG_INFINITY)
-                .for_each(|reading| reading.bytes.anonymous = reading.bytes.anonymous.saturating_add_signed(unseen));
+                .for_each(|reading| {
+                    reading.bytes.anonymous = reading.bytes.anonymous.saturating_add_signed(unseen)
+                });
         }
     }
 
     fn anonymous_and_swap(&self) -> f64 {
-        self.bequeathed + self.members.values().map(|member| member.share).sum::<f64>()
+        self.bequeathed
+            + self
+                .members
+                .values()
+                .map(|member| member.share)
+                .sum::<f64>()
     }
 
     pub fn record(&mut self, time: Seconds) -> Option<Reading> {
         if !self.members.values().any(|member| member.is_fork) {
             // With nothing shared, the counters are the truth.
             (self.bequeathed, self.level_is_known) = (0.0, true);
-            self.members
-                .values_mut()
-                .for_each(|member| (member.share, member.private) = (own(&member.last), own(&member.last)));
+            self.members.values_mut().for_each(|member| {
+                (member.share, member.private) = (own(&member.last), own(&member.last))
+            });
         }
-        let unforked = || self.members.values().filter(|member| !member.is_fork).map(|member| member.last);
+        let unforked = || {
+            self.members
+                .values()
+                .filter(|member| !member.is_fork)
+                .map(|member| member.last)
+        };
         let total = self.anonymous_and_swap() as u64;
-        let swap = unforked().map(|counters| counters.swap).sum::<u64>().min(total);
+        let swap = unforked()
+            .map(|counters| counters.swap)
+            .sum::<u64>()
+            .min(total);
         // Like processes map the same libraries, so the largest stands for all.
         let file = self.members.values().map(|member| member.last.file).max()?;
-        let bytes = MemoryByType { anonymous: total - swap, shared: self.shared, swap, file };
-        let reading = Reading { bytes, address_space: unforked().map(|counters| counters.address_space).sum() };
-        self.series.push(time, reading, |reading| reading.bytes.held() as f64);
+        let bytes = MemoryByType {
+            anonymous: total - swap,
+            shared: self.shared,
+            swap,
+            file,
+        };
+        let reading = Reading {
+            bytes,
+            address_space: unforked().map(|counters| counters.address_space).sum(),
+        };
+        self.series
+            .push(time, reading, |reading| reading.bytes.held() as f64);
         Some(reading)
     }
 
     pub fn latest(&self) -> Option<MemoryByType> {
-        self.series.points().last().map(|(_, reading)| reading.bytes)
+        self.series
+            .points()
+            .last()
+            .map(|(_, reading)| reading.bytes)
     }
 }
 
@@ -228,7 +309,11 @@ mod tests {
     use super::*;
 
     fn counters(anonymous: u64, copied: u64) -> Counters {
-        Counters { anonymous, copied, ..Counters::default() }
+        Counters {
+            anonymous,
+            copied,
+            ..Counters::default()
+        }
     }
 
     fn held(job: &mut Accounting) -> u64 {
@@ -246,7 +331,14 @@ mod tests {
         job.update(2, 1.0, counters(1000, 100));
         assert_eq!(held(&mut job), 1100);
         for (pid, proportional, private) in [(1, 350, 0), (2, 400, 100), (3, 350, 0)] {
-            job.note_rollup(pid, &counters(1000, 0), Rollup { proportional, private });
+            job.note_rollup(
+                pid,
+                &counters(1000, 0),
+                Rollup {
+                    proportional,
+                    private,
+                },
+            );
         }
         job.complete_round();
         assert_eq!(held(&mut job), 1100);
@@ -260,8 +352,22 @@ mod tests {
         job.join(1, "python", 0, false, counters(1000, 0));
         job.join(2, "worker", 1, true, counters(1000, 0));
         held(&mut job);
-        job.note_rollup(1, &counters(1000, 0), Rollup { proportional: 800, private: 600 });
-        job.note_rollup(2, &counters(1000, 0), Rollup { proportional: 800, private: 600 });
+        job.note_rollup(
+            1,
+            &counters(1000, 0),
+            Rollup {
+                proportional: 800,
+                private: 600,
+            },
+        );
+        job.note_rollup(
+            2,
+            &counters(1000, 0),
+            Rollup {
+                proportional: 800,
+                private: 600,
+            },
+        );
         job.complete_round();
         assert_eq!(held(&mut job), 1600);
         assert_eq!(job.series.points()[0].1.bytes.held(), 1600);

@@ -45,18 +45,38 @@ pub struct BlockLedger {
 }
 
 impl BlockLedger {
-    pub fn allocate(&mut self, pid: Pid, address: u64, size: u64, weight: u64, stack: StackId, born: Seconds) {
+    pub fn allocate(
+        &mut self,
+        pid: Pid,
+        address: u64,
+        size: u64,
+        weight: u64,
+        stack: StackId,
+        born: Seconds,
+    ) {
         self.free(pid, address, born);
         let count = weight as f64 / size.max(1) as f64;
         self.alive.insert(
             (pid, address),
-            Block { pid, stack, size, count, born, died: None, confirmed: None, free_neighbour_bytes: 0 },
+            Block {
+                pid,
+                stack,
+                size,
+                count,
+                born,
+                died: None,
+                confirmed: None,
+                free_neighbour_bytes: 0,
+            },
         );
     }
 
     pub fn free(&mut self, pid: Pid, address: u64, time: Seconds) {
         if let Some(block) = self.alive.remove(&(pid, address)) {
-            self.finish(Block { died: Some(time), ..block });
+            self.finish(Block {
+                died: Some(time),
+                ..block
+            });
         }
     }
 
@@ -69,7 +89,10 @@ impl BlockLedger {
 
     /// Returns the addresses that need no more following. Their blocks were kept to the end.
     pub fn end_process(&mut self, pid: Pid) -> Vec<u64> {
-        let (keys, blocks): (Vec<_>, Vec<_>) = self.alive.extract_if((pid, 0)..=(pid, u64::MAX), |_, _| true).unzip();
+        let (keys, blocks): (Vec<_>, Vec<_>) = self
+            .alive
+            .extract_if((pid, 0)..=(pid, u64::MAX), |_, _| true)
+            .unzip();
         blocks.into_iter().for_each(|block| self.finish(block));
         keys.into_iter().map(|(_, address)| address).collect()
     }
@@ -77,14 +100,17 @@ impl BlockLedger {
     pub fn rewind(&mut self, moment: Seconds) {
         self.alive.retain(|_, block| block.born <= moment);
         self.finished.retain(|block| block.born <= moment);
-        self.finished.iter_mut().for_each(|block| block.died = block.died.filter(|died| *died <= moment));
+        self.finished
+            .iter_mut()
+            .for_each(|block| block.died = block.died.filter(|died| *died <= moment));
     }
 
     /// The addresses and stacks of the process's live blocks that were born `before` then, and
     /// whose headers have been seen since.
     pub fn confirmed_in(&self, pid: Pid, before: Seconds) -> impl Iterator<Item = (u64, StackId)> {
         let blocks = self.alive.range((pid, 0)..=(pid, u64::MAX));
-        let confirmed = blocks.filter(move |(_, block)| block.born < before && block.confirmed.is_some());
+        let confirmed =
+            blocks.filter(move |(_, block)| block.born < before && block.confirmed.is_some());
         confirmed.map(|((_, address), block)| (*address, block.stack))
     }
 
@@ -95,16 +121,32 @@ impl BlockLedger {
     /// Address and size of the blocks whose headers are worth another look: the older a block, the
     /// less often.
     pub fn questions(&self, pid: Pid, now: Seconds) -> Vec<(u64, u64)> {
-        let is_due = |block: &Block| block.confirmed.is_none_or(|(last, _)| now - last >= (last - block.born) / 2.0);
-        let due = self.alive.range((pid, 0)..=(pid, u64::MAX)).filter(|(_, block)| is_due(block));
-        due.map(|((_, address), block)| (*address, block.size)).take(MAX_QUESTIONS).collect()
+        let is_due = |block: &Block| {
+            block
+                .confirmed
+                .is_none_or(|(last, _)| now - last >= (last - block.born) / 2.0)
+        };
+        let due = self
+            .alive
+            .range((pid, 0)..=(pid, u64::MAX))
+            .filter(|(_, block)| is_due(block));
+        due.map(|((_, address), block)| (*address, block.size))
+            .take(MAX_QUESTIONS)
+            .collect()
     }
 
     /// Returns whether the block is still followed.
     pub fn answer(&mut self, pid: Pid, address: u64, state: BlockState, now: Seconds) -> bool {
         match (state, self.alive.get_mut(&(pid, address))) {
-            (BlockState::InUse { chunk_bytes, free_neighbour_bytes }, Some(block)) => {
-                (block.confirmed, block.free_neighbour_bytes) = (Some((now, chunk_bytes)), free_neighbour_bytes);
+            (
+                BlockState::InUse {
+                    chunk_bytes,
+                    free_neighbour_bytes,
+                },
+                Some(block),
+            ) => {
+                (block.confirmed, block.free_neighbour_bytes) =
+                    (Some((now, chunk_bytes)), free_neighbour_bytes);
                 return true;
             }
             (BlockState::Mapped, _) => drop(self.alive.remove(&(pid, address))),
@@ -115,33 +157,54 @@ impl BlockLedger {
 
     pub fn stacks(&self) -> impl Iterator<Item = StackId> {
         let all = || self.alive.values().chain(&self.finished);
-        let classes: BTreeSet<_> =
-            all().filter(|block| block.died.is_none()).map(|block| SizeClass::of(block.size)).collect();
-        all().filter(move |block| classes.contains(&SizeClass::of(block.size))).map(|block| block.stack)
+        let classes: BTreeSet<_> = all()
+            .filter(|block| block.died.is_none())
+            .map(|block| SizeClass::of(block.size))
+            .collect();
+        all()
+            .filter(move |block| classes.contains(&SizeClass::of(block.size)))
+            .map(|block| block.stack)
     }
 
     /// The size of block that most of the freed bytes were in.
     pub fn typical_temporary(&self) -> Option<u64> {
         let mut by_size: BTreeMap<u64, f64> = BTreeMap::new();
         for block in self.finished.iter().filter(|block| block.died.is_some()) {
-            *by_size.entry(SizeClass::of(block.size).0).or_default() += block.count * block.size as f64;
+            *by_size.entry(SizeClass::of(block.size).0).or_default() +=
+                block.count * block.size as f64;
         }
-        by_size.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(size, _)| size)
+        by_size
+            .into_iter()
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map(|(size, _)| size)
     }
 
     /// Until when the block's free would have been seen at once.
     fn watched_until(&self, block: &Block) -> Seconds {
-        let window = self.windows.partition_point(|window| window.opened <= block.born).checked_sub(1);
-        window.map_or(block.born, |index| self.windows[index].closed.max(block.born))
+        let window = self
+            .windows
+            .partition_point(|window| window.opened <= block.born)
+            .checked_sub(1);
+        window.map_or(block.born, |index| {
+            self.windows[index].closed.max(block.born)
+        })
     }
 
     /// Blocks of one size from one line are judged together, by the fate of those among them that
     /// were watched for long enough.
     pub fn survivors(&self, names: &Names, since: Seconds, now: Seconds) -> Vec<Survivor> {
         let mut groups: FxHashMap<_, Vec<&Block>> = FxHashMap::default();
-        for block in self.alive.values().chain(&self.finished).filter(|block| block.born >= since) {
+        for block in self
+            .alive
+            .values()
+            .chain(&self.finished)
+            .filter(|block| block.born >= since)
+        {
             if let Some(stack) = names.get(&block.stack) {
-                groups.entry((&stack.site, SizeClass::of(block.size))).or_default().push(block);
+                groups
+                    .entry((&stack.site, SizeClass::of(block.size)))
+                    .or_default()
+                    .push(block);
             }
         }
         let survivor = |(block, blocks): (&Block, f64)| {
@@ -156,27 +219,54 @@ impl BlockLedger {
                 trapped_bytes: blocks * block.free_neighbour_bytes as f64,
             })
         };
-        groups.values().flat_map(|group| self.kept(group, now)).filter_map(survivor).collect()
+        groups
+            .values()
+            .flat_map(|group| self.kept(group, now))
+            .filter_map(survivor)
+            .collect()
     }
 
     /// The group's true survivors, each with the number of blocks that it stands for.
     fn kept<'a>(&self, group: &[&'a Block], now: Seconds) -> Vec<(&'a Block, f64)> {
-        let total = |blocks: &mut dyn Iterator<Item = &&Block>| blocks.map(|block| block.count).sum::<f64>();
-        let died_unwatched = |block: &Block| block.died.is_some_and(|died| died > self.watched_until(block));
+        let total = |blocks: &mut dyn Iterator<Item = &&Block>| {
+            blocks.map(|block| block.count).sum::<f64>()
+        };
+        let died_unwatched = |block: &Block| {
+            block
+                .died
+                .is_some_and(|died| died > self.watched_until(block))
+        };
         let surviving = total(&mut group.iter().filter(|block| block.died.is_none()));
         let horizon = |unwatched: bool| {
-            let deaths = group.iter().filter(|block| died_unwatched(block) == unwatched);
-            turnover(deaths.filter_map(|block| Some((block.died? - block.born, block.count))).collect(), surviving)
+            let deaths = group
+                .iter()
+                .filter(|block| died_unwatched(block) == unwatched);
+            turnover(
+                deaths
+                    .filter_map(|block| Some((block.died? - block.born, block.count)))
+                    .collect(),
+                surviving,
+            )
         };
         let (short, long) = (horizon(false), horizon(true));
-        let is_tested = |block: &&&Block| self.watched_until(block) - block.born >= short && now - block.born >= long;
+        let is_tested = |block: &&&Block| {
+            self.watched_until(block) - block.born >= short && now - block.born >= long
+        };
         let tested: Vec<&Block> = group.iter().filter(is_tested).copied().collect();
-        let kept: Vec<&Block> =
-            tested.iter().filter(|block| block.died.is_none() && block.confirmed.is_some()).copied().collect();
+        let kept: Vec<&Block> = tested
+            .iter()
+            .filter(|block| block.died.is_none() && block.confirmed.is_some())
+            .copied()
+            .collect();
         // Where many died between windows, the rest probably did too, and others took their place.
-        let (alive, late) = (total(&mut kept.iter()), total(&mut tested.iter().filter(|block| died_unwatched(block))));
+        let (alive, late) = (
+            total(&mut kept.iter()),
+            total(&mut tested.iter().filter(|block| died_unwatched(block))),
+        );
         let scale = total(&mut group.iter()) / total(&mut tested.iter()) * alive / (alive + late);
-        kept.into_iter().map(|block| (block, block.count * scale)).collect()
+        kept.into_iter()
+            .map(|block| (block, block.count * scale))
+            .collect()
     }
 }
 
@@ -186,7 +276,10 @@ mod tests {
     use crate::analysis::site::NamedStack;
 
     /// Blocks kept out of 100 that one line allocates during the first second of a 1.5 s window.
-    fn kept(lifetime: impl Fn(u64) -> Option<Seconds>, is_seen_to_die: impl Fn(u64) -> bool) -> f64 {
+    fn kept(
+        lifetime: impl Fn(u64) -> Option<Seconds>,
+        is_seen_to_die: impl Fn(u64) -> bool,
+    ) -> f64 {
         let mut ledger = BlockLedger::default();
         let window = WindowOutcome {
             pid: 1,
@@ -206,24 +299,40 @@ mod tests {
                 _ => assert!(ledger.answer(
                     1,
                     number,
-                    BlockState::InUse { chunk_bytes: 80, free_neighbour_bytes: 0 },
+                    BlockState::InUse {
+                        chunk_bytes: 80,
+                        free_neighbour_bytes: 0
+                    },
                     20.0
                 )),
             }
         }
         let names = Names::from_iter([(StackId(0), NamedStack::new(Vec::new(), false))]);
-        ledger.survivors(&names, 0.0, 20.0).iter().map(|survivor| survivor.blocks).sum()
+        ledger
+            .survivors(&names, 0.0, 20.0)
+            .iter()
+            .map(|survivor| survivor.blocks)
+            .sum()
     }
 
     #[test]
     fn a_leak_counts_in_full_and_a_rare_one_in_part() {
         assert_eq!(kept(|_| None, |_| true), 100.0);
-        assert_eq!(kept(|number| (number % 10 != 0).then_some(0.01), |_| true), 10.0);
+        assert_eq!(
+            kept(|number| (number % 10 != 0).then_some(0.01), |_| true),
+            10.0
+        );
     }
 
     #[test]
     fn temporaries_that_outlive_the_window_are_not_kept() {
-        assert!(kept(|_| Some(0.8), |_| false) < 2.0, "their elders were seen to die");
-        assert!(kept(|_| Some(5.0), |number| number % 10 != 0) <= 1.0, "most were found gone later");
+        assert!(
+            kept(|_| Some(0.8), |_| false) < 2.0,
+            "their elders were seen to die"
+        );
+        assert!(
+            kept(|_| Some(5.0), |number| number % 10 != 0) <= 1.0,
+            "most were found gone later"
+        );
     }
 }

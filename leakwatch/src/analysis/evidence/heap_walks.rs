@@ -34,15 +34,26 @@ impl HeapWalkLog {
         let median = |heap_walks: &[(Seconds, BTreeMap<Occupant, Tally>)], occupant| {
             let mut bytes: Vec<_> = heap_walks
                 .iter()
-                .map(|(_, c)| c.get(occupant).map_or(0, |tally: &Tally| tally.resident_bytes))
+                .map(|(_, c)| {
+                    c.get(occupant)
+                        .map_or(0, |tally: &Tally| tally.resident_bytes)
+                })
                 .collect();
             bytes.sort_unstable();
             bytes[few / 2] as f64
         };
-        let occupants = early.iter().chain(late).flat_map(|(_, heap_walk)| heap_walk.keys());
+        let occupants = early
+            .iter()
+            .chain(late)
+            .flat_map(|(_, heap_walk)| heap_walk.keys());
         (seconds > 0.0).then(|| {
             occupants
-                .map(|occupant| (*occupant, (median(late, occupant) - median(early, occupant)) / seconds))
+                .map(|occupant| {
+                    (
+                        *occupant,
+                        (median(late, occupant) - median(early, occupant)) / seconds,
+                    )
+                })
                 .collect()
         })
     }

@@ -13,7 +13,8 @@ use super::stores::StoreLedger;
 use super::tasks::TaskLedger;
 use crate::analysis::evidence::gpu::DeviceLedger;
 use crate::observation::{
-    Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space, StackId,
+    Activity, DeviceActivity, Event, Malloc, MapPurpose, PageState, Pid, Place, Seconds, Space,
+    StackId,
 };
 
 /// Beyond these, what is known of a process is dropped when it ends.
@@ -59,7 +60,9 @@ impl Ledgers {
     }
 
     pub fn observe(&mut self, event: &Event<Activity>, stack: Option<StackId>) {
-        let Event { time, pid, thread, .. } = *event;
+        let Event {
+            time, pid, thread, ..
+        } = *event;
         let mapping = |range: &Range<u64>, purpose| Mapping {
             start: range.start,
             bytes: range.end - range.start,
@@ -76,17 +79,34 @@ impl Ledgers {
                 self.pages.map(pid, range.clone(), mapping(&range, purpose));
             }
             Activity::Unmap { range } => self.pages.unmap(pid, &range, time),
-            Activity::Remap { from, to } => self.pages.remap(pid, from, to.clone(), mapping(&to, MapPurpose::Memory)),
-            Activity::Page { range, rank, copied } => match self.pages.mapping_at(pid, range.start) {
-                Some(Mapping { purpose: MapPurpose::Shared(Some(file)), .. }) => {
-                    self.segments.note_touch(file, pid, stack, time)
-                }
-                Some(Mapping { purpose: MapPurpose::Pinned, .. }) => {}
+            Activity::Remap { from, to } => {
+                self.pages
+                    .remap(pid, from, to.clone(), mapping(&to, MapPurpose::Memory))
+            }
+            Activity::Page {
+                range,
+                rank,
+                copied,
+            } => match self.pages.mapping_at(pid, range.start) {
+                Some(Mapping {
+                    purpose: MapPurpose::Shared(Some(file)),
+                    ..
+                }) => self.segments.note_touch(file, pid, stack, time),
+                Some(Mapping {
+                    purpose: MapPurpose::Pinned,
+                    ..
+                }) => {}
                 mapping => {
                     let bytes = range.end - range.start;
                     self.pages.touch(
                         range.start,
-                        Page { bytes, copied, toucher: stack, mapping, ..Page::new(pid, thread, rank, time) },
+                        Page {
+                            bytes,
+                            copied,
+                            toucher: stack,
+                            mapping,
+                            ..Page::new(pid, thread, rank, time)
+                        },
                     );
                 }
             },
@@ -94,24 +114,44 @@ impl Ledgers {
             Activity::ThreadStart { thread } => self.threads.start(thread, pid, stack, time),
             Activity::ThreadEnd => self.threads.end(thread, time),
             Activity::ProcessStart { child } => self.processes.start(child, pid, stack, time),
-            Activity::Allocate { address, size, weight } => {
+            Activity::Allocate {
+                address,
+                size,
+                weight,
+            } => {
                 if let Some(stack) = stack {
-                    self.blocks.allocate(pid, address, size, weight, stack, time);
+                    self.blocks
+                        .allocate(pid, address, size, weight, stack, time);
                 }
             }
             Activity::Free { address } => self.blocks.free(pid, address, time),
             Activity::Store { word, length } => self.stores.hit(pid, word, length, stack, time),
             Activity::Device(activity) => {
                 match activity {
-                    DeviceActivity::Allocate { space: Space::Pinned, address, size, .. } => {
+                    DeviceActivity::Allocate {
+                        space: Space::Pinned,
+                        address,
+                        size,
+                        ..
+                    } => {
                         let range = address..address.saturating_add(size);
-                        self.pages.map(pid, range.clone(), mapping(&range, MapPurpose::Pinned));
+                        self.pages
+                            .map(pid, range.clone(), mapping(&range, MapPurpose::Pinned));
                     }
-                    DeviceActivity::Free { space: Space::Pinned, address } => {
-                        let pinned =
-                            self.pages.mapping_at(pid, address).filter(|found| found.purpose == MapPurpose::Pinned);
+                    DeviceActivity::Free {
+                        space: Space::Pinned,
+                        address,
+                    } => {
+                        let pinned = self
+                            .pages
+                            .mapping_at(pid, address)
+                            .filter(|found| found.purpose == MapPurpose::Pinned);
                         pinned.into_iter().for_each(|found| {
-                            self.pages.unmap(pid, &(address..address.saturating_add(found.bytes)), time)
+                            self.pages.unmap(
+                                pid,
+                                &(address..address.saturating_add(found.bytes)),
+                                time,
+                            )
                         });
                     }
                     _ => {}
@@ -131,10 +171,12 @@ impl Ledgers {
     ) {
         for (address, _, place) in &answers {
             if let Some(Place::Segment(file)) = place {
-                self.segments.note_touch(*file, pid, self.pages.toucher(pid, *address), time);
+                self.segments
+                    .note_touch(*file, pid, self.pages.toucher(pid, *address), time);
             }
         }
-        self.pages.answer(pid, answers.into_iter(), heard_until, time);
+        self.pages
+            .answer(pid, answers.into_iter(), heard_until, time);
     }
 
     /// For an exit or an exec. Returns the blocks that were followed in it.
@@ -148,8 +190,17 @@ impl Ledgers {
         if self.profiles.len() > MAX_PROFILES {
             self.profiles.remove(&pid);
         }
-        let on_devices = self.devices.end_process(pid, time).into_iter().map(|(space, address)| (Some(space), address));
-        self.blocks.end_process(pid).into_iter().map(|address| (None, address)).chain(on_devices).collect()
+        let on_devices = self
+            .devices
+            .end_process(pid, time)
+            .into_iter()
+            .map(|(space, address)| (Some(space), address));
+        self.blocks
+            .end_process(pid)
+            .into_iter()
+            .map(|address| (None, address))
+            .chain(on_devices)
+            .collect()
     }
 
     /// Makes it as if the observation had ended at `moment`. Nothing can be added afterwards.
@@ -160,11 +211,16 @@ impl Ledgers {
         self.segments.rewind(moment);
         self.threads.rewind(moment);
         self.processes.rewind(moment);
-        self.heap_walks.values_mut().for_each(|log| log.rewind(moment));
+        self.heap_walks
+            .values_mut()
+            .for_each(|log| log.rewind(moment));
     }
 
     pub fn malloc_of(&self, pid: Pid) -> Malloc {
-        self.profiles.get(&pid).map(|profile| profile.malloc).unwrap_or_default()
+        self.profiles
+            .get(&pid)
+            .map(|profile| profile.malloc)
+            .unwrap_or_default()
     }
 
     /// Bytes of heap that each process has gained and still has.
@@ -178,15 +234,22 @@ impl Ledgers {
 
     pub fn gains(&self, counts: impl Fn(&Page) -> bool) -> FxHashMap<Pid, f64> {
         let mut gains = FxHashMap::default();
-        for page in self.pages.all().filter(|page| page.died.is_none() && counts(page)) {
+        for page in self
+            .pages
+            .all()
+            .filter(|page| page.died.is_none() && counts(page))
+        {
             *gains.entry(page.pid).or_default() += self.pages.life(page).weight;
         }
         gains
     }
 
     pub fn stacks_to_name(&self) -> BTreeSet<StackId> {
-        let pages =
-            self.pages.all().flat_map(|page| [page.toucher, page.mapping.and_then(|mapping| mapping.stack)]).flatten();
+        let pages = self
+            .pages
+            .all()
+            .flat_map(|page| [page.toucher, page.mapping.and_then(|mapping| mapping.stack)])
+            .flatten();
         pages
             .chain(self.blocks.stacks())
             .chain(self.devices.stacks())

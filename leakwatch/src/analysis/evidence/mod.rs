@@ -1,8 +1,8 @@
 //! What was seen of a job, filed into ledgers.
 
-pub mod gpu;
 pub mod accounting;
 pub mod blocks;
+pub mod gpu;
 pub mod heap_walks;
 pub mod ledgers;
 pub mod lives;

@@ -21,8 +21,17 @@ impl NameLedger {
     }
 
     pub fn add_stack(&mut self, id: StackId, frames: &[u32], truncated: bool, searched: bool) {
-        let frames = frames.iter().filter_map(|index| self.frames.get(*index as usize).cloned()).collect();
-        self.stacks.insert(id, NamedStack { searched, ..NamedStack::new(frames, truncated) });
+        let frames = frames
+            .iter()
+            .filter_map(|index| self.frames.get(*index as usize).cloned())
+            .collect();
+        self.stacks.insert(
+            id,
+            NamedStack {
+                searched,
+                ..NamedStack::new(frames, truncated)
+            },
+        );
     }
 
     pub fn add_source(&mut self, file: String, line: u32, text: String, cell: Option<u32>) {
@@ -30,9 +39,16 @@ impl NameLedger {
     }
 
     pub fn line(&self, site: &Site) -> Line {
-        let source = site.file.clone().zip(site.line).and_then(|place| self.sources.get(&place));
+        let source = site
+            .file
+            .clone()
+            .zip(site.line)
+            .and_then(|place| self.sources.get(&place));
         Line {
-            site: Site { cell: source.and_then(|(_, cell)| *cell), ..site.clone() },
+            site: Site {
+                cell: source.and_then(|(_, cell)| *cell),
+                ..site.clone()
+            },
             source: source.map(|(text, _)| text.clone()),
         }
     }

@@ -7,7 +7,9 @@ use std::ops::Range;
 use leakwatch_common::page_rank;
 
 use super::lives::Life;
-use crate::observation::{MapPurpose, Occupant, PAGE_SIZE, PageState, Pid, Place, Seconds, StackId, ThreadId};
+use crate::observation::{
+    MapPurpose, Occupant, PAGE_SIZE, PageState, Pid, Place, Seconds, StackId, ThreadId,
+};
 
 /// One page in 16, until the job faults so often that this costs too much.
 pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
@@ -62,8 +64,11 @@ impl Space {
     }
 
     fn cut_mappings(&mut self, range: &Range<u64>) {
-        while let Some((&start, &(end, mapping))) =
-            self.mappings.range(..range.end).next_back().filter(|(_, (end, _))| *end > range.start)
+        while let Some((&start, &(end, mapping))) = self
+            .mappings
+            .range(..range.end)
+            .next_back()
+            .filter(|(_, (end, _))| *end > range.start)
         {
             self.mappings.remove(&start);
             if start < range.start {
@@ -82,7 +87,9 @@ impl Space {
     }
 
     fn take_pages(&mut self, range: &Range<u64>) -> Vec<((u64, bool), Page)> {
-        self.pages.extract_if((range.start, false)..(range.end, false), |_, _| true).collect()
+        self.pages
+            .extract_if((range.start, false)..(range.end, false), |_, _| true)
+            .collect()
     }
 }
 
@@ -105,15 +112,30 @@ pub struct PageLedger {
 
 impl PageLedger {
     pub fn new(seed: u32, threshold: u32, now: Seconds) -> Self {
-        Self { spaces: FxHashMap::default(), finished: Vec::new(), threshold, seed, checks: vec![now] }
+        Self {
+            spaces: FxHashMap::default(),
+            finished: Vec::new(),
+            threshold,
+            seed,
+            checks: vec![now],
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Page> {
-        self.spaces.values().flat_map(|space| space.pages.values()).chain(&self.finished)
+        self.spaces
+            .values()
+            .flat_map(|space| space.pages.values())
+            .chain(&self.finished)
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.finished.len() > 150_000 || self.spaces.values().map(|space| space.pages.len()).sum::<usize>() > 30_000
+        self.finished.len() > 150_000
+            || self
+                .spaces
+                .values()
+                .map(|space| space.pages.len())
+                .sum::<usize>()
+                > 30_000
     }
 
     /// Keeps the samples that a lower threshold would have taken. Each then stands for more.
@@ -121,7 +143,9 @@ impl PageLedger {
         if threshold < self.threshold {
             self.threshold = threshold;
             self.finished.retain(|page| page.rank < threshold);
-            self.spaces.values_mut().for_each(|space| space.pages.retain(|_, page| page.rank < threshold));
+            self.spaces
+                .values_mut()
+                .for_each(|space| space.pages.retain(|_, page| page.rank < threshold));
         }
     }
 
@@ -131,27 +155,38 @@ impl PageLedger {
 
     pub fn life(&self, page: &Page) -> Life {
         let one_in = 2_f64.powi(32) / f64::from(self.threshold);
-        Life { born: page.born, died: page.died, weight: (page.bytes as f64).max(PAGE_SIZE as f64 * one_in) }
+        Life {
+            born: page.born,
+            died: page.died,
+            weight: (page.bytes as f64).max(PAGE_SIZE as f64 * one_in),
+        }
     }
 
     fn finish(&mut self, pages: impl IntoIterator<Item = Page>, time: Seconds) {
         // Growth is judged at the checks, so a page that lived between two of them never mattered.
         let last_check = self.checks.last().copied().unwrap_or(0.0);
         let counted = pages.into_iter().filter(|page| page.born <= last_check);
-        self.finished.extend(counted.map(|page| Page { died: Some(time), ..page }));
+        self.finished.extend(counted.map(|page| Page {
+            died: Some(time),
+            ..page
+        }));
     }
 
     pub fn map(&mut self, pid: Pid, range: Range<u64>, mapping: Mapping) {
         // MAP_FIXED replaces whatever was there.
         self.unmap(pid, &range, mapping.born);
         let space = self.spaces.entry(pid).or_default();
-        if !matches!(mapping.purpose, MapPurpose::Code | MapPurpose::File) && space.mappings.len() < MAX_MAPPINGS {
+        if !matches!(mapping.purpose, MapPurpose::Code | MapPurpose::File)
+            && space.mappings.len() < MAX_MAPPINGS
+        {
             space.mappings.insert(range.start, (range.end, mapping));
         }
     }
 
     pub fn unmap(&mut self, pid: Pid, range: &Range<u64>, time: Seconds) {
-        let Some(space) = self.spaces.get_mut(&pid).filter(|_| !range.is_empty()) else { return };
+        let Some(space) = self.spaces.get_mut(&pid).filter(|_| !range.is_empty()) else {
+            return;
+        };
         space.cut_mappings(range);
         let gone = space.take_pages(range);
         self.finish(gone.into_iter().map(|(_, page)| page), time);
@@ -160,14 +195,18 @@ impl PageLedger {
     /// Pages move along and keep their history; those touched later belong to `mapping`.
     pub fn remap(&mut self, pid: Pid, from: Range<u64>, to: Range<u64>, mut mapping: Mapping) {
         let space = self.spaces.entry(pid).or_default();
-        mapping.purpose = space.mapping_at(from.start).map_or(mapping.purpose, |old| old.purpose);
+        mapping.purpose = space
+            .mapping_at(from.start)
+            .map_or(mapping.purpose, |old| old.purpose);
         let moved = space.take_pages(&(from.start..from.end.min(from.start + (to.end - to.start))));
         self.unmap(pid, &from, mapping.born);
         self.map(pid, to.clone(), mapping);
         let space = self.spaces.entry(pid).or_default();
         for ((address, copied), mut page) in moved {
             page.mapping.iter_mut().for_each(|old| old.start = to.start);
-            space.pages.insert((address - from.start + to.start, copied), page);
+            space
+                .pages
+                .insert((address - from.start + to.start, copied), page);
         }
     }
 
@@ -182,27 +221,43 @@ impl PageLedger {
         let (space, time) = (self.spaces.entry(page.pid).or_default(), page.born);
         // A new page here means that the old one was released, unless the new one is its copy.
         let covered = (address, page.copied)..(address + page.bytes, false);
-        let replaced: Vec<_> = space.pages.extract_if(covered, |_, _| true).map(|(_, page)| page).collect();
+        let replaced: Vec<_> = space
+            .pages
+            .extract_if(covered, |_, _| true)
+            .map(|(_, page)| page)
+            .collect();
         space.pages.insert((address, page.copied), page);
         self.finish(replaced, time);
     }
 
     pub fn end_process(&mut self, pid: Pid, time: Seconds) {
-        let pages = self.spaces.remove(&pid).map(|space| space.pages).unwrap_or_default();
+        let pages = self
+            .spaces
+            .remove(&pid)
+            .map(|space| space.pages)
+            .unwrap_or_default();
         self.finish(pages.into_values(), time);
     }
 
     /// Once a parent's last fork is gone, its copies are the only pages left and cost nothing extra.
     pub fn end_copies(&mut self, pid: Pid, time: Seconds) {
-        let Some(space) = self.spaces.get_mut(&pid) else { return };
-        let copies: Vec<_> = space.pages.extract_if(.., |(_, copied), _| *copied).map(|(_, page)| page).collect();
+        let Some(space) = self.spaces.get_mut(&pid) else {
+            return;
+        };
+        let copies: Vec<_> = space
+            .pages
+            .extract_if(.., |(_, copied), _| *copied)
+            .map(|(_, page)| page)
+            .collect();
         self.finish(copies, time);
     }
 
     /// Sorted. Also asks once about each new mapping's unfaulted pages: MAP_POPULATE and mlock make
     /// pages resident without a fault.
     pub fn questions(&self, pid: Pid) -> Vec<Question> {
-        let Some(space) = self.spaces.get(&pid) else { return Vec::new() };
+        let Some(space) = self.spaces.get(&pid) else {
+            return Vec::new();
+        };
         let question = |address, needs_place, mapping: Option<Mapping>| Question {
             address,
             needs_place,
@@ -219,8 +274,13 @@ impl PageLedger {
                 && space.is_untouched(start..end)
             {
                 let pages = (start..end.min(start + MAX_SWEPT_BYTES)).step_by(PAGE_SIZE as usize);
-                let chosen = pages.filter(|address| page_rank(self.seed, pid, *address) < self.threshold);
-                questions.extend(chosen.take(30_000).map(|address| question(address, true, Some(mapping))));
+                let chosen =
+                    pages.filter(|address| page_rank(self.seed, pid, *address) < self.threshold);
+                questions.extend(
+                    chosen
+                        .take(30_000)
+                        .map(|address| question(address, true, Some(mapping))),
+                );
             }
         }
         questions.sort_by_key(|question| question.address);
@@ -234,20 +294,31 @@ impl PageLedger {
         heard_until: Seconds,
         time: Seconds,
     ) {
-        let Some(space) = self.spaces.get_mut(&pid) else { return };
+        let Some(space) = self.spaces.get_mut(&pid) else {
+            return;
+        };
         space.swept_until = heard_until;
         let mut gone = Vec::new();
         for (address, state, place) in answers {
-            let is_known = [false, true].iter().any(|copied| space.pages.contains_key(&(address, *copied)));
-            if let (false, PageState::Own, Some(mapping)) = (is_known, state, space.mapping_at(address)) {
+            let is_known = [false, true]
+                .iter()
+                .any(|copied| space.pages.contains_key(&(address, *copied)));
+            if let (false, PageState::Own, Some(mapping)) =
+                (is_known, state, space.mapping_at(address))
+            {
                 let rank = page_rank(self.seed, pid, address);
                 space.pages.insert(
                     (address, false),
-                    Page { mapping: Some(mapping), ..Page::new(pid, mapping.thread, rank, mapping.born) },
+                    Page {
+                        mapping: Some(mapping),
+                        ..Page::new(pid, mapping.thread, rank, mapping.born)
+                    },
                 );
             }
             for key in [(address, false), (address, true)] {
-                let Some(page) = space.pages.get_mut(&key) else { continue };
+                let Some(page) = space.pages.get_mut(&key) else {
+                    continue;
+                };
                 page.place = page.place.or(place);
                 // Page cache is never growth, and shared memory is counted by its segment.
                 match state {
@@ -262,16 +333,27 @@ impl PageLedger {
 
     pub fn rewind(&mut self, moment: Seconds) {
         self.checks.retain(|check| *check <= moment);
-        self.finished
-            .extend(std::mem::take(&mut self.spaces).into_values().flat_map(|space| space.pages.into_values()));
+        self.finished.extend(
+            std::mem::take(&mut self.spaces)
+                .into_values()
+                .flat_map(|space| space.pages.into_values()),
+        );
         self.finished.retain(|page| page.born <= moment);
-        self.finished.iter_mut().for_each(|page| page.died = page.died.filter(|died| *died <= moment));
+        self.finished
+            .iter_mut()
+            .for_each(|page| page.died = page.died.filter(|died| *died <= moment));
     }
 
     /// The process's pages that are resident and not copies, by address.
     pub fn resident(&self, pid: Pid) -> impl Iterator<Item = (u64, &Page)> {
-        let pages = self.spaces.get(&pid).into_iter().flat_map(|space| &space.pages);
-        pages.filter(|(_, page)| !page.copied).map(|((address, _), page)| (*address, page))
+        let pages = self
+            .spaces
+            .get(&pid)
+            .into_iter()
+            .flat_map(|space| &space.pages);
+        pages
+            .filter(|(_, page)| !page.copied)
+            .map(|((address, _), page)| (*address, page))
     }
 
     pub fn toucher(&self, pid: Pid, address: u64) -> Option<StackId> {
@@ -280,7 +362,11 @@ impl PageLedger {
 
     /// The middle of each sampled page of the heap, sorted.
     pub fn heap_addresses(&self, pid: Pid) -> Vec<u64> {
-        let pages = self.spaces.get(&pid).into_iter().flat_map(|space| &space.pages);
+        let pages = self
+            .spaces
+            .get(&pid)
+            .into_iter()
+            .flat_map(|space| &space.pages);
         pages
             .filter(|(_, page)| page.place == Some(Place::Heap) && !page.copied)
             .map(|((address, _), _)| address + PAGE_SIZE / 2)
@@ -288,8 +374,16 @@ impl PageLedger {
     }
 
     pub fn note_occupants(&mut self, pid: Pid, occupants: &BTreeMap<u64, Occupant>) {
-        for ((address, _), page) in self.spaces.get_mut(&pid).into_iter().flat_map(|space| &mut space.pages) {
-            page.occupant = occupants.get(&(address + PAGE_SIZE / 2)).copied().or(page.occupant);
+        for ((address, _), page) in self
+            .spaces
+            .get_mut(&pid)
+            .into_iter()
+            .flat_map(|space| &mut space.pages)
+        {
+            page.occupant = occupants
+                .get(&(address + PAGE_SIZE / 2))
+                .copied()
+                .or(page.occupant);
         }
     }
 }
@@ -323,7 +417,14 @@ mod tests {
     }
 
     fn mapping(stack: u32) -> Mapping {
-        Mapping { start: 0, bytes: 0, purpose: MapPurpose::Memory, stack: Some(StackId(stack)), thread: 1, born: 0.0 }
+        Mapping {
+            start: 0,
+            bytes: 0,
+            purpose: MapPurpose::Memory,
+            stack: Some(StackId(stack)),
+            thread: 1,
+            born: 0.0,
+        }
     }
 
     /// Pages 10 to 20 of one mapping, all touched.
@@ -335,12 +436,21 @@ mod tests {
     }
 
     fn alive(ledger: &PageLedger) -> Vec<u64> {
-        ledger.spaces[&PID].pages.keys().map(|(address, _)| address / PAGE_SIZE).collect()
+        ledger.spaces[&PID]
+            .pages
+            .keys()
+            .map(|(address, _)| address / PAGE_SIZE)
+            .collect()
     }
 
     fn owners(ledger: &PageLedger) -> Vec<u32> {
         (10..20)
-            .map(|page| ledger.mapping_at(PID, page * PAGE_SIZE).and_then(|m| m.stack).map_or(0, |id| id.0))
+            .map(|page| {
+                ledger
+                    .mapping_at(PID, page * PAGE_SIZE)
+                    .and_then(|m| m.stack)
+                    .map_or(0, |id| id.0)
+            })
             .collect()
     }
 
@@ -365,7 +475,19 @@ mod tests {
     fn a_huge_page_counts_once_at_its_size_and_a_small_one_for_those_not_sampled() {
         let mut ledger = PageLedger::new(0, 1 << 28, 0.0);
         ledger.touch(0, Page::new(PID, 1, 0, 1.0));
-        ledger.touch(2 << 20, Page { bytes: 2 << 20, ..Page::new(PID, 1, 0, 1.0) });
-        assert_eq!(ledger.all().map(|page| ledger.life(page).weight).collect::<Vec<_>>(), [65_536.0, 2_097_152.0]);
+        ledger.touch(
+            2 << 20,
+            Page {
+                bytes: 2 << 20,
+                ..Page::new(PID, 1, 0, 1.0)
+            },
+        );
+        assert_eq!(
+            ledger
+                .all()
+                .map(|page| ledger.life(page).weight)
+                .collect::<Vec<_>>(),
+            [65_536.0, 2_097_152.0]
+        );
     }
 }

@@ -30,7 +30,10 @@ pub struct SegmentLedger {
 
 impl SegmentLedger {
     fn record(&mut self, file: FileId, time: Seconds) -> &mut Record {
-        self.current.entry(file).or_insert_with(|| Record { noticed: time, ..Record::default() })
+        self.current.entry(file).or_insert_with(|| Record {
+            noticed: time,
+            ..Record::default()
+        })
     }
 
     pub fn note_mapping(&mut self, file: FileId, pid: Pid, stack: Option<StackId>, time: Seconds) {
@@ -50,18 +53,30 @@ impl SegmentLedger {
         let mut earlier = std::mem::take(&mut self.current);
         for segment in segments {
             let mut record = earlier.remove(&segment.file).unwrap_or_default();
-            let gained = segment.bytes as f64 - record.latest.as_ref().map_or(0.0, |latest| latest.bytes as f64);
+            let gained = segment.bytes as f64
+                - record
+                    .latest
+                    .as_ref()
+                    .map_or(0.0, |latest| latest.bytes as f64);
             if gained != 0.0 && !is_first {
-                record.lives.push(Life { born: time, died: None, weight: gained });
+                record.lives.push(Life {
+                    born: time,
+                    died: None,
+                    weight: gained,
+                });
             }
             record.latest = Some(segment.clone());
             self.current.insert(segment.file, record);
         }
         for (file, mut record) in earlier {
             if record.latest.is_none() {
-                self.current.extend((time - record.noticed < GRACE).then_some((file, record)));
+                self.current
+                    .extend((time - record.noticed < GRACE).then_some((file, record)));
             } else if !record.lives.is_empty() && self.finished.len() < MAX_FINISHED {
-                record.lives.iter_mut().for_each(|life| life.died = Some(time));
+                record
+                    .lives
+                    .iter_mut()
+                    .for_each(|life| life.died = Some(time));
                 self.finished.push(record);
             }
         }
@@ -69,16 +84,24 @@ impl SegmentLedger {
 
     pub fn rewind(&mut self, moment: Seconds) {
         self.readings.retain(|reading| *reading <= moment);
-        let lives = self.finished.iter_mut().flat_map(|record| &mut record.lives);
+        let lives = self
+            .finished
+            .iter_mut()
+            .flat_map(|record| &mut record.lives);
         lives.for_each(|life| life.died = life.died.filter(|died| *died <= moment));
     }
 
     /// Those that grew during the observation.
     pub fn grown(&self) -> impl Iterator<Item = &Record> {
-        self.current.values().chain(&self.finished).filter(|record| !record.lives.is_empty())
+        self.current
+            .values()
+            .chain(&self.finished)
+            .filter(|record| !record.lives.is_empty())
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = StackId> {
-        self.grown().flat_map(|record| [record.toucher, record.creator.and_then(|(_, stack)| stack)]).flatten()
+        self.grown()
+            .flat_map(|record| [record.toucher, record.creator.and_then(|(_, stack)| stack)])
+            .flatten()
     }
 }

@@ -54,20 +54,32 @@ impl StoreLedger {
     }
 
     fn latest(&mut self, pid: Pid, word: u64) -> Option<&mut Burst> {
-        self.bursts.iter_mut().rfind(|burst| (burst.pid, burst.target.word) == (pid, word))
+        self.bursts
+            .iter_mut()
+            .rfind(|burst| (burst.pid, burst.target.word) == (pid, word))
     }
 
     pub fn is_length(&self, pid: Pid, word: u64) -> bool {
-        let burst = self.bursts.iter().rfind(|burst| (burst.pid, burst.target.word) == (pid, word));
+        let burst = self
+            .bursts
+            .iter()
+            .rfind(|burst| (burst.pid, burst.target.word) == (pid, word));
         burst.is_some_and(|burst| burst.target.kind == WordKind::Length)
     }
 
     pub fn hit(&mut self, pid: Pid, word: u64, length: u64, stack: Option<StackId>, time: Seconds) {
-        let Some(burst) = self.latest(pid, word) else { return };
+        let Some(burst) = self.latest(pid, word) else {
+            return;
+        };
         // Another investigation's watchpoint on the same word sends hits too.
-        if time >= burst.began && burst.cleared.is_none_or(|cleared| time <= cleared) && !burst.is_full() {
+        if time >= burst.began
+            && burst.cleared.is_none_or(|cleared| time <= cleared)
+            && !burst.is_full()
+        {
             let change = match burst.target.kind {
-                WordKind::Length => length.wrapping_sub(std::mem::replace(&mut burst.length, length)) as i64,
+                WordKind::Length => {
+                    length.wrapping_sub(std::mem::replace(&mut burst.length, length)) as i64
+                }
                 WordKind::Pointer => 1,
             };
             burst.hits.push((stack, change));
@@ -90,26 +102,45 @@ impl StoreLedger {
 
     /// A slot that a later scan finds elsewhere has been reused, by code that stores other things.
     pub fn distrust_moved_slots(&mut self, pid: Pid, targets: &[WatchTarget]) {
-        for burst in self.bursts.iter_mut().filter(|burst| burst.pid == pid && burst.target.kind == WordKind::Pointer) {
-            let mut of_row = targets.iter().filter(|target| target.key == burst.target.key).peekable();
-            burst.is_trusted &= of_row.peek().is_none() || of_row.any(|target| target.word == burst.target.word);
+        for burst in self
+            .bursts
+            .iter_mut()
+            .filter(|burst| burst.pid == pid && burst.target.kind == WordKind::Pointer)
+        {
+            let mut of_row = targets
+                .iter()
+                .filter(|target| target.key == burst.target.key)
+                .peekable();
+            burst.is_trusted &=
+                of_row.peek().is_none() || of_row.any(|target| target.word == burst.target.word);
         }
     }
 
     /// An interpreter that shuts down frees its containers, which refutes nothing.
     pub fn rewind(&mut self, moment: Seconds) {
-        for burst in self.bursts.iter_mut().filter(|burst| burst.cleared.is_some_and(|cleared| cleared > moment)) {
+        for burst in self
+            .bursts
+            .iter_mut()
+            .filter(|burst| burst.cleared.is_some_and(|cleared| cleared > moment))
+        {
             burst.is_trusted |= burst.target.kind == WordKind::Length;
-            burst.hits.truncate(burst.times.partition_point(|time| *time <= moment));
+            burst
+                .hits
+                .truncate(burst.times.partition_point(|time| *time <= moment));
         }
     }
 
     pub fn of(&self, pid: Pid, key: RowKey) -> impl Iterator<Item = &Burst> {
-        self.bursts.iter().filter(move |burst| (burst.pid, burst.target.key) == (pid, key) && burst.is_trusted)
+        self.bursts
+            .iter()
+            .filter(move |burst| (burst.pid, burst.target.key) == (pid, key) && burst.is_trusted)
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = StackId> {
-        self.bursts.iter().flat_map(|burst| &burst.hits).filter_map(|(stack, _)| *stack)
+        self.bursts
+            .iter()
+            .flat_map(|burst| &burst.hits)
+            .filter_map(|(stack, _)| *stack)
     }
 
     /// Most often first. A queue's consumer only lowers the length, and a sort lowers it as often as it raises it.
@@ -120,7 +151,10 @@ impl StoreLedger {
                 *balances.entry(site).or_default() += change.signum();
             }
         }
-        let mut keepers: Vec<_> = balances.into_iter().filter(|(_, balance)| *balance > 0).collect();
+        let mut keepers: Vec<_> = balances
+            .into_iter()
+            .filter(|(_, balance)| *balance > 0)
+            .collect();
         keepers.sort_by_key(|(_, balance)| std::cmp::Reverse(*balance));
         keepers.into_iter().map(|(site, _)| site).collect()
     }
@@ -131,36 +165,74 @@ mod tests {
     use super::*;
     use crate::analysis::site::tests::at_lines;
 
-    const LIST: WatchTarget = WatchTarget { key: 1, word: 16, kind: WordKind::Length, owner: None };
+    const LIST: WatchTarget = WatchTarget {
+        key: 1,
+        word: 16,
+        kind: WordKind::Length,
+        owner: None,
+    };
 
     /// Each hit is a line and the length that it leaves.
-    fn keepers(target: WatchTarget, hits: &[(u32, u64)], then: impl FnOnce(&mut StoreLedger)) -> Vec<u32> {
+    fn keepers(
+        target: WatchTarget,
+        hits: &[(u32, u64)],
+        then: impl FnOnce(&mut StoreLedger),
+    ) -> Vec<u32> {
         let mut ledger = StoreLedger::default();
         ledger.begin(1, target, 5, 0.0);
         for (line, length) in hits {
             ledger.hit(1, 16, *length, Some(StackId(*line)), 1.0);
         }
         then(&mut ledger);
-        ledger.keepers(1, 1, &at_lines(0..9)).iter().filter_map(|site| site.line).collect()
+        ledger
+            .keepers(1, 1, &at_lines(0..9))
+            .iter()
+            .filter_map(|site| site.line)
+            .collect()
     }
 
     #[test]
     fn neither_a_consumer_nor_a_sort_keeps() {
-        assert_eq!(keepers(LIST, &[(1, 6), (2, 5), (1, 6), (3, 0), (3, 6), (4, 7), (1, 8)], |_| ()), [1, 4]);
+        assert_eq!(
+            keepers(
+                LIST,
+                &[(1, 6), (2, 5), (1, 6), (3, 0), (3, 6), (4, 7), (1, 8)],
+                |_| ()
+            ),
+            [1, 4]
+        );
     }
 
     #[test]
     fn hits_on_an_address_that_was_reused_do_not_count() {
         assert!(keepers(LIST, &[(1, 6)], |ledger| ledger.clear(1, 16, false, 2.0)).is_empty());
-        let slot = WatchTarget { kind: WordKind::Pointer, ..LIST };
-        assert_eq!(keepers(slot, &[(1, 0)], |ledger| ledger.distrust_moved_slots(1, &[slot])), [1]);
+        let slot = WatchTarget {
+            kind: WordKind::Pointer,
+            ..LIST
+        };
+        assert_eq!(
+            keepers(slot, &[(1, 0)], |ledger| ledger
+                .distrust_moved_slots(1, &[slot])),
+            [1]
+        );
         let moved = WatchTarget { word: 80, ..slot };
-        assert!(keepers(slot, &[(1, 0)], |ledger| ledger.distrust_moved_slots(1, &[moved])).is_empty());
+        assert!(
+            keepers(slot, &[(1, 0)], |ledger| ledger
+                .distrust_moved_slots(1, &[moved]))
+            .is_empty()
+        );
     }
 
     #[test]
     fn a_consumer_that_outlasts_the_producers_watchpoint_gains_nothing() {
         let produced = (1..=u64::from(WATCHPOINT_HITS)).map(|count| (1, 5 + count));
-        assert_eq!(keepers(LIST, &produced.chain([(2, 900), (2, 1800)]).collect::<Vec<_>>(), |_| ()), [1]);
+        assert_eq!(
+            keepers(
+                LIST,
+                &produced.chain([(2, 900), (2, 1800)]).collect::<Vec<_>>(),
+                |_| ()
+            ),
+            [1]
+        );
     }
 }

@@ -29,14 +29,25 @@ pub struct Usage {
 
 impl Usage {
     pub fn new(root: Pid, name: &str, job_id: &str) -> Self {
-        Self { root, name: name.to_owned(), job_id: job_id.to_owned(), ..Self::default() }
+        Self {
+            root,
+            name: name.to_owned(),
+            job_id: job_id.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub fn apply(&mut self, time: Seconds, measurement: &Measurement) {
         let accounting = &mut self.accounting;
         match measurement {
             Measurement::Join(joiner) => {
-                accounting.join(joiner.pid, &joiner.name, joiner.parent, joiner.is_fork, joiner.counters);
+                accounting.join(
+                    joiner.pid,
+                    &joiner.name,
+                    joiner.parent,
+                    joiner.is_fork,
+                    joiner.counters,
+                );
             }
             Measurement::Leave { pid, ending } => self.leave(*pid, *ending, time),
             Measurement::Root { pid, name } => {
@@ -50,11 +61,20 @@ impl Usage {
                 }
             }
             Measurement::Counters { pid, counters } => accounting.update(*pid, time, *counters),
-            Measurement::Rollup { pid, counters, rollup } => accounting.note_rollup(*pid, counters, *rollup),
+            Measurement::Rollup {
+                pid,
+                counters,
+                rollup,
+            } => accounting.note_rollup(*pid, counters, *rollup),
             Measurement::RoundAbandoned => accounting.abandon_round(),
             Measurement::RoundComplete => accounting.complete_round(),
             Measurement::Segments(segments) => {
-                accounting.set_shared(segments.iter().map(|segment| segment.bytes).fold(0, u64::saturating_add));
+                accounting.set_shared(
+                    segments
+                        .iter()
+                        .map(|segment| segment.bytes)
+                        .fold(0, u64::saturating_add),
+                );
             }
             Measurement::Total => _ = accounting.record(time),
             Measurement::Limits(ceilings) => self.ceilings.clone_from(ceilings),
@@ -75,10 +95,16 @@ impl Usage {
                 self.oom_victim = Some((pid, time));
             }
             let members = &self.accounting.members;
-            let is_last = members.len() == 1 && !members.contains_key(&self.root) && self.ending.is_none();
+            let is_last =
+                members.len() == 1 && !members.contains_key(&self.root) && self.ending.is_none();
             if pid == self.root || is_last {
-                let follows_kill = self.oom_victim.is_some_and(|(_, killed)| time - killed < AFTERMATH);
-                self.ending = Some(Ending { oom_killed: follows_kill && ending.exit_code != Some(0), ..ending });
+                let follows_kill = self
+                    .oom_victim
+                    .is_some_and(|(_, killed)| time - killed < AFTERMATH);
+                self.ending = Some(Ending {
+                    oom_killed: follows_kill && ending.exit_code != Some(0),
+                    ..ending
+                });
                 self.held_at_ending = self.held().unwrap_or(0);
             }
         }
@@ -95,9 +121,14 @@ impl Usage {
 
     /// A root that leaves most of the memory behind was only the job's launcher.
     pub fn has_ended(&self, is_investigated: bool) -> bool {
-        let has_only_stragglers = self.held().is_some_and(|bytes| bytes < self.held_at_ending / 2);
+        let has_only_stragglers = self
+            .held()
+            .is_some_and(|bytes| bytes < self.held_at_ending / 2);
         self.accounting.members.is_empty()
-            || (self.ending.is_some_and(|ending| ending.oom_killed || is_investigated) && has_only_stragglers)
+            || (self
+                .ending
+                .is_some_and(|ending| ending.oom_killed || is_investigated)
+                && has_only_stragglers)
     }
 
     /// For a job that has ended. Returns the moment before it began to release its memory.
@@ -113,7 +144,10 @@ impl Usage {
     pub fn gaps(&self) -> Vec<Gap> {
         let mut gaps = self.gaps_of_host.clone();
         if self.ending.is_some() {
-            let message = format!("Process {} ended; the report covers what was seen until then.", self.root);
+            let message = format!(
+                "Process {} ended; the report covers what was seen until then.",
+                self.root
+            );
             gaps.push(Gap::new(GapCode::TargetExited, message));
         }
         if let Some((pid, _)) = self.oom_victim.filter(|(pid, _)| *pid != self.root) {
@@ -124,7 +158,11 @@ impl Usage {
             let message = "The forked processes are too large to read within the budget yet, so what they copied earlier is missing from the total.";
             gaps.push(Gap::new(GapCode::RollupsIncomplete, message));
         }
-        if self.gpu.as_ref().is_some_and(|gpu| gpu.has_unavailable_figures) {
+        if self
+            .gpu
+            .as_ref()
+            .is_some_and(|gpu| gpu.has_unavailable_figures)
+        {
             let message = "NVML lists the job on a GPU, but does not say how much it has there.";
             gaps.push(Gap::new(GapCode::GpuMemoryUnavailable, message));
         }

@@ -41,17 +41,27 @@ pub struct Planner {
 
 /// Of the wall clock, for each recurring read. With no deadline, they leave more to windows.
 fn reading_share(investigation: &Investigation) -> f64 {
-    let haste = if investigation.setup.is_awaited { 1.0 } else { 0.5 };
+    let haste = if investigation.setup.is_awaited {
+        1.0
+    } else {
+        0.5
+    };
     investigation.setup.budget * EACH_CHORE * haste / READ_STALL
 }
 
 /// In its second half, unlike a worker that has only started up.
 fn rises(points: &[(Seconds, f64)]) -> bool {
-    points.get(points.len() / 2).zip(points.last()).is_some_and(|(middle, last)| last.1 - middle.1 >= MIB as f64 / 2.0)
+    points
+        .get(points.len() / 2)
+        .zip(points.last())
+        .is_some_and(|(middle, last)| last.1 - middle.1 >= MIB as f64 / 2.0)
 }
 
 fn largest_first(gains: impl IntoIterator<Item = (Pid, f64)>, least: f64) -> Vec<(Pid, f64)> {
-    let mut gains: Vec<_> = gains.into_iter().filter(|(_, bytes)| *bytes >= least).collect();
+    let mut gains: Vec<_> = gains
+        .into_iter()
+        .filter(|(_, bytes)| *bytes >= least)
+        .collect();
     gains.sort_by(|a, b| b.1.total_cmp(&a.1));
     gains
 }
@@ -63,8 +73,10 @@ impl Planner {
 
     /// A random pause keeps checks and walks from falling into step with the job.
     pub fn checked(&mut self, investigation: &Investigation, started: Seconds, ended: Seconds) {
-        let interval = reading_interval(started - investigation.setup.time) * (2.0 + self.random.f64());
-        self.checks.done(started, ended, reading_share(investigation), interval);
+        let interval =
+            reading_interval(started - investigation.setup.time) * (2.0 + self.random.f64());
+        self.checks
+            .done(started, ended, reading_share(investigation), interval);
     }
 
     pub fn wants_heap_walk(&self, now: Seconds) -> bool {
@@ -73,10 +85,15 @@ impl Planner {
 
     /// The root's from the start, and those of other processes once they grow.
     pub fn heaps_to_walk(&mut self, investigation: &Investigation) -> Vec<Pid> {
-        self.walked.retain(|pid| investigation.software.contains_key(pid));
-        let gainers = largest_first(investigation.ledgers.heap_gains(), MIB as f64).into_iter().map(|(pid, _)| pid);
+        self.walked
+            .retain(|pid| investigation.software.contains_key(pid));
+        let gainers = largest_first(investigation.ledgers.heap_gains(), MIB as f64)
+            .into_iter()
+            .map(|(pid, _)| pid);
         for pid in [investigation.usage.root].into_iter().chain(gainers) {
-            if self.walked.len() < MAX_HEAPS_WALKED && investigation.ledgers.malloc_of(pid) == Malloc::Glibc {
+            if self.walked.len() < MAX_HEAPS_WALKED
+                && investigation.ledgers.malloc_of(pid) == Malloc::Glibc
+            {
                 self.walked.insert(pid);
             }
         }
@@ -84,21 +101,32 @@ impl Planner {
     }
 
     pub fn walked(&mut self, investigation: &Investigation, started: Seconds, ended: Seconds) {
-        let interval = reading_interval(started - investigation.setup.time) * (8.0 + 4.0 * self.random.f64());
-        self.heap_walks.done(started, ended, reading_share(investigation) / 2.0, interval);
+        let interval =
+            reading_interval(started - investigation.setup.time) * (8.0 + 4.0 * self.random.f64());
+        self.heap_walks
+            .done(started, ended, reading_share(investigation) / 2.0, interval);
     }
 
     /// Chosen at random by how much its heap has grown; the root while none has.
     pub fn process_to_trace(&mut self, investigation: &Investigation) -> Option<Pid> {
         let ledgers = &investigation.ledgers;
-        investigation.governor.plan_window(0.0).filter(|_| !ledgers.blocks.is_crowded())?;
+        investigation
+            .governor
+            .plan_window(0.0)
+            .filter(|_| !ledgers.blocks.is_crowded())?;
         let mut gains = ledgers.heap_gains();
         gains.entry(investigation.usage.root).or_insert(1.0);
         gains.retain(|pid, _| {
-            let malloc = investigation.software.get(pid).map(|software| software.malloc).unwrap_or_default();
+            let malloc = investigation
+                .software
+                .get(pid)
+                .map(|software| software.malloc)
+                .unwrap_or_default();
             malloc != Malloc::Untraceable && !investigation.untraceable.contains_key(pid)
         });
-        let lots = gains.into_iter().map(|(pid, gain)| (pid, self.random.f64().ln() / gain));
+        let lots = gains
+            .into_iter()
+            .map(|(pid, gain)| (pid, self.random.f64().ln() / gain));
         lots.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(pid, _)| pid)
     }
 
@@ -110,25 +138,52 @@ impl Planner {
     /// The Pythons that gained most, and the outermost one, which may hold what others made. A
     /// heap is scanned once for a start, and again only while the job grows.
     pub fn heap_to_scan(&self, investigation: &Investigation, now: Seconds) -> Option<Pid> {
-        if investigation.imports.ended().is_some_and(|ended| now < ended + MIN_SCAN_INTERVAL) {
+        if investigation
+            .imports
+            .ended()
+            .is_some_and(|ended| now < ended + MIN_SCAN_INTERVAL)
+        {
             return None;
         }
         let (accounting, holders) = (&investigation.usage.accounting, &investigation.holders);
-        let has_python =
-            |pid: &Pid| investigation.software.get(pid).is_some_and(|found| found.python == Python::Running);
-        let gains = largest_first(investigation.ledgers.gains(|page| !page.copied), 2.0 * MIB as f64);
+        let has_python = |pid: &Pid| {
+            investigation
+                .software
+                .get(pid)
+                .is_some_and(|found| found.python == Python::Running)
+        };
+        let gains = largest_first(
+            investigation.ledgers.gains(|page| !page.copied),
+            2.0 * MIB as f64,
+        );
         let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);
         let is_rising = |pid: &Pid| {
-            accounting.members.get(pid).is_some_and(|member| rises(&member.series.project(|now| now.anonymous as f64)))
+            accounting
+                .members
+                .get(pid)
+                .is_some_and(|member| rises(&member.series.project(|now| now.anonymous as f64)))
         };
-        let gainers = gains.into_iter().filter(|(pid, bytes)| *bytes >= floor && is_rising(pid)).map(|(pid, _)| pid);
-        let outermost = [investigation.usage.root].into_iter().chain(investigation.usage.pids()).find(has_python);
-        let points = accounting.series.project(|reading| reading.bytes.held() as f64);
+        let gainers = gains
+            .into_iter()
+            .filter(|(pid, bytes)| *bytes >= floor && is_rising(pid))
+            .map(|(pid, _)| pid);
+        let outermost = [investigation.usage.root]
+            .into_iter()
+            .chain(investigation.usage.pids())
+            .find(has_python);
+        let points = accounting
+            .series
+            .project(|reading| reading.bytes.held() as f64);
         // A job that keeps something once an epoch is level in between.
-        let has_gained =
-            points.first().zip(points.last()).is_some_and(|(a, b)| b.1 - a.1 >= investigation.setup.min_growth as f64);
+        let has_gained = points
+            .first()
+            .zip(points.last())
+            .is_some_and(|(a, b)| b.1 - a.1 >= investigation.setup.min_growth as f64);
         let grows = rises(&points) || has_gained || investigation.ledgers.devices.has_blocks();
-        let candidates = gainers.take(MAX_HEAPS_SCANNED - 1).chain(outermost).filter(has_python);
+        let candidates = gainers
+            .take(MAX_HEAPS_SCANNED - 1)
+            .chain(outermost)
+            .filter(has_python);
         let due = candidates
             .filter(|pid| holders.contains_key(pid) || holders.len() < MAX_HEAPS_SCANNED)
             .filter(|pid| is_scan_due(investigation, *pid, grows, now));
@@ -136,19 +191,37 @@ impl Planner {
     }
 
     /// The words to watch now. A watchpoint that has had no hit stays, for a store that comes once an epoch.
-    pub fn watchpoints(&self, investigation: &Investigation, now: Seconds) -> Vec<(Pid, WatchTarget)> {
+    pub fn watchpoints(
+        &self,
+        investigation: &Investigation,
+        now: Seconds,
+    ) -> Vec<(Pid, WatchTarget)> {
         let mut wanted = Vec::new();
-        for (&pid, ledger) in investigation.holders.iter().filter(|(pid, _)| investigation.software.contains_key(pid)) {
+        for (&pid, ledger) in investigation
+            .holders
+            .iter()
+            .filter(|(pid, _)| investigation.software.contains_key(pid))
+        {
             let (mut of_process, mut rows) = (Vec::new(), BTreeMap::new());
             for target in ledger.watch_targets() {
                 let bursts: Vec<_> = investigation.ledgers.stores.of(pid, target.key).collect();
                 let is_first = *rows.entry(target.key).or_insert(target) == target;
-                let first_is_silent = bursts.iter().all(|burst| burst.hits.is_empty() || burst.target == target)
-                    && bursts.first().is_some_and(|burst| now - burst.began > SILENCE);
+                let first_is_silent = bursts
+                    .iter()
+                    .all(|burst| burst.hits.is_empty() || burst.target == target)
+                    && bursts
+                        .first()
+                        .is_some_and(|burst| now - burst.began > SILENCE);
                 let full: Vec<_> = bursts.iter().filter(|burst| burst.is_full()).collect();
                 let is_due = full.last().is_none_or(|last| {
-                    last.cleared
-                        .is_some_and(|cleared| now - cleared > if full.len() < 2 { SILENCE } else { REWATCH_INTERVAL })
+                    last.cleared.is_some_and(|cleared| {
+                        now - cleared
+                            > if full.len() < 2 {
+                                SILENCE
+                            } else {
+                                REWATCH_INTERVAL
+                            }
+                    })
                 });
                 if (is_first || first_is_silent) && is_due {
                     of_process.push((pid, target));
@@ -164,7 +237,11 @@ impl Planner {
     }
 
     /// For each process whose GPU probes are `open`, the stall that they may cause in all.
-    pub fn gpu_allowances(&self, investigation: &Investigation, open: &[Pid]) -> Vec<(Pid, Seconds)> {
+    pub fn gpu_allowances(
+        &self,
+        investigation: &Investigation,
+        open: &[Pid],
+    ) -> Vec<(Pid, Seconds)> {
         let governor = &investigation.governor;
         let allowance = |pid: &Pid| {
             let Some(reading) = investigation.gpu_readings.get(pid) else {
@@ -173,51 +250,109 @@ impl Planner {
             // While there is room for only one, an idle process must not keep it.
             let is_idle = reading.time - reading.opened > IDLE.0 && reading.stall < IDLE.1;
             let must_yield = is_idle && governor.gpu_probes_ran_dry && self.gpu_turns.len() > 1;
-            (*pid, if must_yield { -1.0 } else { reading.stall + governor.gpu_probes_credit() / open.len() as f64 })
+            (
+                *pid,
+                if must_yield {
+                    -1.0
+                } else {
+                    reading.stall + governor.gpu_probes_credit() / open.len() as f64
+                },
+            )
         };
         open.iter().map(allowance).collect()
     }
 
     /// With the allowance of each. Those that NVML lists, if it lists any. Else forks are passed
     /// over: they load data, and probing each epoch's anew would hold up the next fork.
-    pub fn gpu_probes_to_open(&mut self, investigation: &Investigation, open: &[Pid]) -> Vec<(Pid, Seconds)> {
-        let Some(room) = investigation.governor.gpu_probes_allowed(MAX_GPU_PROBES) else { return Vec::new() };
+    pub fn gpu_probes_to_open(
+        &mut self,
+        investigation: &Investigation,
+        open: &[Pid],
+    ) -> Vec<(Pid, Seconds)> {
+        let Some(room) = investigation.governor.gpu_probes_allowed(MAX_GPU_PROBES) else {
+            return Vec::new();
+        };
         let usage = &investigation.usage;
         let may_use_gpu = |pid: &Pid| match &usage.gpu_users[..] {
-            [] => usage.accounting.members.get(pid).is_some_and(|member| !member.is_fork),
+            [] => usage
+                .accounting
+                .members
+                .get(pid)
+                .is_some_and(|member| !member.is_fork),
             listed => listed.contains(pid),
         };
-        let with_library = investigation.software.iter().filter(|(_, software)| software.has_gpu_library);
-        let mut users: Vec<_> = with_library.map(|(pid, _)| *pid).filter(may_use_gpu).collect();
-        users.retain(|pid| !open.contains(pid) && !investigation.gpu_untraceable.contains_key(&Some(*pid)));
+        let with_library = investigation
+            .software
+            .iter()
+            .filter(|(_, software)| software.has_gpu_library);
+        let mut users: Vec<_> = with_library
+            .map(|(pid, _)| *pid)
+            .filter(may_use_gpu)
+            .collect();
+        users.retain(|pid| {
+            !open.contains(pid) && !investigation.gpu_untraceable.contains_key(&Some(*pid))
+        });
         // The one that was traced longest ago goes first, but not one that proved to have no use for a GPU.
         users.sort_by_key(|pid| {
             let turn = self.gpu_turns.iter().position(|earlier| earlier == pid);
-            (turn.is_some() && !investigation.ledgers.devices.users.contains(pid), turn)
+            (
+                turn.is_some() && !investigation.ledgers.devices.users.contains(pid),
+                turn,
+            )
         });
         users.truncate(room.saturating_sub(open.len()));
-        self.gpu_turns.retain(|earlier| !users.contains(earlier) && investigation.software.contains_key(earlier));
+        self.gpu_turns.retain(|earlier| {
+            !users.contains(earlier) && investigation.software.contains_key(earlier)
+        });
         self.gpu_turns.extend(&users);
-        users.into_iter().map(|pid| (pid, investigation.governor.gpu_probes_credit() / room as f64)).collect()
+        users
+            .into_iter()
+            .map(|pid| {
+                (
+                    pid,
+                    investigation.governor.gpu_probes_credit() / room as f64,
+                )
+            })
+            .collect()
     }
 }
 
 fn is_scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Seconds) -> bool {
     let (began, deadline) = (investigation.setup.time, investigation.deadline());
-    let own = investigation.holders.get(&pid).filter(|ledger| ledger.scans > 0);
+    let own = investigation
+        .holders
+        .get(&pid)
+        .filter(|ledger| ledger.scans > 0);
     let is_eager = own.is_none_or(|ledger| ledger.scans < EAGER_SCANS);
-    let cpu_share = if deadline.is_some() || is_eager { SCAN_CPU_SHARE.0 } else { SCAN_CPU_SHARE.1 };
-    let reading_share = reading_share(investigation) * if is_eager && deadline.is_none() { 3.0 } else { 1.0 };
+    let cpu_share = if deadline.is_some() || is_eager {
+        SCAN_CPU_SHARE.0
+    } else {
+        SCAN_CPU_SHARE.1
+    };
+    let reading_share = reading_share(investigation)
+        * if is_eager && deadline.is_none() {
+            3.0
+        } else {
+            1.0
+        };
     let is_rested = investigation
         .holders
         .values()
         .map(|ledger| &ledger.latest)
-        .all(|scan| now >= scan.started + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share));
+        .all(|scan| {
+            now >= scan.started
+                + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share)
+        });
     let Some(ledger) = own else { return is_rested };
-    let spare = deadline.map_or(f64::INFINITY, |deadline| deadline - now - 1.3 * ledger.latest.seconds);
-    let interval = deadline.map_or((now - began) / 4.0, |deadline| (deadline - began) / 7.0).max(MIN_SCAN_INTERVAL);
+    let spare = deadline.map_or(f64::INFINITY, |deadline| {
+        deadline - now - 1.3 * ledger.latest.seconds
+    });
+    let interval = deadline
+        .map_or((now - began) / 4.0, |deadline| (deadline - began) / 7.0)
+        .max(MIN_SCAN_INTERVAL);
     let is_paced = is_rested && now >= ledger.latest.started + interval;
     // A second scan is worth more than keeping to the pace, and a watchpoint needs some time after it.
-    let is_last_chance = ledger.scans == 1 && deadline.is_some_and(|deadline| spare < 1.0 + (deadline - began) / 3.0);
+    let is_last_chance = ledger.scans == 1
+        && deadline.is_some_and(|deadline| spare < 1.0 + (deadline - began) / 3.0);
     grows && spare > 0.0 && (is_paced || is_last_chance)
 }

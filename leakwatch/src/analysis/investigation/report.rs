@@ -16,7 +16,11 @@ impl Investigation {
         if self.setup.age.is_some() {
             return imported;
         }
-        let mut points = self.usage.accounting.series.project(|reading| reading.bytes.held() as f64);
+        let mut points = self
+            .usage
+            .accounting
+            .series
+            .project(|reading| reading.bytes.held() as f64);
         points.retain(|(time, _)| imported.is_none_or(|imported| *time >= imported));
         start_up::end_of_loading(&points).or(imported)
     }
@@ -33,47 +37,88 @@ impl Investigation {
         };
         let trend = circumstances.trend();
         let mut report = circumstances.report(trend.as_ref());
-        if let Some((first, last)) = all.first().zip(all.last()).filter(|_| start_up_ended.is_some()) {
+        if let Some((first, last)) = all
+            .first()
+            .zip(all.last())
+            .filter(|_| start_up_ended.is_some())
+        {
             report.timeline = conclusion::timeline(all, self.setup.unix_offset);
             report.observed_seconds = ((last.0 - first.0) * 10.0).round() / 10.0;
             let seconds = units::duration(since.min(last.0) - first.0);
-            let message =
-                format!("The first {seconds} were the job's start-up, and count as neither growth nor findings.");
-            report.gaps.extend((since - first.0 >= 1.0).then(|| Gap::new(GapCode::StartUpLeftOut, message)));
+            let message = format!(
+                "The first {seconds} were the job's start-up, and count as neither growth nor findings."
+            );
+            report.gaps.extend(
+                (since - first.0 >= 1.0).then(|| Gap::new(GapCode::StartUpLeftOut, message)),
+            );
         }
         let mut on_gpu = ledgers.devices.series();
-        for points in [&mut on_gpu.allocated, &mut on_gpu.reserved, &mut on_gpu.driver] {
+        for points in [
+            &mut on_gpu.allocated,
+            &mut on_gpu.reserved,
+            &mut on_gpu.driver,
+        ] {
             points.retain(|(time, _)| *time >= since);
         }
         let gpu_trend = circumstances.add_gpu(&mut report, &mut on_gpu);
         report.overhead = Some(self.governor.overhead());
 
-        let may_grow = |trend: &Trend| trend.reason.verdict() != Verdict::Steady && trend.rate > 0.0;
+        let may_grow =
+            |trend: &Trend| trend.reason.verdict() != Verdict::Steady && trend.rate > 0.0;
         let (trend, gpu_trend) = (trend.filter(may_grow), gpu_trend.filter(may_grow));
         if let Some(trend) = &trend {
             conclusion::add_findings(&mut report, trend, &usage.accounting, ledgers, names, since);
         }
-        if let Some(((gpu, trend), end)) = report.gpu.as_mut().zip(gpu_trend.as_ref()).zip(ledgers.pages.checks.last())
+        if let Some(((gpu, trend), end)) = report
+            .gpu
+            .as_mut()
+            .zip(gpu_trend.as_ref())
+            .zip(ledgers.pages.checks.last())
         {
             conclusion::add_gpu_findings(gpu, trend, &on_gpu, ledgers, names, *end);
         }
         if trend.is_some() || gpu_trend.is_some() {
-            let after_start_up = self.holders.iter().map(|(pid, ledger)| (*pid, ledger.since(since))).collect();
+            let after_start_up = self
+                .holders
+                .iter()
+                .map(|(pid, ledger)| (*pid, ledger.since(since)))
+                .collect();
             let keys = holders::add_holders(&mut report, &after_start_up);
-            answer::Evidence { names: &self.names, stores: &ledgers.stores, held: &self.held }
-                .add_to(&mut report, &keys);
+            answer::Evidence {
+                names: &self.names,
+                stores: &ledgers.stores,
+                held: &self.held,
+            }
+            .add_to(&mut report, &keys);
         }
         if let Some(trend) = trend.filter(|_| !ledgers.blocks.windows.is_empty()) {
-            report.gaps.extend(conclusion::keeper_not_seen(&report.findings, trend.rate));
+            report
+                .gaps
+                .extend(conclusion::keeper_not_seen(&report.findings, trend.rate));
         }
-        if report.findings.iter().all(|finding| finding.kind != Kind::Pinned) {
-            report.gaps.extend(conclusion::uncounted_pinned_memory(ledgers, self.setup.min_growth));
+        if report
+            .findings
+            .iter()
+            .all(|finding| finding.kind != Kind::Pinned)
+        {
+            report.gaps.extend(conclusion::uncounted_pinned_memory(
+                ledgers,
+                self.setup.min_growth,
+            ));
         }
         let gaps = gaps::all(self, &report);
         report.gaps.extend(gaps);
-        if report.gaps.iter().any(|gap| gap.code == GapCode::OtherUsers) {
+        if report
+            .gaps
+            .iter()
+            .any(|gap| gap.code == GapCode::OtherUsers)
+        {
             // They were listed with root's rights, and may be the other user's.
-            for shared in report.findings.iter_mut().filter_map(|finding| finding.shared.as_mut()) {
+            for shared in report
+                .findings
+                .iter_mut()
+                .filter_map(|finding| finding.shared.as_mut())
+            {
                 shared.orphaned_paths.clear();
             }
         }

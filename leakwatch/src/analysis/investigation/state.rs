@@ -80,17 +80,41 @@ impl Investigation {
     }
 
     pub fn apply(&mut self, Record { time, fact }: Record) {
-        if let Some(cpu_share) = self.cpu_share.filter(|_| time > self.governor.now() + 0.005) {
+        if let Some(cpu_share) = self
+            .cpu_share
+            .filter(|_| time > self.governor.now() + 0.005)
+        {
             self.governor.advance_to(time, cpu_share);
         }
         match fact {
             Fact::Measured(measurement) => self.note_measurement(time, &measurement),
-            Fact::Activity { pid, thread, what, stack } => {
-                self.note_activity(&Event { time, pid, thread, what }, stack)
-            }
+            Fact::Activity {
+                pid,
+                thread,
+                what,
+                stack,
+            } => self.note_activity(
+                &Event {
+                    time,
+                    pid,
+                    thread,
+                    what,
+                },
+                stack,
+            ),
             Fact::Frame(frame) => self.names.add_frame(frame),
-            Fact::Stack { id, frames, truncated, searched } => self.names.add_stack(id, &frames, truncated, searched),
-            Fact::Source { file, line, text, cell } => self.names.add_source(file, line, text, cell),
+            Fact::Stack {
+                id,
+                frames,
+                truncated,
+                searched,
+            } => self.names.add_stack(id, &frames, truncated, searched),
+            Fact::Source {
+                file,
+                line,
+                text,
+                cell,
+            } => self.names.add_source(file, line, text, cell),
             Fact::Importing => {
                 if self.imports.note(time) {
                     self.holders.clear();
@@ -101,10 +125,20 @@ impl Investigation {
                 self.update_profiles();
             }
             Fact::PageThreshold(threshold) => self.ledgers.pages.thin(threshold),
-            Fact::Check { heard_until, answers } => self.note_check(time, heard_until, answers),
-            Fact::HeapWalk { pid, walk: Some(walk) } => {
+            Fact::Check {
+                heard_until,
+                answers,
+            } => self.note_check(time, heard_until, answers),
+            Fact::HeapWalk {
+                pid,
+                walk: Some(walk),
+            } => {
                 self.ledgers.pages.note_occupants(pid, &walk.at);
-                self.ledgers.heap_walks.entry(pid).or_default().push(time, walk);
+                self.ledgers
+                    .heap_walks
+                    .entry(pid)
+                    .or_default()
+                    .push(time, walk);
             }
             Fact::HeapWalk { walk: None, .. } => self.failed_heap_walks += 1,
             Fact::Scan { pid, scan } => self.note_scan(pid, *scan),
@@ -121,8 +155,16 @@ impl Investigation {
             }
             Fact::GpuProbesClosed => self.governor.gpu_probes_closed(),
             Fact::GpuProbesRefused { pid, cause } => _ = self.gpu_untraceable.insert(pid, cause),
-            Fact::WatchpointSet { pid, target, length } => self.ledgers.stores.begin(pid, target, length, time),
-            Fact::WatchpointCleared { pid, word, is_intact } => self.ledgers.stores.clear(pid, word, is_intact, time),
+            Fact::WatchpointSet {
+                pid,
+                target,
+                length,
+            } => self.ledgers.stores.begin(pid, target, length, time),
+            Fact::WatchpointCleared {
+                pid,
+                word,
+                is_intact,
+            } => self.ledgers.stores.clear(pid, word, is_intact, time),
             Fact::Stall(seconds) => self.governor.charge(seconds),
             Fact::CpuShare(share) => self.cpu_share = Some(share),
             Fact::Gap(gap) => self.gaps.extend(self.would_take(&gap).then_some(gap)),
@@ -135,9 +177,14 @@ impl Investigation {
         let members = &self.usage.accounting.members;
         let mut forked_from = None;
         match measurement {
-            Measurement::Join(joiner) if members.contains_key(&joiner.pid) => self.end_address_space(joiner.pid, time),
+            Measurement::Join(joiner) if members.contains_key(&joiner.pid) => {
+                self.end_address_space(joiner.pid, time)
+            }
             Measurement::Leave { pid, .. } => {
-                forked_from = members.get(pid).filter(|member| member.is_fork).and_then(|member| member.parent);
+                forked_from = members
+                    .get(pid)
+                    .filter(|member| member.is_fork)
+                    .and_then(|member| member.parent);
                 self.end_address_space(*pid, time);
                 self.ledgers.processes.end(*pid, time);
             }
@@ -146,7 +193,9 @@ impl Investigation {
             _ => {}
         }
         self.usage.apply(time, measurement);
-        if let Some(parent) = forked_from.filter(|parent| !self.usage.accounting.sharers().contains(parent)) {
+        if let Some(parent) =
+            forked_from.filter(|parent| !self.usage.accounting.sharers().contains(parent))
+        {
             self.ledgers.pages.end_copies(parent, time);
         }
     }
@@ -155,11 +204,20 @@ impl Investigation {
         self.software.remove(&pid);
         self.gpu_readings.remove(&pid);
         // What was learnt stays if it can be reported, and there is room for others.
-        if self.holders.get(&pid).is_some_and(|ledger| ledger.scans < 2) || self.holders.len() == MAX_HEAPS_SCANNED {
+        if self
+            .holders
+            .get(&pid)
+            .is_some_and(|ledger| ledger.scans < 2)
+            || self.holders.len() == MAX_HEAPS_SCANNED
+        {
             self.holders.remove(&pid);
         }
         let blocks = self.ledgers.end_address_space(pid, time);
-        self.forgotten.extend(blocks.into_iter().map(|(space, address)| (pid, space, address)));
+        self.forgotten.extend(
+            blocks
+                .into_iter()
+                .map(|(space, address)| (pid, space, address)),
+        );
     }
 
     fn note_activity(&mut self, event: &Event<Activity>, stack: Option<StackId>) {
@@ -177,7 +235,9 @@ impl Investigation {
     fn update_profiles(&mut self) {
         let sharers = self.usage.accounting.sharers();
         for (pid, software) in &self.software {
-            let Some(member) = self.usage.accounting.members.get(pid) else { continue };
+            let Some(member) = self.usage.accounting.members.get(pid) else {
+                continue;
+            };
             let profile = self.ledgers.profiles.entry(*pid).or_default();
             *profile = Profile {
                 peer_group: (member.parent, member.name.clone(), member.role.rank),
@@ -204,34 +264,63 @@ impl Investigation {
     }
 
     fn note_scan(&mut self, pid: Pid, scan: HeapScan) {
-        self.governor.charge_blocking(scan.reading_seconds * READ_STALL);
-        if self.imports.ended().is_some_and(|ended| scan.started < ended) {
+        self.governor
+            .charge_blocking(scan.reading_seconds * READ_STALL);
+        if self
+            .imports
+            .ended()
+            .is_some_and(|ended| scan.started < ended)
+        {
             return;
         }
         let (started, ledger) = (scan.started, self.holders.entry(pid).or_default());
         ledger.note_scan(scan);
         let targets = ledger.watch_targets();
         self.ledgers.stores.distrust_moved_slots(pid, &targets);
-        for key in targets.iter().take(16).map(|target| target.key).collect::<BTreeSet<_>>() {
+        for key in targets
+            .iter()
+            .take(16)
+            .map(|target| target.key)
+            .collect::<BTreeSet<_>>()
+        {
             let held = self.held.entry((pid, key)).or_default();
-            let pages = self.ledgers.pages.resident(pid).filter(|(_, page)| page.born < started);
-            held.touchers.extend(pages.filter(|(at, _)| ledger.holds(key, *at)).filter_map(|(_, page)| page.toucher));
+            let pages = self
+                .ledgers
+                .pages
+                .resident(pid)
+                .filter(|(_, page)| page.born < started);
+            held.touchers.extend(
+                pages
+                    .filter(|(at, _)| ledger.holds(key, *at))
+                    .filter_map(|(_, page)| page.toucher),
+            );
             let blocks = self.ledgers.blocks.confirmed_in(pid, started);
-            held.allocators.extend(blocks.filter(|(at, _)| ledger.holds(key, *at)).map(|(_, stack)| stack));
+            held.allocators.extend(
+                blocks
+                    .filter(|(at, _)| ledger.holds(key, *at))
+                    .map(|(_, stack)| stack),
+            );
         }
     }
 
     fn note_lengths(&mut self, pid: Pid, lengths: Vec<(u64, Option<u64>)>, time: Seconds) {
-        let Some(ledger) = self.holders.get_mut(&pid) else { return };
+        let Some(ledger) = self.holders.get_mut(&pid) else {
+            return;
+        };
         let by_address = BTreeMap::from_iter(lengths);
         let probed = ledger.probed();
-        let in_order: Vec<_> = probed.iter().map(|id| by_address.get(&id.address).copied().flatten()).collect();
+        let in_order: Vec<_> = probed
+            .iter()
+            .map(|id| by_address.get(&id.address).copied().flatten())
+            .collect();
         ledger.note_lengths(&in_order, time);
     }
 
     /// A job that has ended released its memory on the way out, which would hide all its growth.
     fn stop(&mut self) {
-        let Some(moment) = self.usage.rewind_teardown() else { return };
+        let Some(moment) = self.usage.rewind_teardown() else {
+            return;
+        };
         self.ledgers.rewind(moment);
         self.ledgers.stores.rewind(moment);
         for ledger in self.holders.values_mut() {

@@ -18,9 +18,15 @@ struct Shares {
     page_samples: f64,
 }
 
-const WITH_DEADLINE: Shares = Shares { spendable: 0.8, page_samples: 0.25 };
+const WITH_DEADLINE: Shares = Shares {
+    spendable: 0.8,
+    page_samples: 0.25,
+};
 /// Minutes of samples make up for their being fewer.
-const OPEN_ENDED: Shares = Shares { spendable: 0.7, page_samples: 0.15 };
+const OPEN_ENDED: Shares = Shares {
+    spendable: 0.7,
+    page_samples: 0.15,
+};
 /// A window that costs more than can be saved up runs into debt.
 const MAX_CREDIT: Seconds = 2.0;
 /// Further shares of the budget.
@@ -49,7 +55,10 @@ impl Bucket {
     const CAPACITY: Seconds = 0.05;
 
     fn new(share: f64) -> Self {
-        Self { level: Self::CAPACITY, share }
+        Self {
+            level: Self::CAPACITY,
+            share,
+        }
     }
 
     fn overdraws(&mut self, cost: Seconds) -> bool {
@@ -92,7 +101,11 @@ pub struct Governor {
 
 impl Governor {
     pub fn new(budget: f64, now: Seconds, deadline: Option<Seconds>, seed: u64) -> Self {
-        let shares = if deadline.is_some() { WITH_DEADLINE } else { OPEN_ENDED };
+        let shares = if deadline.is_some() {
+            WITH_DEADLINE
+        } else {
+            OPEN_ENDED
+        };
         let mut governor = Self {
             budget,
             spendable: budget * shares.spendable,
@@ -114,7 +127,9 @@ impl Governor {
             lends_from: now + 2.0,
             windows: 0,
             gpu_probes_credit: deadline.map_or(GPU_PROBE_CREDIT.start, |deadline| {
-                GPU_PROBE_CREDIT.start.min((deadline - now) * budget * GPU_PROBES / 2.0)
+                GPU_PROBE_CREDIT
+                    .start
+                    .min((deadline - now) * budget * GPU_PROBES / 2.0)
             }),
             gpu_probes_ran_dry: false,
             random: fastrand::Rng::with_seed(seed),
@@ -134,17 +149,26 @@ impl Governor {
     /// `cpu_share` is how much of the CPU time that it wanted the job got. A job that gets half
     /// feels each stall twice as much.
     pub fn advance_to(&mut self, now: Seconds, cpu_share: f64) {
-        let horizon = |time: Seconds| self.deadline.map_or(time, |deadline| (time + self.advance).min(deadline));
-        let earning = if self.job_time == 0.0 { horizon(now) - self.now } else { horizon(now) - horizon(self.now) };
+        let horizon = |time: Seconds| {
+            self.deadline
+                .map_or(time, |deadline| (time + self.advance).min(deadline))
+        };
+        let earning = if self.job_time == 0.0 {
+            horizon(now) - self.now
+        } else {
+            horizon(now) - horizon(self.now)
+        };
         let job_time = (now - self.now) * cpu_share;
         self.credit = (self.credit + earning * cpu_share * self.spendable).min(MAX_CREDIT);
         for bucket in [&mut self.pages, &mut self.stacks] {
-            bucket.level = (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
+            bucket.level =
+                (bucket.level + job_time * self.budget * bucket.share).min(Bucket::CAPACITY);
         }
-        self.gpu_probes_credit =
-            (self.gpu_probes_credit + job_time * self.budget * GPU_PROBES).min(GPU_PROBE_CREDIT.end);
+        self.gpu_probes_credit = (self.gpu_probes_credit + job_time * self.budget * GPU_PROBES)
+            .min(GPU_PROBE_CREDIT.end);
         if self.stacks.level == Bucket::CAPACITY && self.stack_chance < u32::MAX {
-            (self.stack_chance, self.stacks.level) = (self.stack_chance.saturating_mul(2), Bucket::CAPACITY / 2.0);
+            (self.stack_chance, self.stacks.level) =
+                (self.stack_chance.saturating_mul(2), Bucket::CAPACITY / 2.0);
         }
         (self.job_time, self.now, self.cpu_share) = (self.job_time + job_time, now, cpu_share);
     }
@@ -174,7 +198,11 @@ impl Governor {
     }
 
     pub fn charge_event(&mut self, has_stack: bool) {
-        self.charge(if has_stack { STACK_COST } else { BARE_EVENT_COST });
+        self.charge(if has_stack {
+            STACK_COST
+        } else {
+            BARE_EVENT_COST
+        });
         if has_stack && self.stacks.overdraws(STACK_COST) {
             self.stack_chance = (self.stack_chance / 2).max(1);
         }
@@ -203,7 +231,8 @@ impl Governor {
     }
 
     fn schedule_window(&mut self) {
-        self.next_stall = WINDOW_STALL.start + self.random.f64() * (WINDOW_STALL.end - WINDOW_STALL.start);
+        self.next_stall =
+            WINDOW_STALL.start + self.random.f64() * (WINDOW_STALL.end - WINDOW_STALL.start);
         // A random pause keeps windows from falling into step with the job.
         self.not_before = self.now + (0.05 + self.random.f64() * 0.4) * self.window_scale;
     }
@@ -211,23 +240,34 @@ impl Governor {
     /// `tail` is how long traps stay after a window is told to close.
     pub fn plan_window(&self, tail: Seconds) -> Option<WindowPlan> {
         // Survivors need time to be confirmed.
-        let left = self.deadline.map_or(f64::INFINITY, |deadline| deadline - self.now - 0.5 - tail);
+        let left = self
+            .deadline
+            .map_or(f64::INFINITY, |deadline| deadline - self.now - 0.5 - tail);
         // A short observation, or a job that gets little of the CPU, has smaller windows rather than none.
-        let job_time =
-            self.deadline.map_or(f64::INFINITY, |deadline| (deadline - self.now) * self.cpu_share + self.job_time);
+        let job_time = self.deadline.map_or(f64::INFINITY, |deadline| {
+            (deadline - self.now) * self.cpu_share + self.job_time
+        });
         let stall = self.next_stall.min(job_time * self.spendable / 4.0);
         // The first is had on credit where the observation will repay it: a job may end early, or a user's patience.
-        let is_lent = self.windows == 0 && self.now >= self.lends_from && stall + tail <= job_time * self.spendable / 2.0;
+        let is_lent = self.windows == 0
+            && self.now >= self.lends_from
+            && stall + tail <= job_time * self.spendable / 2.0;
         let is_paid = self.credit >= (stall + tail).min(MAX_CREDIT);
-        (self.now >= self.not_before && (is_paid || (is_lent && self.deadline.is_some())) && left >= 0.3).then(|| {
-            let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
-            let phase = |seconds, share| Phase { max_seconds: seconds * shortening, allowance: stall * share };
-            WindowPlan {
-                record: phase(MAX_RECORDING, RECORDING_SHARE),
-                follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),
-                interval_bytes: self.interval_bytes,
-            }
-        })
+        (self.now >= self.not_before
+            && (is_paid || (is_lent && self.deadline.is_some()))
+            && left >= 0.3)
+            .then(|| {
+                let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
+                let phase = |seconds, share| Phase {
+                    max_seconds: seconds * shortening,
+                    allowance: stall * share,
+                };
+                WindowPlan {
+                    record: phase(MAX_RECORDING, RECORDING_SHARE),
+                    follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),
+                    interval_bytes: self.interval_bytes,
+                }
+            })
     }
 
     /// Sampling by bytes alone would spend a window on large temporaries and miss small leaks, so
@@ -236,7 +276,9 @@ impl Governor {
         const SAMPLES_PER_OCTAVE: f64 = 300.0;
         self.charge(outcome.stall);
         self.windows += 1;
-        for (octave, (interval, &calls)) in (0..).zip(self.interval_bytes.iter_mut().zip(&outcome.allocations)) {
+        for (octave, (interval, &calls)) in
+            (0..).zip(self.interval_bytes.iter_mut().zip(&outcome.allocations))
+        {
             *interval = (1.5 * 2_f64.powi(octave) * calls as f64 / SAMPLES_PER_OCTAVE) as u32;
         }
         self.schedule_window();
@@ -263,11 +305,16 @@ impl Governor {
 
 /// How much of the CPU time that a process wanted it got, between two readings.
 pub fn cpu_share(earlier: &Scheduling, later: &Scheduling) -> f64 {
-    let (ran, waited) = (later.main_ran - earlier.main_ran, later.main_waited - earlier.main_waited);
+    let (ran, waited) = (
+        later.main_ran - earlier.main_ran,
+        later.main_waited - earlier.main_waited,
+    );
     // The millisecond makes a job that slept throughout count as unhindered.
     let of_main_thread = (ran + 0.001) / (ran + waited + 0.001);
     // A main thread that only hands out work waits mostly behind its own workers.
-    of_main_thread.max((later.all_ran - earlier.all_ran) / (later.time - earlier.time)).clamp(0.1, 1.0)
+    of_main_thread
+        .max((later.all_ran - earlier.all_ran) / (later.time - earlier.time))
+        .clamp(0.1, 1.0)
 }
 
 /// Spaces a recurring chore so that it takes no more than a share of the time.
@@ -299,14 +346,24 @@ mod tests {
     use super::*;
 
     /// Runs a job that windows stall `stall_share` of the time; returns its slowdown and windows.
-    fn simulate(budget: f64, seconds: f64, cpu_share: f64, stall_share: f64, tail: f64) -> (f64, u32) {
+    fn simulate(
+        budget: f64,
+        seconds: f64,
+        cpu_share: f64,
+        stall_share: f64,
+        tail: f64,
+    ) -> (f64, u32) {
         let mut governor = Governor::new(budget, 0.0, Some(seconds), 3);
         let (mut now, mut stalled) = (0.0, 0.0);
         while now < seconds {
             now += 0.02;
             governor.advance_to(now, cpu_share);
             if let Some(plan) = governor.plan_window(tail) {
-                let lasts = |phase: Phase| phase.max_seconds.min(phase.allowance / stall_share / cpu_share);
+                let lasts = |phase: Phase| {
+                    phase
+                        .max_seconds
+                        .min(phase.allowance / stall_share / cpu_share)
+                };
                 let length = lasts(plan.record) + lasts(plan.follow) + tail;
                 let stall = length * stall_share * cpu_share;
                 (now, stalled) = (now + length, stalled + stall);
@@ -340,11 +397,19 @@ mod tests {
 
     #[test]
     fn only_waiting_behind_other_jobs_lowers_the_cpu_share() {
-        let after =
-            |time, [main_ran, main_waited, all_ran]: [f64; 3]| Scheduling { time, main_ran, main_waited, all_ran };
-        let percent = |times| (cpu_share(&after(0.0, [0.0; 3]), &after(10.0, times)) * 100.0).round();
+        let after = |time, [main_ran, main_waited, all_ran]: [f64; 3]| Scheduling {
+            time,
+            main_ran,
+            main_waited,
+            all_ran,
+        };
+        let percent =
+            |times| (cpu_share(&after(0.0, [0.0; 3]), &after(10.0, times)) * 100.0).round();
         let (asleep, crowded, with_workers) = ([0.0; 3], [5.0, 5.0, 5.0], [0.3, 2.0, 30.0]);
-        assert_eq!([asleep, crowded, with_workers].map(percent), [100.0, 50.0, 100.0]);
+        assert_eq!(
+            [asleep, crowded, with_workers].map(percent),
+            [100.0, 50.0, 100.0]
+        );
     }
 
     #[test]
@@ -377,9 +442,13 @@ mod tests {
         assert_eq!(governor.page_threshold, FIRST_PAGE_THRESHOLD);
         for tick in 1..=500 {
             governor.advance_to(f64::from(tick) / 50.0, 1.0);
-            (0..(10_000 * u64::from(governor.page_threshold)) >> 32).for_each(|_| governor.charge_page_sample(0));
+            (0..(10_000 * u64::from(governor.page_threshold)) >> 32)
+                .for_each(|_| governor.charge_page_sample(0));
         }
         let samples_per_second = 500_000.0 * f64::from(governor.page_threshold) / 2_f64.powi(32);
-        assert!((0.3..=1.0).contains(&(samples_per_second * STACK_COST / (0.05 * OPEN_ENDED.page_samples))));
+        assert!(
+            (0.3..=1.0)
+                .contains(&(samples_per_second * STACK_COST / (0.05 * OPEN_ENDED.page_samples)))
+        );
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::turns::Claim;
-use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::analysis::evidence::accounting::Reading;
-use crate::analysis::evidence::usage::Usage;
 use crate::analysis::evidence::gpu::GpuHistory;
+use crate::analysis::evidence::usage::Usage;
 use crate::analysis::limits::first_limit;
 use crate::analysis::series::Series;
 use crate::analysis::trend::Trend;
-use crate::observation::{Ceiling, LimitKind,Seconds, Uid};
+use crate::analysis::watch::{Growth, Thresholds, Watch};
+use crate::observation::{Ceiling, LimitKind, Seconds, Uid};
 use crate::report::{GpuLimit, Limit, Reason, Report, Suspicion};
 
 const HISTORY_POINTS: usize = 1024;
@@ -96,7 +96,12 @@ impl Job {
 
     /// A service or a requeued job has the same id in each run, so a history may be an earlier run's.
     pub fn resume(&mut self, mut history: History, usage: &mut Usage) {
-        if history.readings.points().last().is_some_and(|(time, _)| *time >= self.started) {
+        if history
+            .readings
+            .points()
+            .last()
+            .is_some_and(|(time, _)| *time >= self.started)
+        {
             if let Some(of_gpu) = history.gpu.take() {
                 usage.gpu.get_or_insert_default().past = of_gpu;
             }
@@ -121,20 +126,33 @@ impl Job {
         if let Some(unseen) = accounting.first_correction.take() {
             self.correct_level(unseen);
         }
-        let Some(&(now, reading)) = accounting.series.points().last() else { return };
+        let Some(&(now, reading)) = accounting.series.points().last() else {
+            return;
+        };
         let held = reading.bytes.held() as f64;
         // After a restart, a level that is still to be corrected would pass for a release.
-        let resumed = self.history.watch.last_bytes().filter(|_| !accounting.level_is_known);
-        let baseline = *self.baseline.get_or_insert(resumed.map_or(0.0, |last| held - last));
-        self.history.readings.push_ageing(now, reading, |reading| reading.bytes.held() as f64);
-        self.history.watch.push(now - self.started, held - baseline, thresholds);
+        let resumed = self
+            .history
+            .watch
+            .last_bytes()
+            .filter(|_| !accounting.level_is_known);
+        let baseline = *self
+            .baseline
+            .get_or_insert(resumed.map_or(0.0, |last| held - last));
+        self.history
+            .readings
+            .push_ageing(now, reading, |reading| reading.bytes.held() as f64);
+        self.history
+            .watch
+            .push(now - self.started, held - baseline, thresholds);
         self.growth = self.history.watch.growth();
         if self.growth.is_none() {
             self.limit = None;
             self.history.suspicion = None;
             self.is_alerting &= self.history.watch.has_moved();
         }
-        let has_copied = std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64;
+        let has_copied =
+            std::mem::take(&mut accounting.last_correction) >= thresholds.min_growth as f64;
         let needs_glance = now - self.restless_at > GLANCE.1
             && reading.bytes.held() >= GLANCE.0
             && accounting.members.values().any(|member| member.is_fork);
@@ -154,7 +172,12 @@ impl Job {
     /// After each of NVML's readings.
     pub fn follow_gpu(&mut self, usage: &mut Usage, thresholds: &Thresholds, at: Moment) {
         let Some(gpu) = &mut usage.gpu else { return };
-        self.gpu_limit = gpu.judge(at.now, at.now + at.unix_offset, at.now - self.started, thresholds);
+        self.gpu_limit = gpu.judge(
+            at.now,
+            at.now + at.unix_offset,
+            at.now - self.started,
+            thresholds,
+        );
         self.gpu_growth = gpu.latest.and(gpu.past.watch.growth());
         self.has_gpu_moved = gpu.past.watch.has_moved();
         if self.gpu_growth.is_some() {
@@ -165,21 +188,34 @@ impl Job {
     /// Once its limits have been read.
     pub fn judge(&mut self, usage: &Usage, thresholds: &Thresholds, at: Moment) {
         // The other limits are on a part of the job's memory, which the watch does not follow.
-        let is_on_all = |ceiling: &&Ceiling| matches!(ceiling.kind, LimitKind::Cgroup | LimitKind::Host);
-        self.is_alerting =
-            usage.ceilings.iter().filter(is_on_all).any(|ceiling| self.history.watch.alert(ceiling, thresholds));
+        let is_on_all =
+            |ceiling: &&Ceiling| matches!(ceiling.kind, LimitKind::Cgroup | LimitKind::Host);
+        self.is_alerting = usage
+            .ceilings
+            .iter()
+            .filter(is_on_all)
+            .any(|ceiling| self.history.watch.alert(ceiling, thresholds));
         let Some(growth) = self.growth else { return };
         let recent = self.history.readings.since(at.now - growth.seconds);
-        self.limit = first_limit(&usage.ceilings, &recent, Some((growth.rate, growth.peak_above_now)));
+        self.limit = first_limit(
+            &usage.ceilings,
+            &recent,
+            Some((growth.rate, growth.peak_above_now)),
+        );
         let first = self.limit.and_then(|limit| {
-            let ceiling =
-                usage.ceilings.iter().find(|ceiling| (ceiling.kind, ceiling.bytes) == (limit.kind, limit.bytes));
+            let ceiling = usage
+                .ceilings
+                .iter()
+                .find(|ceiling| (ceiling.kind, ceiling.bytes) == (limit.kind, limit.bytes));
             ceiling.zip(limit.seconds_left)
         });
-        let is_near = first.is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
-        self.history.suspicion = growth.renew_suspicion(self.history.suspicion, is_near, at.now + at.unix_offset);
-        self.is_alerting |=
-            first.is_some_and(|(ceiling, seconds)| !is_on_all(&ceiling) && growth.will_reach(seconds as f64, thresholds));
+        let is_near = first
+            .is_some_and(|(ceiling, seconds)| growth.is_near(ceiling, seconds as f64, thresholds));
+        self.history.suspicion =
+            growth.renew_suspicion(self.history.suspicion, is_near, at.now + at.unix_offset);
+        self.is_alerting |= first.is_some_and(|(ceiling, seconds)| {
+            !is_on_all(&ceiling) && growth.will_reach(seconds as f64, thresholds)
+        });
     }
 
     /// The one verdict that `top` and `inspect` both give, with the time that it rests on. `None`
@@ -187,9 +223,15 @@ impl Job {
     pub fn trend(&self, min_growth: u64) -> Option<(Trend, Vec<(Seconds, Reading)>)> {
         let points = self.history.readings.points();
         let (first, last) = (points.first()?.0, points.last()?.0);
-        let seconds = self.growth.map(|growth| growth.seconds).or((last - first >= MIN_WATCHED).then_some(RECENT))?;
+        let seconds = self
+            .growth
+            .map(|growth| growth.seconds)
+            .or((last - first >= MIN_WATCHED).then_some(RECENT))?;
         let readings = self.history.readings.since(last - seconds);
-        let held: Vec<_> = readings.iter().map(|(time, reading)| (*time, reading.bytes.held() as f64)).collect();
+        let held: Vec<_> = readings
+            .iter()
+            .map(|(time, reading)| (*time, reading.bytes.held() as f64))
+            .collect();
         let mut trend = Trend::of(&held, min_growth as f64)?;
         match (self.growth, trend.reason) {
             (Some(growth), _) => {
@@ -197,7 +239,9 @@ impl Job {
                 trend.rate = growth.rate;
             }
             // A level stretch is kept as two points, however long it is.
-            (None, Reason::TooShort) if trend.amount < min_growth as f64 => trend.reason = Reason::Flat,
+            (None, Reason::TooShort) if trend.amount < min_growth as f64 => {
+                trend.reason = Reason::Flat
+            }
             (None, Reason::Rising) => trend.reason = Reason::NotLasting,
             (None, _) => {}
         }
@@ -214,7 +258,9 @@ impl Job {
 
     /// `None` if it neither has a place nor wants one.
     pub fn claim(&self, placed_for: Option<Seconds>, now: Seconds) -> Option<Claim> {
-        let is_rested = self.last_turn.is_none_or(|(_, not_before)| now >= not_before);
+        let is_rested = self
+            .last_turn
+            .is_none_or(|(_, not_before)| now >= not_before);
         let limits = [
             self.limit.and_then(|limit| limit.seconds_left),
             self.gpu_limit.as_ref().and_then(|limit| limit.seconds_left),
@@ -222,7 +268,11 @@ impl Job {
         (placed_for.is_some() || (self.is_restless(now) && is_rested)).then(|| Claim {
             placed_for,
             last_turn: self.last_turn.map(|(ended, _)| ended),
-            seconds_to_limit: limits.into_iter().flatten().min().map(|seconds| seconds as f64),
+            seconds_to_limit: limits
+                .into_iter()
+                .flatten()
+                .min()
+                .map(|seconds| seconds as f64),
             has_findings: self.findings_not_outdated(now).is_some(),
             cycle: self.scale(),
         })
@@ -234,13 +284,19 @@ impl Job {
 
     /// For its host memory or its GPU memory.
     pub fn is_suspected(&self, usage: &Usage) -> bool {
-        self.history.suspicion.is_some() || usage.gpu.as_ref().is_some_and(|gpu| gpu.past.suspicion.is_some())
+        self.history.suspicion.is_some()
+            || usage
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.past.suspicion.is_some())
     }
 
     /// `None` if they explain growth that ended, such as warm-up, and other growth has begun since.
     pub fn findings_not_outdated(&self, now: Seconds) -> Option<&Report> {
         let (made, report) = self.findings.as_ref()?;
-        self.grown_for().is_none_or(|seconds| *made >= now - seconds).then_some(report)
+        self.grown_for()
+            .is_none_or(|seconds| *made >= now - seconds)
+            .then_some(report)
     }
 
     /// Of the growth that there is now.
@@ -250,7 +306,11 @@ impl Job {
 
     /// The largest of the host's figure and the GPU's.
     fn largest(&self, figure: fn(&Growth) -> f64) -> Option<f64> {
-        self.growth.iter().chain(&self.gpu_growth).map(figure).reduce(f64::max)
+        self.growth
+            .iter()
+            .chain(&self.gpu_growth)
+            .map(figure)
+            .reduce(f64::max)
     }
 
     /// The shortest time over which its growth shows.

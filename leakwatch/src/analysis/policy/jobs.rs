@@ -36,7 +36,9 @@ const LAUNCHERS: [&str; 27] = [
 /// `program` is the executable's name, and `name` the kernel's `comm`, which shows a script's.
 pub fn is_launcher(program: &str, name: &str) -> bool {
     LAUNCHERS.contains(&program)
-        || ["jupyter", "containerd-shim", "supervisord"].iter().any(|known| name.starts_with(known))
+        || ["jupyter", "containerd-shim", "supervisord"]
+            .iter()
+            .any(|known| name.starts_with(known))
 }
 
 /// What a cgroup path says about the job in it.
@@ -52,7 +54,10 @@ pub enum Enclosure {
 fn slurm_job(path: &str) -> Option<&str> {
     let is_sluid = |name: &str| {
         name.len() == 14
-            && name.strip_prefix('s').is_some_and(|id| id.bytes().all(|c| c.is_ascii_digit() || c.is_ascii_uppercase()))
+            && name.strip_prefix('s').is_some_and(|id| {
+                id.bytes()
+                    .all(|c| c.is_ascii_digit() || c.is_ascii_uppercase())
+            })
     };
     let mut parts = path.split('/').skip_while(|part| !part.contains("slurm"));
     parts.find_map(|part| part.strip_prefix("job_").or(is_sluid(part).then_some(part)))
@@ -60,8 +65,15 @@ fn slurm_job(path: &str) -> Option<&str> {
 
 /// From `podUID`, `kubepods-QOS-podUID.slice` or `kubepods-QOS-podUID.slice:RUNTIME:CONTAINER`.
 fn pod_uid(folder: &str) -> Option<String> {
-    let (_, uid) = folder.split(':').next()?.trim_end_matches(".slice").rsplit_once("pod")?;
-    let is_uid = uid.len() >= 32 && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-' || c == '_');
+    let (_, uid) = folder
+        .split(':')
+        .next()?
+        .trim_end_matches(".slice")
+        .rsplit_once("pod")?;
+    let is_uid = uid.len() >= 32
+        && uid
+            .chars()
+            .all(|c| c.is_ascii_hexdigit() || c == '-' || c == '_');
     is_uid.then(|| uid.replace('_', "-"))
 }
 
@@ -69,20 +81,34 @@ fn enclosure(path: &str) -> Option<Enclosure> {
     let parts = || path.split('/');
     let slurm = slurm_job(path);
     // Seen from another pod's cgroup namespace, the path climbs only as far as the two share.
-    let pod = parts().filter(|_| path.contains("kubepods") || path.starts_with("/..")).find_map(pod_uid);
+    let pod = parts()
+        .filter(|_| path.contains("kubepods") || path.starts_with("/.."))
+        .find_map(pod_uid);
     let container = parts().find_map(|part| {
         let id = part.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
         (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| &id[..12])
     });
-    let service = parts().next_back().and_then(|part| part.strip_suffix(".service"));
+    let service = parts()
+        .next_back()
+        .and_then(|part| part.strip_suffix(".service"));
     // Below this, a user names cgroups as they like, and must not join another's job by that.
-    if let Some(user) = parts().find_map(|part| part.strip_prefix("user@")?.strip_suffix(".service")) {
-        let name = container.map(|id| format!("container-{id}")).or(service.map(|name| format!("unit-{name}")));
+    if let Some(user) =
+        parts().find_map(|part| part.strip_prefix("user@")?.strip_suffix(".service"))
+    {
+        let name = container
+            .map(|id| format!("container-{id}"))
+            .or(service.map(|name| format!("unit-{name}")));
         return name.map(|name| Enclosure::Host(format!("{name}@{user}")));
     }
-    let allocation = slurm.map(|id| format!("slurm-{id}")).or(pod.map(|uid| format!("pod-{uid}")));
-    let host = container.map(|id| format!("container-{id}")).or(service.map(|name| format!("unit-{name}")));
-    allocation.map(Enclosure::Allocation).or(host.map(Enclosure::Host))
+    let allocation = slurm
+        .map(|id| format!("slurm-{id}"))
+        .or(pod.map(|uid| format!("pod-{uid}")));
+    let host = container
+        .map(|id| format!("container-{id}"))
+        .or(service.map(|name| format!("unit-{name}")));
+    allocation
+        .map(Enclosure::Allocation)
+        .or(host.map(Enclosure::Host))
 }
 
 /// The most telling of a process's cgroup paths.
@@ -111,15 +137,29 @@ pub struct Parent<'a> {
 /// Made only of facts that outlast the daemon, so that it is the same after a restart.
 pub fn job_id(process: &Newcomer) -> String {
     let own = || {
-        let name: String =
-            process.program.chars().map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '_' }).collect();
+        let name: String = process
+            .program
+            .chars()
+            .map(|c| {
+                if c.is_ascii_alphanumeric() || c == '.' {
+                    c
+                } else {
+                    '_'
+                }
+            })
+            .collect();
         format!("{name}-{}-{}", process.pid, process.start_ticks)
     };
-    let inside = process.parent.as_ref().filter(|parent| parent.enclosure == process.enclosure);
+    let inside = process
+        .parent
+        .as_ref()
+        .filter(|parent| parent.enclosure == process.enclosure);
     match (process.enclosure, inside) {
         (Some(Enclosure::Allocation(id)), _) => id.clone(),
         (_, Some(parent)) if !parent.starts_jobs => parent.job_id.to_owned(),
-        (Some(Enclosure::Host(id)), None) if process.parent.is_some() && !process.is_launcher => id.clone(),
+        (Some(Enclosure::Host(id)), None) if process.parent.is_some() && !process.is_launcher => {
+            id.clone()
+        }
         (Some(Enclosure::Host(id)), _) => format!("{id}-{}", own()),
         (None, _) => own(),
     }
@@ -134,10 +174,22 @@ mod tests {
         let hex = "0123456789abcdef".repeat(4);
         let uid = "1f0e2d3c-0000-4000-8000-00000000abcd";
         for (path, id) in [
-            ("/slurm/uid_1000/job_88123/step_0".to_owned(), "slurm-88123".to_owned()),
-            ("/system.slice/slurmstepd.scope/job_7/step_batch/user".into(), "slurm-7".into()),
-            ("/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0".into(), "slurm-sEKNKTV3WPV500".into()),
-            ("/system.slice/n1_slurmstepd.scope/sEKNKTV3WPV500/step_batch/slurm".into(), "slurm-sEKNKTV3WPV500".into()),
+            (
+                "/slurm/uid_1000/job_88123/step_0".to_owned(),
+                "slurm-88123".to_owned(),
+            ),
+            (
+                "/system.slice/slurmstepd.scope/job_7/step_batch/user".into(),
+                "slurm-7".into(),
+            ),
+            (
+                "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0".into(),
+                "slurm-sEKNKTV3WPV500".into(),
+            ),
+            (
+                "/system.slice/n1_slurmstepd.scope/sEKNKTV3WPV500/step_batch/slurm".into(),
+                "slurm-sEKNKTV3WPV500".into(),
+            ),
             (
                 format!(
                     "/system.slice/containerd.service/kubepods-burstable-pod{}.slice:cri-containerd:{hex}",
@@ -146,9 +198,15 @@ mod tests {
                 format!("pod-{uid}"),
             ),
             (format!("/../../pod{uid}/{hex}"), format!("pod-{uid}")),
-            (format!("/kubepods/burstable/pod{uid}/{hex}"), format!("pod-{uid}")),
             (
-                format!("/kubepods.slice/kubepods-pod{}.slice/cri-containerd-{hex}.scope", uid.replace('-', "_")),
+                format!("/kubepods/burstable/pod{uid}/{hex}"),
+                format!("pod-{uid}"),
+            ),
+            (
+                format!(
+                    "/kubepods.slice/kubepods-pod{}.slice/cri-containerd-{hex}.scope",
+                    uid.replace('-', "_")
+                ),
                 format!("pod-{uid}"),
             ),
         ] {
@@ -158,22 +216,49 @@ mod tests {
             enclosure(&format!("/system.slice/docker-{hex}.scope")),
             Some(Enclosure::Host("container-0123456789ab".into()))
         );
-        assert_eq!(enclosure("/system.slice/train.service"), Some(Enclosure::Host("unit-train".into())));
         assert_eq!(
-            enclosure(&format!("/system.slice/containerd.service/system.slice:docker:{hex}")),
+            enclosure("/system.slice/train.service"),
+            Some(Enclosure::Host("unit-train".into()))
+        );
+        assert_eq!(
+            enclosure(&format!(
+                "/system.slice/containerd.service/system.slice:docker:{hex}"
+            )),
             Some(Enclosure::Host("container-0123456789ab".into()))
         );
         assert_eq!(enclosure("/system.slice/slurmstepd.scope/system"), None);
-        assert_eq!(enclosure("/user.slice/user-7.slice/user@7.service/slurmstepd.scope/sEKNKTV3WPV500/step_0"), None);
-        assert_eq!(enclosure("/user.slice/user-1000.slice/session-3.scope"), None);
+        assert_eq!(
+            enclosure(
+                "/user.slice/user-7.slice/user@7.service/slurmstepd.scope/sEKNKTV3WPV500/step_0"
+            ),
+            None
+        );
+        assert_eq!(
+            enclosure("/user.slice/user-1000.slice/session-3.scope"),
+            None
+        );
     }
 
     #[test]
     fn a_shell_separates_jobs_and_any_other_parent_passes_its_own_on() {
         let id = |pid, starts_jobs| {
-            let parent = Some(Parent { job_id: "parent", starts_jobs, enclosure: None });
-            job_id(&Newcomer { pid, program: "python", is_launcher: false, start_ticks: 9, enclosure: None, parent })
+            let parent = Some(Parent {
+                job_id: "parent",
+                starts_jobs,
+                enclosure: None,
+            });
+            job_id(&Newcomer {
+                pid,
+                program: "python",
+                is_launcher: false,
+                start_ticks: 9,
+                enclosure: None,
+                parent,
+            })
         };
-        assert_eq!([id(5, true), id(6, true), id(7, false)], ["python-5-9", "python-6-9", "parent"]);
+        assert_eq!(
+            [id(5, true), id(6, true), id(7, false)],
+            ["python-5-9", "python-6-9", "parent"]
+        );
     }
 }

@@ -20,10 +20,23 @@ pub fn is_sure(report: &Report) -> bool {
     let has_gap = |codes: &[GapCode]| report.gaps.iter().any(|gap| codes.contains(&gap.code));
     let is_python = !report.python_heaps.is_empty() || has_gap(&[GapCode::HoldersNotCompared]);
     let is_whole = report.answer.as_ref().is_some_and(|answer| {
-        let fills = report.holders.first().is_some_and(|holder| holder.payload == Some(Payload::FillingBuffer));
+        let fills = report
+            .holders
+            .first()
+            .is_some_and(|holder| holder.payload == Some(Payload::FillingBuffer));
         answer.kept_at.is_some() || (answer.allocated_at.is_some() && (fills || !is_python))
     });
-    let patience = HOLDER_PATIENCE.0.max(HOLDER_PATIENCE.1 * report.cycle.map_or(0.0, |cycle| cycle.seconds));
-    let can_learn_more = report.answer.is_none() && has_gap(&[GapCode::KeeperNotSeen, GapCode::NoWindows]);
-    seconds >= SHORTEST && (is_whole || seconds >= if can_learn_more { 5.0 * patience } else { patience })
+    let patience = HOLDER_PATIENCE
+        .0
+        .max(HOLDER_PATIENCE.1 * report.cycle.map_or(0.0, |cycle| cycle.seconds));
+    let can_learn_more =
+        report.answer.is_none() && has_gap(&[GapCode::KeeperNotSeen, GapCode::NoWindows]);
+    seconds >= SHORTEST
+        && (is_whole
+            || seconds
+                >= if can_learn_more {
+                    5.0 * patience
+                } else {
+                    patience
+                })
 }

@@ -48,7 +48,8 @@ impl Claim {
             (None, false) => SHORT_TURN.1,
             (Some(_), _) => LONG_TURN,
         };
-        let is_far_sooner = waiter.rank().0 == 0 && (self.has_findings || waiter.left() < self.left() / 2.0);
+        let is_far_sooner =
+            waiter.rank().0 == 0 && (self.has_findings || waiter.left() < self.left() / 2.0);
         let must_stay = self.rank().0 == 0 && self.left() <= waiter.left();
         (is_far_sooner && placed_for >= SHORTEST_TURN)
             || (placed_for >= turn.max(TURN_CYCLES * self.cycle) && !must_stay)
@@ -67,11 +68,20 @@ pub fn assign(claims: &[Claim], leaving: usize) -> Changes {
         (0..claims.len()).partition(|at| claims[*at].placed_for.is_some());
     waiting.sort_by_key(|at| claims[*at].rank());
     // Whoever needs a place least is asked first.
-    placed.sort_by_key(|at| std::cmp::Reverse((claims[*at].has_findings, claims[*at].left() as u64)));
-    let free = PLACES.saturating_sub(placed.len() + leaving).min(waiting.len());
-    let mut changes = Changes { begin: waiting[..free].to_vec(), end: Vec::new() };
+    placed
+        .sort_by_key(|at| std::cmp::Reverse((claims[*at].has_findings, claims[*at].left() as u64)));
+    let free = PLACES
+        .saturating_sub(placed.len() + leaving)
+        .min(waiting.len());
+    let mut changes = Changes {
+        begin: waiting[..free].to_vec(),
+        end: Vec::new(),
+    };
     for waiter in waiting.into_iter().skip(free + leaving) {
-        if let Some(position) = placed.iter().position(|at| claims[*at].yields_to(&claims[waiter])) {
+        if let Some(position) = placed
+            .iter()
+            .position(|at| claims[*at].yields_to(&claims[waiter]))
+        {
             changes.end.push(placed.remove(position));
         }
     }
@@ -90,10 +100,26 @@ mod tests {
             ..Claim::default()
         };
         let mut claims = [2, 3, 9, 4, 5, 6].map(placed).to_vec();
-        claims.extend([Claim::default(), Claim { seconds_to_limit: Some(30.0), ..Claim::default() }]);
-        assert_eq!(assign(&claims, 0), Changes { begin: vec![], end: vec![2] });
+        claims.extend([
+            Claim::default(),
+            Claim {
+                seconds_to_limit: Some(30.0),
+                ..Claim::default()
+            },
+        ]);
+        assert_eq!(
+            assign(&claims, 0),
+            Changes {
+                begin: vec![],
+                end: vec![2]
+            }
+        );
         claims.remove(2);
-        assert_eq!(assign(&claims, 1), Changes::default(), "its place is being vacated");
+        assert_eq!(
+            assign(&claims, 1),
+            Changes::default(),
+            "its place is being vacated"
+        );
         assert_eq!(assign(&claims, 0).begin, [6]);
     }
 
@@ -113,7 +139,13 @@ mod tests {
                 claim.placed_for = claim.placed_for.map(|seconds| seconds + 1.0);
                 claim.has_findings |= claim.placed_for >= Some(10.0);
             }
-            assert!(claims.iter().filter(|claim| claim.placed_for.is_some()).count() <= PLACES);
+            assert!(
+                claims
+                    .iter()
+                    .filter(|claim| claim.placed_for.is_some())
+                    .count()
+                    <= PLACES
+            );
         }
         assert!(claims.iter().all(|claim| claim.has_findings));
     }

@@ -44,7 +44,8 @@ impl Climb {
 
     /// The rate is the median of what the scales say, each weighed by its span.
     fn add_fit(&mut self, fit: Fit) {
-        self.fits.retain(|old| old.scale != fit.scale && fit.made - old.made <= 2 * old.scale.1);
+        self.fits
+            .retain(|old| old.scale != fit.scale && fit.made - old.made <= 2 * old.scale.1);
         self.fits.push(fit);
         self.fits.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         let mut left = self.fits.iter().map(|fit| f64::from(fit.span)).sum::<f64>() / 2.0;
@@ -68,7 +69,10 @@ pub struct Level {
 impl Level {
     /// For every block that is completed.
     pub fn follow(&mut self, now: Tick, pyramid: usize, scale: &Scale) {
-        if let Some(climb) = self.climb.as_mut().filter(|climb| climb.finest == (pyramid, scale.width))
+        if let Some(climb) = self
+            .climb
+            .as_mut()
+            .filter(|climb| climb.finest == (pyramid, scale.width))
             && f64::from(scale.low() - climb.mark.1) > climb.rate * f64::from(scale.width) / 4.0
         {
             climb.mark = (now, scale.low());
@@ -88,19 +92,32 @@ impl Level {
     pub fn note(&mut self, now: Tick, pyramid: usize, scale: &Scale, cause: Option<Cause>) {
         let ((rate, span), id, mark) = (scale.slope(), (pyramid, scale.width), (now, scale.low()));
         let since = now.saturating_sub(scale.run.rises * scale.width);
-        let climb = self.climb.get_or_insert(Climb { since, cause, rate, finest: id, mark, fits: Vec::new() });
+        let climb = self.climb.get_or_insert(Climb {
+            since,
+            cause,
+            rate,
+            finest: id,
+            mark,
+            fits: Vec::new(),
+        });
         if scale.width <= climb.width() {
             (climb.finest, climb.mark) = (id, mark);
         }
         if scale.width <= COARSEST_FIT * climb.width() {
-            climb.add_fit(Fit { scale: id, rate, span, made: now });
+            climb.add_fit(Fit {
+                scale: id,
+                rate,
+                span,
+                made: now,
+            });
         }
     }
 
     /// Growth that has gone on for long may pause for longer, up to `max_pause`.
     pub fn expire(&mut self, now: Tick, max_pause: Tick) {
         let has_stopped = |climb: &mut Climb| {
-            now - climb.mark.0 > (4 * climb.width()).max(((climb.mark.0 - climb.since) / 3).min(max_pause))
+            now - climb.mark.0
+                > (4 * climb.width()).max(((climb.mark.0 - climb.since) / 3).min(max_pause))
         };
         if let Some(climb) = self.climb.take_if(has_stopped) {
             self.cleared_at = climb.mark.0;

@@ -73,7 +73,12 @@ pub struct Growth {
 
 impl Growth {
     /// It is a peak that hits a limit.
-    pub fn is_near(&self, ceiling: &Ceiling, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
+    pub fn is_near(
+        &self,
+        ceiling: &Ceiling,
+        seconds_left: Seconds,
+        thresholds: &Thresholds,
+    ) -> bool {
         ceiling.headroom as f64 - self.peak_above_now < ceiling.bytes as f64 * NEAR_LIMIT_HEADROOM
             && seconds_left < thresholds.suspect_after
     }
@@ -81,16 +86,35 @@ impl Growth {
     /// Whether this growth can be trusted to go on for the `seconds_left` that its rate gives until a limit.
     pub fn will_reach(&self, seconds_left: Seconds, thresholds: &Thresholds) -> bool {
         // Until growth is suspected, an earlier peak may be the top of this same upswing and not one more to come.
-        let seconds_left = seconds_left + if self.suspicion.is_some() { 0.0 } else { self.peak_above_now / self.rate };
-        let share = if self.suspicion == Some(Cause::FloorRose) { FORECAST_SHARE_OF_CYCLES } else { FORECAST_SHARE };
+        let seconds_left = seconds_left
+            + if self.suspicion.is_some() {
+                0.0
+            } else {
+                self.peak_above_now / self.rate
+            };
+        let share = if self.suspicion == Some(Cause::FloorRose) {
+            FORECAST_SHARE_OF_CYCLES
+        } else {
+            FORECAST_SHARE
+        };
         let trusted = (self.seconds * share).min(thresholds.longest_forecast().max(self.scale));
         self.momentum > 0.0 && seconds_left <= trusted.max(SHORTEST_FORECAST) * self.momentum
     }
 
     /// An `earlier` suspicion keeps its start, whatever the cause is now.
-    pub fn renew_suspicion(&self, earlier: Option<Suspicion>, is_near: bool, unix_now: Seconds) -> Option<Suspicion> {
+    pub fn renew_suspicion(
+        &self,
+        earlier: Option<Suspicion>,
+        is_near: bool,
+        unix_now: Seconds,
+    ) -> Option<Suspicion> {
         let since_unix_seconds = earlier.map_or(unix_now, |earlier| earlier.since_unix_seconds);
-        self.suspicion.or(is_near.then_some(Cause::LimitNear)).map(|cause| Suspicion { cause, since_unix_seconds })
+        self.suspicion
+            .or(is_near.then_some(Cause::LimitNear))
+            .map(|cause| Suspicion {
+                cause,
+                since_unix_seconds,
+            })
     }
 }
 
@@ -129,7 +153,9 @@ impl Watch {
         if self.moving.is_none() && (bytes - first).abs() < thresholds.min_growth as f32 / 8.0 {
             return;
         }
-        let moving = self.moving.get_or_insert_with(|| Box::new(Moving::new(last_age, last)));
+        let moving = self
+            .moving
+            .get_or_insert_with(|| Box::new(Moving::new(last_age, last)));
         let before = moving.clock as Tick;
         moving.clock += (age - last_age).clamp(0.0, MAX_GAP);
         for tick in before + 1..=moving.clock as Tick {
@@ -137,7 +163,9 @@ impl Watch {
         }
         moving.range = (moving.range.0.min(bytes), moving.range.1.max(bytes));
         // Clipped, so that steps and releases hardly count.
-        let change = (bytes - last).abs().min(3.0 * moving.jitter + thresholds.min_growth as f32 / 8.0);
+        let change = (bytes - last)
+            .abs()
+            .min(3.0 * moving.jitter + thresholds.min_growth as f32 / 8.0);
         moving.jitter += (change - moving.jitter) / 64.0;
     }
 
@@ -152,23 +180,33 @@ impl Watch {
     /// Whether the job will reach a limit on the bytes that are pushed here. For a limit on anything else, such as
     /// `/dev/shm`, give its own time left to [`Growth::will_reach`].
     pub fn alert(&self, ceiling: &Ceiling, thresholds: &Thresholds) -> bool {
-        let Some(moving) = &self.moving else { return false };
+        let Some(moving) = &self.moving else {
+            return false;
+        };
         let (pyramid, headroom) = (&moving.pyramids[0], ceiling.headroom as f64);
         let growth_reaches = |growth: Growth| {
-            growth.rate > 0.0 && growth.will_reach((headroom - growth.peak_above_now) / growth.rate, thresholds)
+            growth.rate > 0.0
+                && growth.will_reach((headroom - growth.peak_above_now) / growth.rate, thresholds)
         };
         // An upswing is no growth while earlier ones were given back, yet one that outgrows them all can kill.
         let upswing_reaches = |scale: &Scale| {
             let (run, risen_since) = (scale.run, f64::from(self.last.1 - scale.low()));
-            let share = FORECAST_SHARE.min(thresholds.longest_forecast() / f64::from(run.rises * scale.width));
-            risen_since >= 0.0 && headroom + risen_since <= share * f64::from(run.bytes) && pyramid.sets_record(scale)
+            let share = FORECAST_SHARE
+                .min(thresholds.longest_forecast() / f64::from(run.rises * scale.width));
+            risen_since >= 0.0
+                && headroom + risen_since <= share * f64::from(run.bytes)
+                && pyramid.sets_record(scale)
         };
         self.growth().is_some_and(growth_reaches) || pyramid.scales().any(upswing_reaches)
     }
 
     pub fn growth(&self) -> Option<Growth> {
         let moving = self.moving.as_ref()?;
-        let climb = moving.suspicion.climb.as_ref().or(moving.growth.climb.as_ref())?;
+        let climb = moving
+            .suspicion
+            .climb
+            .as_ref()
+            .or(moving.growth.climb.as_ref())?;
         let highs = moving.pyramids[0].highs(climb.width()..=4 * climb.width());
         let as_of_now = |(time, high): (Tick, f32)| {
             f64::from(high) + climb.rate * (moving.clock - f64::from(time.max(climb.since)))
@@ -206,9 +244,17 @@ impl Moving {
             return 0.0;
         }
         // Growth that shows within seconds is smooth enough for the last seconds to tell its present rate.
-        let Some(latest) = self.recent_highs.back() else { return 1.0 };
+        let Some(latest) = self.recent_highs.back() else {
+            return 1.0;
+        };
         let lasted = (self.clock as Tick - climb.since) as usize;
-        let earlier = self.recent_highs.iter().rev().enumerate().take(lasted).skip(2 * climb.width() as usize);
+        let earlier = self
+            .recent_highs
+            .iter()
+            .rev()
+            .enumerate()
+            .take(lasted)
+            .skip(2 * climb.width() as usize);
         let shares = earlier.map(|(ago, high)| f64::from(latest - high) / ago as f64 / climb.rate);
         shares.fold(1.0, f64::min).max(0.0)
     }
@@ -233,7 +279,10 @@ impl Moving {
             gains: [gain / 2.0; 2],
             lurch: 0.0,
         };
-        let seconds = [second(low, high, gain), second(undipped.min(earlier), undipped, undipped - earlier)];
+        let seconds = [
+            second(low, high, gain),
+            second(undipped.min(earlier), undipped, undipped - earlier),
+        ];
 
         let min_growth = thresholds.min_growth as f32;
         let least_rise = min_growth.max(RISE_IN_JITTERS * self.jitter);
@@ -242,7 +291,9 @@ impl Moving {
             pyramid.push(now, second, |scale, nearby_release| {
                 self.growth.follow(now, index, scale);
                 self.suspicion.follow(now, index, scale);
-                let Some(pattern) = scale.pattern() else { return };
+                let Some(pattern) = scale.pattern() else {
+                    return;
+                };
                 // Long blocks nearly all hold a dip. In short ones, the peaks of a cycle vary too much.
                 let is_trusted = match (index, scale.width >= DIPS_ARE_COMMON) {
                     (0, is_long) => !is_long,
@@ -253,15 +304,17 @@ impl Moving {
                     return;
                 }
                 let has_cycles = pattern.least_cycle >= least_cycle;
-                let is_warm = self.age_at_start + f64::from(pattern.first_low_at) >= thresholds.warm_up();
+                let is_warm =
+                    self.age_at_start + f64::from(pattern.first_low_at) >= thresholds.warm_up();
                 let has_lasted = scale.run.rises >= LASTING_RISES
                     && f64::from(scale.run.rises * scale.width) >= thresholds.suspect_after
                     && (has_cycles || scale.run.bytes >= RELEASE_MARGIN * nearby_release);
-                let cause = if has_cycles && is_warm && pattern.bytes >= SUSPICIOUS_RISE * min_growth {
-                    Some(Cause::FloorRose)
-                } else {
-                    has_lasted.then_some(Cause::Lasted)
-                };
+                let cause =
+                    if has_cycles && is_warm && pattern.bytes >= SUSPICIOUS_RISE * min_growth {
+                        Some(Cause::FloorRose)
+                    } else {
+                        has_lasted.then_some(Cause::Lasted)
+                    };
                 if pattern.first_low_at >= self.growth.cleared_at {
                     self.growth.note(now, index, scale, None);
                 }

@@ -40,9 +40,16 @@ impl Block {
         let quarters = || self.gains.into_iter().chain(later.gains);
         Self {
             high: self.high.max(later.high),
-            high_at: if later.high > self.high { later.high_at } else { self.high_at },
+            high_at: if later.high > self.high {
+                later.high_at
+            } else {
+                self.high_at
+            },
             fall: self.fall.max(later.fall).max(self.high - later.low),
-            gains: [self.gains[0] + self.gains[1], later.gains[0] + later.gains[1]],
+            gains: [
+                self.gains[0] + self.gains[1],
+                later.gains[0] + later.gains[1],
+            ],
             lurch: quarters().fold(f32::MIN, f32::max) - quarters().fold(f32::MAX, f32::min),
             ..lower
         }
@@ -82,12 +89,22 @@ pub struct Pattern {
 impl Scale {
     fn push(&mut self, block: Block) {
         // Coming back from a dip is no rise.
-        let rise = self.last(3).map(|earlier| block.low - earlier.low).reduce(f32::min).unwrap_or(0.0);
+        let rise = self
+            .last(3)
+            .map(|earlier| block.low - earlier.low)
+            .reduce(f32::min)
+            .unwrap_or(0.0);
         let mean = self.run.bytes / self.run.rises.max(1) as f32;
         self.run = match rise {
             ..=0.0 => Run::default(),
-            _ if rise < mean / 5.0 || rise > mean * 5.0 => Run { rises: 1, bytes: rise },
-            _ => Run { rises: self.run.rises + 1, bytes: self.run.bytes + rise },
+            _ if rise < mean / 5.0 || rise > mean * 5.0 => Run {
+                rises: 1,
+                bytes: rise,
+            },
+            _ => Run {
+                rises: self.run.rises + 1,
+                bytes: self.run.bytes + rise,
+            },
         };
         // A fall that is undone within a block is a dip, as when workers restart.
         let fall = self
@@ -98,7 +115,8 @@ impl Scale {
             .map(|(before, last)| before.low - last.low.max(block.low));
         let fading = 1.0 - (0.7 * self.width as f32 / RELEASE_HALF_LIFE).min(0.05);
         self.release = (self.release * fading).max(fall.unwrap_or(0.0));
-        self.wobble += ((self.low() - block.low).max(0.0) - self.wobble) / (2 * self.blocks.len()).max(1) as f32;
+        self.wobble += ((self.low() - block.low).max(0.0) - self.wobble)
+            / (2 * self.blocks.len()).max(1) as f32;
         if self.blocks.len() == BLOCKS_KEPT {
             self.blocks.pop_front();
         }
@@ -110,24 +128,37 @@ impl Scale {
     }
 
     fn last(&self, count: usize) -> impl Iterator<Item = &Block> + Clone {
-        self.blocks.iter().skip(self.blocks.len().saturating_sub(count))
+        self.blocks
+            .iter()
+            .skip(self.blocks.len().saturating_sub(count))
     }
 
     pub fn pattern(&self) -> Option<Pattern> {
         if (self.run.rises as usize) < RISES {
             return None;
         }
-        let steps =
-            || self.last(RISES + 1).zip(self.last(RISES)).map(|(before, block)| (block.low - before.low, block));
-        let (least, most) =
-            steps().fold((f32::MAX, 0.0_f32), |(least, most), (rise, _)| (least.min(rise), most.max(rise)));
-        let cycle =
-            |(rise, block): (f32, &Block)| block.fall.max(if block.lurch > rise / 3.0 { block.lurch } else { 0.0 });
+        let steps = || {
+            self.last(RISES + 1)
+                .zip(self.last(RISES))
+                .map(|(before, block)| (block.low - before.low, block))
+        };
+        let (least, most) = steps().fold((f32::MAX, 0.0_f32), |(least, most), (rise, _)| {
+            (least.min(rise), most.max(rise))
+        });
+        let cycle = |(rise, block): (f32, &Block)| {
+            block.fall.max(if block.lurch > rise / 3.0 {
+                block.lurch
+            } else {
+                0.0
+            })
+        };
         let first = self.last(RISES + 1).next()?;
         (most <= least * MAX_UNEVENNESS).then(|| Pattern {
             bytes: self.low() - first.low,
             first_low_at: first.low_at,
-            least_fall: steps().map(|(_, block)| block.fall).fold(f32::MAX, f32::min),
+            least_fall: steps()
+                .map(|(_, block)| block.fall)
+                .fold(f32::MAX, f32::min),
             least_cycle: steps().map(cycle).fold(f32::MAX, f32::min),
         })
     }
@@ -140,9 +171,14 @@ impl Scale {
             f64::from(later.low - earlier.low) / f64::from(later.low_at - earlier.low_at)
         };
         let far_pairs = blocks.iter().zip(&blocks[blocks.len().div_ceil(2)..]);
-        let mut slopes: Vec<_> = far_pairs.map(|(earlier, later)| slope(earlier, later)).collect();
+        let mut slopes: Vec<_> = far_pairs
+            .map(|(earlier, later)| slope(earlier, later))
+            .collect();
         slopes.sort_by(f64::total_cmp);
-        ((slopes[slopes.len() / 2] + slopes[(slopes.len() - 1) / 2]) / 2.0, blocks.len() as Tick * self.width)
+        (
+            (slopes[slopes.len() / 2] + slopes[(slopes.len() - 1) / 2]) / 2.0,
+            blocks.len() as Tick * self.width,
+        )
     }
 }
 
@@ -155,8 +191,12 @@ pub struct Pyramid {
 impl Pyramid {
     /// The recent highs, with their times, on the scales of these widths.
     pub fn highs(&self, widths: RangeInclusive<Tick>) -> impl Iterator<Item = (Tick, f32)> {
-        let scales = self.scales().filter(move |scale| widths.contains(&scale.width));
-        scales.flat_map(|scale| &scale.blocks).map(|block| (block.high_at, block.high))
+        let scales = self
+            .scales()
+            .filter(move |scale| widths.contains(&scale.width));
+        scales
+            .flat_map(|scale| &scale.blocks)
+            .map(|block| (block.high_at, block.high))
     }
 
     pub fn scales(&self) -> impl Iterator<Item = &Scale> {
@@ -166,7 +206,8 @@ impl Pyramid {
     /// Whether a scale's lows rise evenly, and have passed every high from before those rises.
     pub fn sets_record(&self, scale: &Scale) -> bool {
         scale.pattern().is_some_and(|pattern| {
-            self.highs(0..=Tick::MAX).all(|(time, high)| time >= pattern.first_low_at || high < scale.low())
+            self.highs(0..=Tick::MAX)
+                .all(|(time, high)| time >= pattern.first_low_at || high < scale.low())
         })
     }
 
@@ -175,22 +216,32 @@ impl Pyramid {
     pub fn push(&mut self, now: Tick, second: Block, mut completed: impl FnMut(&Scale, f32)) {
         for (base, (open, scales)) in BASE_WIDTHS.into_iter().zip(&mut self.rails) {
             let filled = open.map_or(second, |open| {
-                let gain = (open.gains.iter().sum::<f32>() + second.gains.iter().sum::<f32>()) / 2.0;
-                Block { gains: [gain; 2], lurch: 0.0, ..open.then(second) }
+                let gain =
+                    (open.gains.iter().sum::<f32>() + second.gains.iter().sum::<f32>()) / 2.0;
+                Block {
+                    gains: [gain; 2],
+                    lurch: 0.0,
+                    ..open.then(second)
+                }
             });
             *open = (!now.is_multiple_of(base)).then_some(filled);
             let mut rising = open.is_none().then_some(filled);
             for level in 0..DOUBLINGS {
                 let Some(block) = rising else { break };
                 if level == scales.len() {
-                    scales.push(Scale { width: base << level, ..Scale::default() });
+                    scales.push(Scale {
+                        width: base << level,
+                        ..Scale::default()
+                    });
                 }
                 let scale = &mut scales[level];
                 scale.push(block);
                 rising = scale.half.take().map(|first| first.then(block));
                 scale.half = rising.is_none().then_some(block);
-                let nearby =
-                    scales[level.saturating_sub(3)..=level].iter().map(|scale| scale.release).fold(0.0, f32::max);
+                let nearby = scales[level.saturating_sub(3)..=level]
+                    .iter()
+                    .map(|scale| scale.release)
+                    .fold(0.0, f32::max);
                 completed(&scales[level], nearby);
             }
         }

@@ -41,8 +41,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn ask(socket: &Path, query: &Query) -> Result<Answer> {
-    let missing = || format!("no daemon answers on {}: start `leakwatch daemon`, or check --socket", socket.display());
-    Client::connect(socket)?.with_context(missing)?.ask(query, || true)
+    let missing = || {
+        format!(
+            "no daemon answers on {}: start `leakwatch daemon`, or check --socket",
+            socket.display()
+        )
+    };
+    Client::connect(socket)?
+        .with_context(missing)?
+        .ask(query, || true)
 }
 
 fn jobs(socket: &Path) -> Result<Vec<JobSummary>> {

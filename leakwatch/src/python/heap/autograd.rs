@@ -22,7 +22,10 @@ impl<M: Objects> Walk<'_, M> {
         self.paths.tally(object.path).reached.opaque_objects += 1;
         let (inner, tensor) = Tensor::of_object(self.memory, self.heap.torch?, address)?;
         let tally = self.paths.tally(object.path);
-        if tally.largest.is_some_and(|largest| largest.id.address == address) {
+        if tally
+            .largest
+            .is_some_and(|largest| largest.id.address == address)
+        {
             tally.grad_fn_word = tensor.grad_fn_word();
         }
         self.add_inner_tensor(object, inner, &tensor, Content::Tensors, true)
@@ -37,8 +40,18 @@ impl<M: Objects> Walk<'_, M> {
         self.add_if_tensor(from, address, content, true)
     }
 
-    fn add_if_tensor(&mut self, from: Origin, address: u64, content: Content, with_grad: bool) -> bool {
-        let Some(tensor) = self.heap.torch.and_then(|vtables| Tensor::read(self.memory, vtables, address)) else {
+    fn add_if_tensor(
+        &mut self,
+        from: Origin,
+        address: u64,
+        content: Content,
+        with_grad: bool,
+    ) -> bool {
+        let Some(tensor) = self
+            .heap
+            .torch
+            .and_then(|vtables| Tensor::read(self.memory, vtables, address))
+        else {
             return false;
         };
         self.add_inner_tensor(from, address, &tensor, content, with_grad);
@@ -58,8 +71,13 @@ impl<M: Objects> Walk<'_, M> {
         self.charge_block(inner, content, tensor.autograd);
         if let Some(storage) = self.add_part(inner, tensor.storage.address) {
             self.charge_block(storage, content, tensor.storage.address);
-            let is_view = content == Content::Tensors && tensor.used_bytes <= tensor.storage.bytes / 2;
-            let content = if is_view { Content::TensorViews } else { content };
+            let is_view =
+                content == Content::Tensors && tensor.used_bytes <= tensor.storage.bytes / 2;
+            let content = if is_view {
+                Content::TensorViews
+            } else {
+                content
+            };
             if tensor.storage.is_on_host {
                 self.add_buffer(storage, content, tensor.storage.data, tensor.storage.bytes);
             } else {
@@ -108,15 +126,23 @@ impl<M: Objects> Walk<'_, M> {
     }
 
     fn visit_autograd_node(&mut self, from: Origin, address: u64) -> Option<()> {
-        self.node_classes.is_node(self.memory, address).then_some(())?;
+        self.node_classes
+            .is_node(self.memory, address)
+            .then_some(())?;
         let node = self.graph.add_node(address, from.node, from.path);
-        let end = [address, address - SHARED_COUNTS_BYTES].into_iter().find_map(|start| {
-            malloc_bytes(self.memory, start).filter(|bytes| *bytes <= MAX_NODE_BYTES)?;
-            Some(start + self.charge_block(node, Content::Graph, start)?)
-        });
+        let end = [address, address - SHARED_COUNTS_BYTES]
+            .into_iter()
+            .find_map(|start| {
+                malloc_bytes(self.memory, start).filter(|bytes| *bytes <= MAX_NODE_BYTES)?;
+                Some(start + self.charge_block(node, Content::Graph, start)?)
+            });
         let edges = self.node_classes.edges(self.memory, address)?;
         if end.is_none() {
-            self.charge(node, Content::Graph, edges.rest - address + (edges.end - edges.start));
+            self.charge(
+                node,
+                Content::Graph,
+                edges.rest - address + (edges.end - edges.start),
+            );
         }
         self.charge_block(node, Content::Graph, edges.start);
         for edge in (edges.start..edges.end).step_by(edges.edge_bytes as usize) {
@@ -137,7 +163,10 @@ impl<M: Objects> Walk<'_, M> {
                 continue;
             }
             // A custom function saves them in its Python object.
-            if self.type_of(target).is_some_and(|index| self.types.all[index].kind.is_autograd_context()) {
+            if self
+                .type_of(target)
+                .is_some_and(|index| self.types.all[index].kind.is_autograd_context())
+            {
                 self.add(node, INTERNAL, target);
             } else if word + 24 <= end {
                 self.add_saved_list(node, word);
@@ -149,8 +178,11 @@ impl<M: Objects> Walk<'_, M> {
     /// `word` may begin a `std::vector`, of sizes or of saved tensors.
     fn add_saved_list(&mut self, node: Origin, word: u64) -> Option<()> {
         let [start, end, limit]: [u64; 3] = self.memory.field(word, 0)?;
-        let capacity = limit.checked_sub(start).filter(|bytes| (1..MAX_SAVED_LIST_BYTES).contains(bytes))?;
-        ((start..=limit).contains(&end) && malloc_bytes(self.memory, start)? >= capacity).then_some(())?;
+        let capacity = limit
+            .checked_sub(start)
+            .filter(|bytes| (1..MAX_SAVED_LIST_BYTES).contains(bytes))?;
+        ((start..=limit).contains(&end) && malloc_bytes(self.memory, start)? >= capacity)
+            .then_some(())?;
         let list = self.add_part(node, start)?;
         self.charge_block(list, Content::Graph, start);
         for item in (start..end).step_by(8) {

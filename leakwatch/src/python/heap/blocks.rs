@@ -20,14 +20,22 @@ pub fn pool_bytes(minor: u32) -> u64 {
 /// The bytes that can be used from `address` on.
 pub fn block_bytes(memory: &mut impl Readable, minor: u32, address: u64) -> Option<u64> {
     let pool = address / pool_bytes(minor) * pool_bytes(minor);
-    match memory.field::<PoolHeader>(pool, 0).and_then(|header| header.block_bytes(pool_bytes(minor))) {
-        Some(bytes) => (address - pool).checked_sub(HEADER_BYTES)?.is_multiple_of(bytes).then_some(bytes),
+    match memory
+        .field::<PoolHeader>(pool, 0)
+        .and_then(|header| header.block_bytes(pool_bytes(minor)))
+    {
+        Some(bytes) => (address - pool)
+            .checked_sub(HEADER_BYTES)?
+            .is_multiple_of(bytes)
+            .then_some(bytes),
         None => malloc_bytes(memory, address),
     }
 }
 
 pub fn malloc_bytes(memory: &mut impl Readable, address: u64) -> Option<u64> {
-    let chunk = address.checked_sub(CHUNK_HEADER_BYTES).filter(|chunk| chunk.is_multiple_of(16))?;
+    let chunk = address
+        .checked_sub(CHUNK_HEADER_BYTES)
+        .filter(|chunk| chunk.is_multiple_of(16))?;
     let [before, size]: [u64; 2] = memory.field(chunk, 0)?;
     let bytes = Some(size & !FLAGS).filter(|bytes| (MIN_CHUNK_BYTES..MAX_BYTES).contains(bytes))?;
     if size & IS_MAPPED != 0 {
@@ -38,8 +46,11 @@ pub fn malloc_bytes(memory: &mut impl Readable, address: u64) -> Option<u64> {
             && (before + bytes).is_multiple_of(PAGE_SIZE);
         return is_mapping.then_some(bytes - CHUNK_HEADER_BYTES);
     }
-    let next = memory.word(chunk.checked_add(bytes)?, 8).filter(|_| bytes.is_multiple_of(16))?;
-    let is_in_use = next & (8 | IS_MAPPED | PREVIOUS_IN_USE) == PREVIOUS_IN_USE && (16..MAX_BYTES).contains(&next);
+    let next = memory
+        .word(chunk.checked_add(bytes)?, 8)
+        .filter(|_| bytes.is_multiple_of(16))?;
+    let is_in_use = next & (8 | IS_MAPPED | PREVIOUS_IN_USE) == PREVIOUS_IN_USE
+        && (16..MAX_BYTES).contains(&next);
     is_in_use.then_some(bytes - 8)
 }
 
@@ -55,7 +66,11 @@ mod tests {
     impl Readable for Words<'_> {
         fn read_into(&mut self, address: u64, buffer: &mut [u8]) -> Option<()> {
             for (word, bytes) in (address..).step_by(8).zip(buffer.chunks_mut(8)) {
-                let value = self.0.iter().find(|(offset, _)| BASE + offset == word).map_or(0, |(_, value)| *value);
+                let value = self
+                    .0
+                    .iter()
+                    .find(|(offset, _)| BASE + offset == word)
+                    .map_or(0, |(_, value)| *value);
                 bytes.copy_from_slice(&value.to_ne_bytes()[..bytes.len()]);
             }
             Some(())
@@ -69,7 +84,10 @@ mod tests {
         assert_eq!(bytes(&[(0x108, 0x41), (0x148, 0x31)], 0x120), None);
         assert_eq!(bytes(&[(0x108, 0x41), (0x148, 0x30)], 0x110), None);
         assert_eq!(bytes(&[(8, 0x4_0002)], 0x10), Some(0x3_fff0));
-        assert_eq!(bytes(&[(0x30, 0x30), (0x38, 0x3_ffd2)], 0x40), Some(0x3_ffc0));
+        assert_eq!(
+            bytes(&[(0x30, 0x30), (0x38, 0x3_ffd2)], 0x40),
+            Some(0x3_ffc0)
+        );
         assert_eq!(bytes(&[(0x108, 0x4_0002)], 0x110), None);
     }
 }

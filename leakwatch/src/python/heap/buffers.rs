@@ -36,14 +36,28 @@ impl Array {
         // Its items' size lies in different places in NumPy 1 and 2, and is seldom above 8.
         let used_bytes = items.saturating_mul(8).min(extent_bytes);
         let has_objects = memory.field::<u8>(dtype, DTYPE_KIND) == Some(b'O');
-        (items > 0 && extent_bytes < MAX_BYTES).then_some(Self { data, extent_bytes, used_bytes, base, has_objects })
+        (items > 0 && extent_bytes < MAX_BYTES).then_some(Self {
+            data,
+            extent_bytes,
+            used_bytes,
+            base,
+            has_objects,
+        })
     }
 }
 
 impl<M: Objects> Walk<'_, M> {
     /// A buffer that an array and a tensor both lead to is counted once.
-    pub fn add_buffer(&mut self, owner: Origin, content: Content, start: u64, bytes: u64) -> Option<()> {
-        let buffer = (1..MAX_BYTES).contains(&bytes).then(|| self.add_part(owner, start & !7))??;
+    pub fn add_buffer(
+        &mut self,
+        owner: Origin,
+        content: Content,
+        start: u64,
+        bytes: u64,
+    ) -> Option<()> {
+        let buffer = (1..MAX_BYTES)
+            .contains(&bytes)
+            .then(|| self.add_part(owner, start & !7))??;
         self.charge_buffer(buffer, content, start, bytes);
         Some(())
     }
@@ -58,22 +72,39 @@ impl<M: Objects> Walk<'_, M> {
         self.add_buffer(object, Content::Buffers, start, bytes)
     }
 
-    pub fn add_array(&mut self, object: Origin, address: u64, is_mostly_unused: bool) -> Option<()> {
+    pub fn add_array(
+        &mut self,
+        object: Origin,
+        address: u64,
+        is_mostly_unused: bool,
+    ) -> Option<()> {
         let array = Array::read(self.memory, address)?;
         if array.base != 0 {
             let index = self.type_of(array.base)?;
             let kind = self.types.all[index].kind.clone();
-            let base = (kind.shape == Shape::Array).then(|| Array::read(self.memory, array.base)).flatten();
-            let is_mostly_unused = base.is_some_and(|base| 2 * array.used_bytes <= base.extent_bytes);
+            let base = (kind.shape == Shape::Array)
+                .then(|| Array::read(self.memory, array.base))
+                .flatten();
+            let is_mostly_unused =
+                base.is_some_and(|base| 2 * array.used_bytes <= base.extent_bytes);
             if self.graph.link(object.node, array.base) {
-                self.queue.push(Pending { address: array.base, from: object, step: INTERNAL, is_mostly_unused });
+                self.queue.push(Pending {
+                    address: array.base,
+                    from: object,
+                    step: INTERNAL,
+                    is_mostly_unused,
+                });
             }
             // Only the array tells the size of what an extension's object keeps for it.
             if !kind.may_own_blocks {
                 return None;
             }
         }
-        let content = if is_mostly_unused { Content::ArrayViews } else { Content::Arrays };
+        let content = if is_mostly_unused {
+            Content::ArrayViews
+        } else {
+            Content::Arrays
+        };
         self.add_buffer(object, content, array.data, array.extent_bytes)?;
         if array.has_objects {
             let count = (array.extent_bytes / 8).min(MAX_OBJECTS.saturating_sub(self.graph.seen));

@@ -24,11 +24,17 @@ pub struct Entry {
 pub type Visit<'a> = &'a mut dyn FnMut(Entry);
 
 pub fn length_offset(shape: Shape) -> u32 {
-    if shape == Shape::Set { SET_LENGTH } else { LENGTH }
+    if shape == Shape::Set {
+        SET_LENGTH
+    } else {
+        LENGTH
+    }
 }
 
 pub fn length(memory: &mut impl Readable, shape: Shape, address: u64) -> Option<u64> {
-    memory.word(address, length_offset(shape)).filter(|length| *length < MAX_LENGTH)
+    memory
+        .word(address, length_offset(shape))
+        .filter(|length| *length < MAX_LENGTH)
 }
 
 /// Roughly, of the table that holds each item.
@@ -54,7 +60,12 @@ pub fn items(
             let array = memory.word(address, 24)?;
             words(memory, array, count, visit)
         }
-        Shape::Tuple => words(memory, address.checked_add(offsets.tuple_items.into())?, count, visit),
+        Shape::Tuple => words(
+            memory,
+            address.checked_add(offsets.tuple_items.into())?,
+            count,
+            visit,
+        ),
         Shape::Set => set_items(memory, address, count, visit),
         Shape::Deque => deque_items(memory, address, count, visit),
         _ => {
@@ -66,7 +77,11 @@ pub fn items(
 
 pub fn words(memory: &mut impl Readable, array: u64, count: u64, visit: Visit) -> Option<()> {
     for word in (0..count).map(|index| array.wrapping_add(8 * index)) {
-        visit(Entry { key: 0, value: memory.word(word, 0)?, word });
+        visit(Entry {
+            key: 0,
+            value: memory.word(word, 0)?,
+            word,
+        });
     }
     Some(())
 }
@@ -77,20 +92,36 @@ fn set_items(memory: &mut impl Readable, address: u64, count: u64, visit: Visit)
     let entries = (0..=mask.min(SPARSENESS * (count + 8)))
         .map(|index| table.wrapping_add(16 * index))
         .map_while(|word| Some((word, memory.field::<[u64; 2]>(word, 0)?)));
-    for (word, [value, _]) in entries.filter(|(_, [key, hash])| *key != 0 && *hash != DELETED).take(count as usize) {
-        visit(Entry { key: 0, value, word });
+    for (word, [value, _]) in entries
+        .filter(|(_, [key, hash])| *key != 0 && *hash != DELETED)
+        .take(count as usize)
+    {
+        visit(Entry {
+            key: 0,
+            value,
+            word,
+        });
     }
     Some(())
 }
 
 /// A chain of blocks, each with a link, 64 items and another link.
-fn deque_items(memory: &mut impl Readable, address: u64, mut count: u64, visit: Visit) -> Option<()> {
+fn deque_items(
+    memory: &mut impl Readable,
+    address: u64,
+    mut count: u64,
+    visit: Visit,
+) -> Option<()> {
     const BLOCK_ITEMS: u64 = 64;
     let [mut block, _, mut first]: [u64; 3] = memory.field(address, 24)?;
     while count > 0 && first < BLOCK_ITEMS {
         let here = count.min(BLOCK_ITEMS - first);
         words(memory, block.wrapping_add(8 + 8 * first), here, visit)?;
-        (count, first, block) = (count - here, 0, memory.word(block, 8 + 8 * BLOCK_ITEMS as u32)?);
+        (count, first, block) = (
+            count - here,
+            0,
+            memory.word(block, 8 + 8 * BLOCK_ITEMS as u32)?,
+        );
     }
     Some(())
 }
@@ -105,44 +136,82 @@ fn dict_items(
     visit: Visit,
 ) -> Option<()> {
     let (index_bytes, has_hashes) = if offsets.minor <= 10 {
-        let slots = memory.word(keys, 8).filter(|slots| slots.is_power_of_two() && *slots < MAX_LENGTH)?;
-        (slots * [1, 2, 4, 8][[0x80, 0x8000, 0x8000_0000].partition_point(|most| *most < slots)], true)
+        let slots = memory
+            .word(keys, 8)
+            .filter(|slots| slots.is_power_of_two() && *slots < MAX_LENGTH)?;
+        (
+            slots * [1, 2, 4, 8][[0x80, 0x8000, 0x8000_0000].partition_point(|most| *most < slots)],
+            true,
+        )
     } else {
         let [_, log_bytes, kind]: [u8; 3] = memory.field(keys, 8)?;
-        (1 << Some(log_bytes).filter(|log| *log < 40 && kind < 3)?, kind == 0)
+        (
+            1 << Some(log_bytes).filter(|log| *log < 40 && kind < 3)?,
+            kind == 0,
+        )
     };
-    let used = memory.word(keys, offsets.keys_entry_count)?.min(index_bytes).min(SPARSENESS * (count + 8));
+    let used = memory
+        .word(keys, offsets.keys_entry_count)?
+        .min(index_bytes)
+        .min(SPARSENESS * (count + 8));
     let (entry_bytes, key_offset) = if has_hashes { (24, 8) } else { (16, 0) };
     let first = keys.wrapping_add(u64::from(offsets.keys_indices) + index_bytes);
     // Since 3.13 an instance has room for only as many values as its class had keys when it was made.
-    let room = if values != 0 && offsets.values_items > 0 { memory.field::<u8>(values, 0)?.into() } else { used };
+    let room = if values != 0 && offsets.values_items > 0 {
+        memory.field::<u8>(values, 0)?.into()
+    } else {
+        used
+    };
     let entry = |index: u64| {
         let key_word = first.wrapping_add(entry_bytes * index + key_offset);
         let [key, value]: [u64; 2] = memory.field(key_word, 0)?;
         if values == 0 {
-            return Some(Entry { key, value, word: key_word.wrapping_add(8) });
+            return Some(Entry {
+                key,
+                value,
+                word: key_word.wrapping_add(8),
+            });
         }
         let word = values.wrapping_add(8 * index + u64::from(offsets.values_items));
-        Some(Entry { key, value: memory.word(word, 0)?, word })
+        Some(Entry {
+            key,
+            value: memory.word(word, 0)?,
+            word,
+        })
     };
-    let entries = (0..used.min(room)).map_while(entry).filter(|entry| entry.key != 0 && entry.value != 0);
+    let entries = (0..used.min(room))
+        .map_while(entry)
+        .filter(|entry| entry.key != 0 && entry.value != 0);
     entries.take(count as usize).for_each(visit);
     Some(())
 }
 
-pub fn look_up(memory: &mut impl Readable, offsets: &Offsets, dict: u64, name: &str) -> Option<u64> {
+pub fn look_up(
+    memory: &mut impl Readable,
+    offsets: &Offsets,
+    dict: u64,
+    name: &str,
+) -> Option<u64> {
     // The interpreter's own entries come first.
     const SEARCHED: u64 = 24;
     let mut entries = Vec::new();
-    items(memory, offsets, Shape::Dict, dict, SEARCHED, &mut |entry| entries.push(entry))?;
+    items(memory, offsets, Shape::Dict, dict, SEARCHED, &mut |entry| {
+        entries.push(entry)
+    })?;
     find(memory, offsets, &entries, name)
 }
 
 /// The value whose key is this string.
-pub fn find(memory: &mut impl Readable, offsets: &Offsets, entries: &[Entry], name: &str) -> Option<u64> {
+pub fn find(
+    memory: &mut impl Readable,
+    offsets: &Offsets,
+    entries: &[Entry],
+    name: &str,
+) -> Option<u64> {
     let length = name.chars().count() as u64;
     let is_wanted = |entry: &&Entry| {
-        memory.word(entry.key, LENGTH) == Some(length) && string(memory, offsets, entry.key).as_deref() == Some(name)
+        memory.word(entry.key, LENGTH) == Some(length)
+            && string(memory, offsets, entry.key).as_deref() == Some(name)
     };
     entries.iter().find(is_wanted).map(|entry| entry.value)
 }
@@ -157,7 +226,9 @@ pub fn attributes(
 ) -> Option<u64> {
     const MAX_SHARED_KEYS: u64 = 64;
     if offsets.minor <= 10 || kind.flags & flag::MANAGED_DICT == 0 {
-        return memory.word(address, kind.dict_offset?).filter(|dict| *dict != 0);
+        return memory
+            .word(address, kind.dict_offset?)
+            .filter(|dict| *dict != 0);
     }
     let [before, dict]: [u64; 2] = memory.field(address.checked_sub(32)?, 0)?;
     let values = match offsets.minor {
@@ -166,6 +237,8 @@ pub fn attributes(
         13.. if dict == 0 && kind.flags & flag::INLINE_VALUES != 0 => address + kind.basic_bytes,
         _ => return (dict != 0).then_some(dict),
     };
-    let keys = memory.word(kind.address, offsets.type_cached_keys).filter(|_| values != 0)?;
+    let keys = memory
+        .word(kind.address, offsets.type_cached_keys)
+        .filter(|_| values != 0)?;
     dict_items(memory, offsets, keys, values, MAX_SHARED_KEYS, visit).and(None)
 }

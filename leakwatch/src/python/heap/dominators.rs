@@ -56,8 +56,15 @@ fn within(mut steps: u64, parents: &[NodeId], edges: &[(NodeId, NodeId)]) -> Vec
 mod tests {
     use super::*;
 
-    fn reachable_without(removed: NodeId, parents: &[NodeId], edges: &[(NodeId, NodeId)]) -> Vec<bool> {
-        let all: Vec<_> = (0..).zip(parents.iter().copied()).chain(edges.iter().copied()).collect();
+    fn reachable_without(
+        removed: NodeId,
+        parents: &[NodeId],
+        edges: &[(NodeId, NodeId)],
+    ) -> Vec<bool> {
+        let all: Vec<_> = (0..)
+            .zip(parents.iter().copied())
+            .chain(edges.iter().copied())
+            .collect();
         let mut reachable = vec![false; parents.len()];
         reachable[ROOT as usize] = true;
         for _ in parents {
@@ -73,16 +80,24 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let count = random.u32(2..14);
-            let parents: Vec<_> = (0..count).map(|node| random.u32(node.saturating_sub(3)..node.max(1))).collect();
-            let mut edges: Vec<_> =
-                (0..random.u32(0..8)).map(|_| (random.u32(1..count), random.u32(..count))).collect();
+            let parents: Vec<_> = (0..count)
+                .map(|node| random.u32(node.saturating_sub(3)..node.max(1)))
+                .collect();
+            let mut edges: Vec<_> = (0..random.u32(0..8))
+                .map(|_| (random.u32(1..count), random.u32(..count)))
+                .collect();
             edges.sort_unstable();
             let expected = |node: NodeId| {
-                let cuts_off = |other: &NodeId| !reachable_without(*other, &parents, &edges)[node as usize];
+                let cuts_off =
+                    |other: &NodeId| !reachable_without(*other, &parents, &edges)[node as usize];
                 (1..node).rev().find(cuts_off).unwrap_or(ROOT)
             };
             let expected: Vec<_> = (0..count).map(expected).collect();
-            assert_eq!(dominators(&parents, &edges), expected, "{parents:?} {edges:?}");
+            assert_eq!(
+                dominators(&parents, &edges),
+                expected,
+                "{parents:?} {edges:?}"
+            );
         }
     }
 

@@ -70,13 +70,20 @@ impl Graph {
     #[inline]
     fn marks(&mut self, address: u64) -> (&mut PageMarks, usize, u64) {
         let word = address % PAGE_SIZE / 8;
-        (self.marks.entry(address / PAGE_SIZE).or_default(), word as usize / 64, 1 << (word % 64))
+        (
+            self.marks.entry(address / PAGE_SIZE).or_default(),
+            word as usize / 64,
+            1 << (word % 64),
+        )
     }
 
     /// Notes a reference, and returns whether it is the first to that address.
     #[inline]
     pub fn link(&mut self, source: NodeId, target: u64) -> bool {
-        if !target.is_multiple_of(8) || !(0x1_0000..1 << 47).contains(&target) || self.seen >= MAX_OBJECTS / 4 * 5 {
+        if !target.is_multiple_of(8)
+            || !(0x1_0000..1 << 47).contains(&target)
+            || self.seen >= MAX_OBJECTS / 4 * 5
+        {
             return false;
         }
         let (marks, index, bit) = self.marks(target);
@@ -87,7 +94,8 @@ impl Graph {
         }
         if marks.closed[index] & bit == 0 && self.keeps_edges {
             let edge = Edge { target, source };
-            let is_repeated = std::mem::replace(&mut self.recent[target as usize % RECENT_EDGES], edge) == edge;
+            let is_repeated =
+                std::mem::replace(&mut self.recent[target as usize % RECENT_EDGES], edge) == edge;
             if self.edges.len() == MAX_EDGES {
                 self.has_lost_edges = true;
             } else if !is_repeated {
@@ -116,7 +124,10 @@ impl Graph {
         self.parents.push(parent);
         self.paths.push(path);
         self.bytes.push(0);
-        Origin { node: self.addresses.len() as NodeId - 1, path }
+        Origin {
+            node: self.addresses.len() as NodeId - 1,
+            path,
+        }
     }
 
     #[inline]
@@ -130,7 +141,15 @@ impl Graph {
 
     /// Gives each path the bytes that are retained by the nodes with which it begins.
     pub fn retain(self, mut credit: impl FnMut(PathId, u64)) {
-        let Self { marks, addresses, parents, paths, mut bytes, edges, .. } = self;
+        let Self {
+            marks,
+            addresses,
+            parents,
+            paths,
+            mut bytes,
+            edges,
+            ..
+        } = self;
         drop(marks);
         let dominators = dominators(&parents, &resolve(addresses, edges));
         for node in (1..parents.len()).rev() {
@@ -150,7 +169,11 @@ fn resolve(addresses: Vec<u64>, mut edges: Vec<Edge>) -> Vec<(NodeId, NodeId)> {
     let mut resolved = Vec::with_capacity(edges.len());
     for (node, address) in (0..).zip(addresses) {
         let incoming = edges[edges.partition_point(|edge| edge.target < address)..].iter();
-        resolved.extend(incoming.take_while(|edge| edge.target == address).map(|edge| (node, edge.source)));
+        resolved.extend(
+            incoming
+                .take_while(|edge| edge.target == address)
+                .map(|edge| (node, edge.source)),
+        );
     }
     resolved
 }

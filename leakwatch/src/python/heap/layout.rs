@@ -19,8 +19,22 @@ impl TorchVtables {
     pub fn find(space: &AddressSpace) -> Option<Self> {
         /// An object points past the first two entries of its class's table.
         const FIRST_METHOD: u64 = 16;
-        let module = space.modules().iter().find(|module| module.binary.name() == "libc10.so")?;
-        let vtable = |name| Some(module.binary.exported(name)?.wrapping_add(module.bias).wrapping_add(FIRST_METHOD));
-        Some(Self { tensor: vtable("_ZTVN3c1010TensorImplE")?, storage: vtable("_ZTVN3c1011StorageImplE")? })
+        let module = space
+            .modules()
+            .iter()
+            .find(|module| module.binary.name() == "libc10.so")?;
+        let vtable = |name| {
+            Some(
+                module
+                    .binary
+                    .exported(name)?
+                    .wrapping_add(module.bias)
+                    .wrapping_add(FIRST_METHOD),
+            )
+        };
+        Some(Self {
+            tensor: vtable("_ZTVN3c1010TensorImplE")?,
+            storage: vtable("_ZTVN3c1011StorageImplE")?,
+        })
     }
 }

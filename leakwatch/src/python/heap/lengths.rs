@@ -11,8 +11,13 @@ struct Resident<'a>(&'a Memory);
 
 impl Readable for Resident<'_> {
     fn read_into(&mut self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        let residency = self.0.residency(&(address..address.checked_add(buffer.len() as u64)?))?;
-        residency.into_iter().all(|is_resident| is_resident).then(|| self.0.read(address, buffer))?
+        let residency = self
+            .0
+            .residency(&(address..address.checked_add(buffer.len() as u64)?))?;
+        residency
+            .into_iter()
+            .all(|is_resident| is_resident)
+            .then(|| self.0.read(address, buffer))?
     }
 }
 
@@ -49,7 +54,10 @@ fn measure_of(memory: &mut Resident, address: u64, measure: Measure) -> Option<u
     match measure {
         Measure::Length => memory.word(address, LENGTH),
         Measure::Array => Some(Array::read(memory, address)?.extent_bytes),
-        Measure::Tensor { vtables, depth_offset } => {
+        Measure::Tensor {
+            vtables,
+            depth_offset,
+        } => {
             let (_, tensor) = Tensor::of_object(memory, vtables, address)?;
             let grad_fn = match tensor.grad_fn_word() {
                 Some(word) => memory.word(word, 0)?,

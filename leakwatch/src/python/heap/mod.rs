@@ -61,19 +61,30 @@ impl Interpreter {
 impl Heap {
     /// For scans that leave out the libraries' own objects, which are most of a script's.
     pub fn users_only(self) -> Self {
-        Self { is_users_only: true, ..self }
+        Self {
+            is_users_only: true,
+            ..self
+        }
     }
 
     pub fn scan(&self, process: &Process, request: &ScanRequest) -> Option<HeapScan> {
         let (started, ran_before) = (clock::now(), clock::thread_time());
         let mut memory = CachedMemory::open(process).ok()?;
         let is_cancelled = || request.cancelled.load(Ordering::Relaxed);
-        let scan = self.scan_memory(&mut memory, request, &|| is_cancelled() || clock::now() > started + MAX_SECONDS);
+        let scan = self.scan_memory(&mut memory, request, &|| {
+            is_cancelled() || clock::now() > started + MAX_SECONDS
+        });
         let is_whole = process.counters().is_ok() && !is_cancelled();
         let (seconds, cpu_seconds) = (clock::now() - started, clock::thread_time() - ran_before);
         // Time spent waiting for a CPU holds up nobody.
         let reading_seconds = memory.reading_seconds * cpu_seconds / seconds;
-        is_whole.then_some(HeapScan { started, seconds, cpu_seconds, reading_seconds, ..scan })
+        is_whole.then_some(HeapScan {
+            started,
+            seconds,
+            cpu_seconds,
+            reading_seconds,
+            ..scan
+        })
     }
 
     pub fn scan_memory(
@@ -91,7 +102,11 @@ impl Heap {
     }
 
     /// The number and the lines of the notebook cell that IPython compiled under this file name.
-    pub fn cell_sources(&self, process: &Process, file: &str) -> Option<(Option<u32>, Vec<String>)> {
+    pub fn cell_sources(
+        &self,
+        process: &Process,
+        file: &str,
+    ) -> Option<(Option<u32>, Vec<String>)> {
         if !notebook::is_cell(file) {
             return None;
         }

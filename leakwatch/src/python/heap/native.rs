@@ -42,17 +42,32 @@ impl<M: Objects> Walk<'_, M> {
         let index = self.type_of(address)?;
         let end = address + self.types.all[index].kind.basic_bytes;
         let mut longest = None;
-        self.scan_block(object, Block { start: address + OBJECT_HEADER_BYTES, end, depth: 0 }, &mut longest);
+        self.scan_block(
+            object,
+            Block {
+                start: address + OBJECT_HEADER_BYTES,
+                end,
+                depth: 0,
+            },
+            &mut longest,
+        );
         self.tally_items(object, index, longest?);
         Some(())
     }
 
     /// Returns how many objects the block itself points to, and the type of the last.
-    fn scan_block(&mut self, from: Origin, block: Block, longest: &mut Option<Items>) -> (u64, Option<usize>) {
+    fn scan_block(
+        &mut self,
+        from: Origin,
+        block: Block,
+        longest: &mut Option<Items>,
+    ) -> (u64, Option<usize>) {
         let (mut objects, mut item_kind, mut misses) = (0, None, 0);
         let first_queued = self.queue.len();
         for word in (block.start..block.end.saturating_sub(7)).step_by(8) {
-            let Some(target) = self.memory.word(word, 0).filter(|_| misses < MAX_MISSES) else { break };
+            let Some(target) = self.memory.word(word, 0).filter(|_| misses < MAX_MISSES) else {
+                break;
+            };
             misses += 1;
             if !self.memory.is_allocatable(target) {
                 continue;
@@ -62,14 +77,18 @@ impl<M: Objects> Walk<'_, M> {
                 item_kind = Some(index);
                 self.add(from, INTERNAL, target);
             } else if !self.add_torch_pointer(from, target, Content::Tensors)
-                && (block.depth == MAX_DEPTH || self.add_block(from, block, word, longest).is_none())
+                && (block.depth == MAX_DEPTH
+                    || self.add_block(from, block, word, longest).is_none())
             {
                 continue;
             }
             misses = 0;
         }
         if objects >= MIN_ITEMS && block.depth > 0 {
-            for pending in self.queue[first_queued..].iter_mut().filter(|pending| pending.from.node == from.node) {
+            for pending in self.queue[first_queued..]
+                .iter_mut()
+                .filter(|pending| pending.from.node == from.node)
+            {
                 pending.step = ITEM;
             }
         }
@@ -77,24 +96,52 @@ impl<M: Objects> Walk<'_, M> {
     }
 
     /// `word`, in `outer`, may point to a block.
-    fn add_block(&mut self, from: Origin, outer: Block, word: u64, longest: &mut Option<Items>) -> Option<()> {
+    fn add_block(
+        &mut self,
+        from: Origin,
+        outer: Block,
+        word: u64,
+        longest: &mut Option<Items>,
+    ) -> Option<()> {
         let start = self.memory.word(word, 0)?;
         let bytes = block_bytes(self.memory, self.heap.offsets.minor, start)?;
-        let Some(node) = self.add_part(from, start) else { return Some(()) };
+        let Some(node) = self.add_part(from, start) else {
+            return Some(());
+        };
         self.charge_buffer(node, Content::Buffers, start, bytes);
         // Beyond a vector's end lie stale pointers.
-        let vector_end = self.memory.field::<[u64; 2]>(word, 8).and_then(|[end, limit]| {
-            let is_vector = word + 24 <= outer.end && (start..=limit).contains(&end) && limit <= start + bytes;
-            (is_vector && start + bytes - limit < bytes / 2).then_some(end)
-        });
-        let block = Block { start, end: vector_end.unwrap_or(start + bytes), depth: outer.depth + 1 };
+        let vector_end = self
+            .memory
+            .field::<[u64; 2]>(word, 8)
+            .and_then(|[end, limit]| {
+                let is_vector = word + 24 <= outer.end
+                    && (start..=limit).contains(&end)
+                    && limit <= start + bytes;
+                (is_vector && start + bytes - limit < bytes / 2).then_some(end)
+            });
+        let block = Block {
+            start,
+            end: vector_end.unwrap_or(start + bytes),
+            depth: outer.depth + 1,
+        };
         let (objects, item_kind) = self.scan_block(node, block, longest);
-        if objects >= MIN_ITEMS && longest.as_ref().is_none_or(|longest| longest.length < objects) {
+        if objects >= MIN_ITEMS
+            && longest
+                .as_ref()
+                .is_none_or(|longest| longest.length < objects)
+        {
             let (length, length_word) = match vector_end {
                 Some(_) => (objects, LengthWord::VectorEnd(word + 8)),
-                None => self.find_count(outer, word, objects / 2..=bytes / 8).unwrap_or((objects, LengthWord::Unknown)),
+                None => self
+                    .find_count(outer, word, objects / 2..=bytes / 8)
+                    .unwrap_or((objects, LengthWord::Unknown)),
             };
-            *longest = Some(Items { length, followed: length, length_word, item_kind });
+            *longest = Some(Items {
+                length,
+                followed: length,
+                length_word,
+                item_kind,
+            });
         }
         Some(())
     }
@@ -106,8 +153,11 @@ impl<M: Objects> Walk<'_, M> {
         pointer: u64,
         likely: std::ops::RangeInclusive<u64>,
     ) -> Option<(u64, LengthWord)> {
-        let nearby = (pointer - 8 * NEARBY_WORDS).max(outer.start)..(pointer + 8 * NEARBY_WORDS + 8).min(outer.end);
-        let counts = nearby.step_by(8).filter_map(|word| Some((self.memory.word(word, 0)?, word)));
+        let nearby = (pointer - 8 * NEARBY_WORDS).max(outer.start)
+            ..(pointer + 8 * NEARBY_WORDS + 8).min(outer.end);
+        let counts = nearby
+            .step_by(8)
+            .filter_map(|word| Some((self.memory.word(word, 0)?, word)));
         let (count, word) = counts.filter(|(count, _)| likely.contains(count)).min()?;
         Some((count, LengthWord::Count(word)))
     }

@@ -12,14 +12,20 @@ const TERMINAL_PREFIX: &str = "<ipython-input-";
 
 /// A kernel names a cell by a hash of its text, in a folder that has the kernel's pid in its name.
 pub fn is_cell(file: &str) -> bool {
-    file.starts_with(TERMINAL_PREFIX) || file.rsplit('/').nth(1).is_some_and(|folder| folder.starts_with("ipykernel_"))
+    file.starts_with(TERMINAL_PREFIX)
+        || file
+            .rsplit('/')
+            .nth(1)
+            .is_some_and(|folder| folder.starts_with("ipykernel_"))
 }
 
 /// `_7`, `_` and `_oh` are other names for what `Out` has, and `_i7` and `_ih` for what `In` has.
 fn is_history_alias(name: &str) -> bool {
     let is_number = |digits: &str| digits.bytes().all(|byte| byte.is_ascii_digit());
     ["__", "___", "_oh", "_ih", "_ii", "_iii"].contains(&name)
-        || ["_", "_i"].iter().any(|prefix| name.strip_prefix(prefix).is_some_and(is_number))
+        || ["_", "_i"]
+            .iter()
+            .any(|prefix| name.strip_prefix(prefix).is_some_and(is_number))
 }
 
 impl<M: Objects> Walk<'_, M> {
@@ -33,24 +39,43 @@ impl<M: Objects> Walk<'_, M> {
             return;
         }
         entries.retain(|entry| {
-            !string(self.memory, self.heap.offsets, entry.key).is_some_and(|name| is_history_alias(&name))
+            !string(self.memory, self.heap.offsets, entry.key)
+                .is_some_and(|name| is_history_alias(&name))
         });
     }
 
     pub fn cell(&mut self, file: &str) -> Option<(Option<u32>, Vec<String>)> {
         let offsets = self.heap.offsets;
         let cache = self.global("linecache", "cache")?;
-        let entry = self.value(cache, file).filter(|entry| self.shape(*entry) == Some(Shape::Tuple))?;
+        let entry = self
+            .value(cache, file)
+            .filter(|entry| self.shape(*entry) == Some(Shape::Tuple))?;
         // An entry has a size, a time, the lines and a name.
-        self.memory.word(entry, LENGTH).filter(|length| *length == 4)?;
+        self.memory
+            .word(entry, LENGTH)
+            .filter(|length| *length == 4)?;
         let list = self.memory.word(entry, offsets.tuple_items + 16)?;
         self.shape(list).filter(|shape| *shape == Shape::List)?;
         let count = containers::length(self.memory, Shape::List, list)?.min(MAX_LINES);
         let mut lines = Vec::new();
-        containers::items(self.memory, offsets, Shape::List, list, count, &mut |entry| lines.push(entry.value))?;
-        let text = |line| string(self.memory, offsets, line).unwrap_or_default().trim_end().to_owned();
+        containers::items(
+            self.memory,
+            offsets,
+            Shape::List,
+            list,
+            count,
+            &mut |entry| lines.push(entry.value),
+        )?;
+        let text = |line| {
+            string(self.memory, offsets, line)
+                .unwrap_or_default()
+                .trim_end()
+                .to_owned()
+        };
         let lines = lines.into_iter().map(text).collect();
-        let in_name = file.strip_prefix(TERMINAL_PREFIX).and_then(|rest| rest.split('-').next()?.parse().ok());
+        let in_name = file
+            .strip_prefix(TERMINAL_PREFIX)
+            .and_then(|rest| rest.split('-').next()?.parse().ok());
         Some((in_name.or_else(|| self.cell_number(file)), lines))
     }
 
@@ -63,7 +88,8 @@ impl<M: Objects> Walk<'_, M> {
         let compiler = self.attribute(shell, "compile")?;
         let numbers = self.attribute(compiler, "_filename_map")?;
         let number = self.value(numbers, file)?;
-        self.type_of(number).filter(|index| self.types.all[*index].kind.name == "int")?;
+        self.type_of(number)
+            .filter(|index| self.types.all[*index].kind.name == "int")?;
         self.memory.field(number, SECOND_FIELD)
     }
 
@@ -82,7 +108,9 @@ impl<M: Objects> Walk<'_, M> {
     fn attribute(&mut self, object: u64, name: &str) -> Option<u64> {
         let index = self.type_of(object)?;
         let (kind, mut entries) = (&self.types.all[index].kind, Vec::new());
-        match containers::attributes(self.memory, self.heap.offsets, kind, object, &mut |entry| entries.push(entry)) {
+        match containers::attributes(self.memory, self.heap.offsets, kind, object, &mut |entry| {
+            entries.push(entry)
+        }) {
             Some(dict) => self.value(dict, name),
             None => self.find(&entries, name),
         }
@@ -95,8 +123,16 @@ mod tests {
 
     #[test]
     fn only_ipythons_own_names_are_aliases_and_cells() {
-        assert!(["_", "__", "_7", "_i", "_i12", "_oh"].into_iter().all(is_history_alias));
-        assert!(!["Out", "_cache", "_index", "x7", "__name__"].into_iter().any(is_history_alias));
+        assert!(
+            ["_", "__", "_7", "_i", "_i12", "_oh"]
+                .into_iter()
+                .all(is_history_alias)
+        );
+        assert!(
+            !["Out", "_cache", "_index", "x7", "__name__"]
+                .into_iter()
+                .any(is_history_alias)
+        );
         assert!(is_cell("/tmp/ipykernel_8194/3189354137.py") && is_cell("<ipython-input-3-a1b2>"));
         assert!(!is_cell("/srv/train.py") && !is_cell("/lib/ipykernel_launcher.py"));
     }

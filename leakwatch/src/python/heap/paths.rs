@@ -109,7 +109,10 @@ impl Default for Paths {
             all: vec![Path::default()],
             by_step: FxHashMap::default(),
             bindings: FxHashMap::default(),
-            steps: FIXED_STEPS.into_iter().map(|text| Step::Text(text.into())).collect(),
+            steps: FIXED_STEPS
+                .into_iter()
+                .map(|text| Step::Text(text.into()))
+                .collect(),
             names_in_code: FxHashSet::default(),
         }
     }
@@ -158,26 +161,47 @@ impl Paths {
     /// or a tree has one path for all its nodes.
     #[inline]
     pub fn link(&mut self, parent: PathId, step: StepId, link_kind: Option<usize>) -> PathId {
-        let Path { depth, step: last, root, .. } = self.all[parent as usize];
+        let Path {
+            depth,
+            step: last,
+            root,
+            ..
+        } = self.all[parent as usize];
         if step == NOTHING || last == FURTHER {
             return parent;
         }
         if let Some(known) = self.by_step.get(&(parent, step)) {
             return *known;
         }
-        let mut ancestry = std::iter::successors(Some(parent), |id| Some(self.all[*id as usize].parent))
-            .take_while(|id| *id != TOP && link_kind.is_some());
-        let is_alike =
-            |id: &PathId| (self.all[*id as usize].step, self.all[*id as usize].link_kind) == (step, link_kind);
+        let mut ancestry =
+            std::iter::successors(Some(parent), |id| Some(self.all[*id as usize].parent))
+                .take_while(|id| *id != TOP && link_kind.is_some());
+        let is_alike = |id: &PathId| {
+            (
+                self.all[*id as usize].step,
+                self.all[*id as usize].link_kind,
+            ) == (step, link_kind)
+        };
         let earlier = ancestry.find(is_alike);
         let is_full = self.by_step.len() >= MAX_PATHS;
         if let Some(earlier) = earlier.filter(|_| is_full) {
             return earlier;
         }
-        let step = if earlier.is_none() && (depth >= MAX_DEPTH || is_full) { FURTHER } else { step };
+        let step = if earlier.is_none() && (depth >= MAX_DEPTH || is_full) {
+            FURTHER
+        } else {
+            step
+        };
         *self.by_step.entry((parent, step)).or_insert_with(|| {
             earlier.unwrap_or_else(|| {
-                self.all.push(Path { parent, step, depth: depth + 1, root, link_kind, tally: Tally::default() });
+                self.all.push(Path {
+                    parent,
+                    step,
+                    depth: depth + 1,
+                    root,
+                    link_kind,
+                    tally: Tally::default(),
+                });
                 self.all.len() as PathId - 1
             })
         })

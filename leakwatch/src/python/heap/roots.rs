@@ -39,12 +39,15 @@ impl<M: Objects> Walk<'_, M> {
         let (modules, mut frames) = (self.modules(is_users), self.frames(is_users));
         self.running_frames = frames.iter().map(|frame| frame.address).collect();
         frames.sort_by_key(|frame| frame.users_depth.unwrap_or(usize::MAX));
-        let (users, others) = frames.split_at(frames.partition_point(|frame| frame.users_depth.is_some()));
+        let (users, others) =
+            frames.split_at(frames.partition_point(|frame| frame.users_depth.is_some()));
         for module in modules.iter().filter(|module| module.root == Root::Users) {
             self.add_module(module);
         }
         for alike in users.chunk_by(|outer, inner| outer.users_depth == inner.users_depth) {
-            alike.iter().for_each(|frame| self.add_frame(frame, Root::Users));
+            alike
+                .iter()
+                .for_each(|frame| self.add_frame(frame, Root::Users));
             self.follow();
         }
         self.follow();
@@ -55,7 +58,9 @@ impl<M: Objects> Walk<'_, M> {
         }
         self.fresh_objects = 0;
         self.memory.require(Freshness::Any);
-        others.iter().for_each(|frame| self.add_frame(frame, Root::Library));
+        others
+            .iter()
+            .for_each(|frame| self.add_frame(frame, Root::Library));
         for module in modules.iter().filter(|module| module.root == Root::Library) {
             self.add_module(module);
         }
@@ -70,7 +75,14 @@ impl<M: Objects> Walk<'_, M> {
         for index in 0..self.types.all.len() {
             let kind = self.types.all[index].kind.clone();
             let step = self.paths.text(&kind.name);
-            self.add(Origin { node: ROOT, path: TOP }, step, kind.address);
+            self.add(
+                Origin {
+                    node: ROOT,
+                    path: TOP,
+                },
+                step,
+                kind.address,
+            );
         }
         self.follow_into_native_code();
     }
@@ -88,21 +100,38 @@ impl<M: Objects> Walk<'_, M> {
 
     /// Since 3.13 some offsets may move between patch releases, and the interpreter publishes them.
     fn offset(&mut self, fixed: u32, published: u32) -> Option<u32> {
-        if fixed == ABSENT { self.memory.word(self.heap.runtime, published)?.try_into().ok() } else { Some(fixed) }
+        if fixed == ABSENT {
+            self.memory
+                .word(self.heap.runtime, published)?
+                .try_into()
+                .ok()
+        } else {
+            Some(fixed)
+        }
     }
 
     pub fn is_collector_enabled(&mut self) -> Option<bool> {
         let offsets = self.heap.offsets;
-        let base = if offsets.minor == 8 { self.heap.runtime } else { self.heap.interpreter };
+        let base = if offsets.minor == 8 {
+            self.heap.runtime
+        } else {
+            self.heap.interpreter
+        };
         let collector = self.offset(offsets.collector, offsets.published_collector)?;
         [false, true]
-            .get(self.memory.field::<u32>(base.checked_add(collector.into())?, offsets.collector_enabled)? as usize)
+            .get(self.memory.field::<u32>(
+                base.checked_add(collector.into())?,
+                offsets.collector_enabled,
+            )? as usize)
             .copied()
     }
 
     /// The entries of `sys.modules`.
     pub fn module_table(&mut self) -> Option<Vec<Entry>> {
-        let offset = self.offset(self.heap.offsets.interpreter_modules, self.heap.offsets.published_modules)?;
+        let offset = self.offset(
+            self.heap.offsets.interpreter_modules,
+            self.heap.offsets.published_modules,
+        )?;
         let table = self.memory.word(self.heap.interpreter, offset)?;
         self.entries(table, MAX_ENTRIES)
     }
@@ -122,7 +151,11 @@ impl<M: Objects> Walk<'_, M> {
             let file = containers::look_up(self.memory, offsets, namespace, "__file__")
                 .and_then(|file| string(self.memory, offsets, file));
             let is_users = name == "__main__" || file.is_some_and(|file| is_users(&file));
-            Some(Module { name, namespace, root: if is_users { Root::Users } else { Root::Library } })
+            Some(Module {
+                name,
+                namespace,
+                root: if is_users { Root::Users } else { Root::Library },
+            })
         };
         entries.into_iter().filter_map(describe).collect()
     }
@@ -134,8 +167,14 @@ impl<M: Objects> Walk<'_, M> {
             // The code that made a global is gone once it has run. It left the name interned, which a key that
             // is data is not.
             let state = self.heap.offsets.string_state;
-            let is_interned = |name: &u64| self.memory.field::<u8>(*name, state).is_some_and(|bits| bits & 0b11 != 0);
-            self.paths.names_in_code.extend(entries.iter().map(|entry| entry.key).filter(is_interned));
+            let is_interned = |name: &u64| {
+                self.memory
+                    .field::<u8>(*name, state)
+                    .is_some_and(|bits| bits & 0b11 != 0)
+            };
+            self.paths
+                .names_in_code
+                .extend(entries.iter().map(|entry| entry.key).filter(is_interned));
         }
         if module.name == "__main__" {
             self.prefer_notebook_names(&mut entries);
@@ -146,30 +185,49 @@ impl<M: Objects> Walk<'_, M> {
     fn frames(&mut self, is_users: &dyn Fn(&str) -> bool) -> Vec<Frame> {
         let (offsets, mut found) = (self.heap.offsets, Vec::new());
         let first = self.memory.word(self.heap.thread_list, 0);
-        let states: Vec<_> = std::iter::successors(first, |state| self.memory.word(*state, offsets.state_next))
-            .take(MAX_THREADS)
-            .collect();
+        let states: Vec<_> =
+            std::iter::successors(first, |state| self.memory.word(*state, offsets.state_next))
+                .take(MAX_THREADS)
+                .collect();
         // Oldest thread first. All frames are listed before anything else is read, as they soon change.
         for state in states.into_iter().rev().filter(|state| *state != 0) {
             let innermost = self.memory.word(state, offsets.state_frame);
             let innermost = innermost.and_then(|frame| {
-                if offsets.cframe_frame == ABSENT { Some(frame) } else { self.memory.word(frame, offsets.cframe_frame) }
+                if offsets.cframe_frame == ABSENT {
+                    Some(frame)
+                } else {
+                    self.memory.word(frame, offsets.cframe_frame)
+                }
             });
-            let chain = std::iter::successors(innermost, |frame| self.memory.word(*frame, offsets.frame_previous));
-            let chain: Vec<_> = chain.take(MAX_FRAMES.min(MAX_FRAMES_IN_ALL - found.len())).collect();
+            let chain = std::iter::successors(innermost, |frame| {
+                self.memory.word(*frame, offsets.frame_previous)
+            });
+            let chain: Vec<_> = chain
+                .take(MAX_FRAMES.min(MAX_FRAMES_IN_ALL - found.len()))
+                .collect();
             let mut depth = 0;
             for address in chain.into_iter().rev() {
-                let Some(code) = self.code_of(address) else { continue };
+                let Some(code) = self.code_of(address) else {
+                    continue;
+                };
                 let mut text = |offset| {
                     self.memory
                         .word(code, offset)
                         .and_then(|text| string(self.memory, offsets, text))
                         .unwrap_or_default()
                 };
-                let (function, is_users) = (text(offsets.code_name), is_users(&text(offsets.code_filename)));
+                let (function, is_users) = (
+                    text(offsets.code_name),
+                    is_users(&text(offsets.code_filename)),
+                );
                 let users_depth = is_users.then_some(depth);
                 depth += usize::from(is_users && function != "<module>");
-                found.push(Frame { address, code, function, users_depth });
+                found.push(Frame {
+                    address,
+                    code,
+                    function,
+                    users_depth,
+                });
             }
         }
         found
@@ -182,11 +240,19 @@ impl<M: Objects> Walk<'_, M> {
 
     fn names(&mut self, code: u64, offset: u32) -> Vec<u64> {
         let mut names = Vec::new();
-        if let Some(tuple) = (offset != ABSENT).then(|| self.memory.word(code, offset)).flatten() {
+        if let Some(tuple) = (offset != ABSENT)
+            .then(|| self.memory.word(code, offset))
+            .flatten()
+        {
             let count = self.memory.word(tuple, LENGTH).unwrap_or(0).min(MAX_NAMES);
-            containers::items(self.memory, self.heap.offsets, Shape::Tuple, tuple, count, &mut |entry| {
-                names.push(entry.value)
-            });
+            containers::items(
+                self.memory,
+                self.heap.offsets,
+                Shape::Tuple,
+                tuple,
+                count,
+                &mut |entry| names.push(entry.value),
+            );
         }
         names
     }
@@ -199,10 +265,14 @@ impl<M: Objects> Walk<'_, M> {
     /// In the order of a frame's slots: those of its closure come last.
     pub fn variables(&mut self, code: u64) -> Vec<u64> {
         let offsets = self.heap.offsets;
-        [offsets.code_variables, offsets.code_cell_variables, offsets.code_free_variables]
-            .into_iter()
-            .flat_map(|offset| self.names(code, offset))
-            .collect()
+        [
+            offsets.code_variables,
+            offsets.code_cell_variables,
+            offsets.code_free_variables,
+        ]
+        .into_iter()
+        .flat_map(|offset| self.names(code, offset))
+        .collect()
     }
 
     fn add_frame(&mut self, frame: &Frame, root: Root) {
@@ -226,10 +296,20 @@ impl<M: Objects> Walk<'_, M> {
     /// A generator that a `for` loop drives has no variable.
     fn add_value_stack(&mut self, frame: &Frame) -> Option<()> {
         const MAX_SLOTS: u32 = 64;
-        let path = self.paths.root(&format!("{}: <temporary>", frame.function), Root::Temporary);
+        let path = self
+            .paths
+            .root(&format!("{}: <temporary>", frame.function), Root::Temporary);
         let (first, offsets) = (self.variables(frame.code).len() as u32, self.heap.offsets);
-        for slot in first..first + self.memory.field::<u32>(frame.code, offsets.code_stack_size)?.min(MAX_SLOTS) {
-            let value = self.memory.word(frame.address, offsets.frame_locals + 8 * slot)?;
+        for slot in first
+            ..first
+                + self
+                    .memory
+                    .field::<u32>(frame.code, offsets.code_stack_size)?
+                    .min(MAX_SLOTS)
+        {
+            let value = self
+                .memory
+                .word(frame.address, offsets.frame_locals + 8 * slot)?;
             self.add(Origin { node: ROOT, path }, NOTHING, value & !POINTER_TAG);
         }
         Some(())

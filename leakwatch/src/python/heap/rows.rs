@@ -9,7 +9,9 @@ use super::paths::{ANY_ATTRIBUTE, INTERNAL, Path, PathId, Paths, Root, Step, TOP
 use super::source::Objects;
 use super::types::Shape;
 use super::walk::Walk;
-use crate::observation::{ContainerId, Content, HeapScan, LengthWord, Measure, PathRow, Reach, Slot, TypeCount};
+use crate::observation::{
+    ContainerId, Content, HeapScan, LengthWord, Measure, PathRow, Reach, Slot, TypeCount,
+};
 use crate::python::code::string;
 
 /// Of each of three kinds: the heaviest, the longest, and the containers nearest to the user's variables.
@@ -23,7 +25,10 @@ const MIN_OBJECTS: u64 = 16;
 
 pub fn finish<M: Objects>(mut walk: Walk<M>) -> HeapScan {
     let collector_enabled = walk.is_collector_enabled();
-    let is_capped = walk.is_capped || walk.graph.has_lost_edges || walk.graph.seen >= MAX_OBJECTS || (walk.must_stop)();
+    let is_capped = walk.is_capped
+        || walk.graph.has_lost_edges
+        || walk.graph.seen >= MAX_OBJECTS
+        || (walk.must_stop)();
     std::mem::take(&mut walk.graph).retain(|path, bytes| {
         let retained = &mut walk.paths.tally(path).retained_bytes;
         *retained = retained.saturating_add(bytes);
@@ -38,19 +43,29 @@ pub fn finish<M: Objects>(mut walk: Walk<M>) -> HeapScan {
     for id in 1..is_kept.len() {
         nearest[id] = nearest[walk.paths.all[id].parent as usize];
         if let Some(row) = is_kept[id].then(|| row(&mut walk, id as PathId)).flatten() {
-            rows.push(PathRow { parent: nearest[id], ..row });
+            rows.push(PathRow {
+                parent: nearest[id],
+                ..row
+            });
             nearest[id] = Some(rows.len() as u32 - 1);
         }
     }
-    let answer = |(address, path): &(u64, PathId)| Some((*address, nearest[merged[*path as usize] as usize]?));
+    let answer = |(address, path): &(u64, PathId)| {
+        Some((*address, nearest[merged[*path as usize] as usize]?))
+    };
     let mut answers: Vec<_> = walk.answers.iter().filter_map(answer).collect();
     answers.sort_unstable();
     answers.dedup();
 
     let types = &walk.types.all;
-    let objects = types.iter().map(|counted| counted.reached.max(counted.allocated)).sum();
+    let objects = types
+        .iter()
+        .map(|counted| counted.reached.max(counted.allocated))
+        .sum();
     let is_users_only = walk.heap.is_users_only;
-    let common = types.iter().filter(|counted| !is_users_only && counted.reached.max(counted.allocated) >= MIN_OBJECTS);
+    let common = types
+        .iter()
+        .filter(|counted| !is_users_only && counted.reached.max(counted.allocated) >= MIN_OBJECTS);
     let types = common.map(|counted| TypeCount {
         name: counted.kind.name.clone(),
         reached: counted.reached,
@@ -76,15 +91,26 @@ fn merge_alike(paths: &mut Paths) -> Vec<PathId> {
     let mut first = FxHashMap::default();
     for id in 1..paths.all.len() {
         let Path { parent, step, .. } = paths.all[id];
-        let is_data =
-            matches!(&paths.steps[step as usize], Step::Attribute(name) if !paths.names_in_code.contains(name));
-        let place = (merged[parent as usize], if is_data { ANY_ATTRIBUTE } else { step });
+        let is_data = matches!(&paths.steps[step as usize], Step::Attribute(name) if !paths.names_in_code.contains(name));
+        let place = (
+            merged[parent as usize],
+            if is_data { ANY_ATTRIBUTE } else { step },
+        );
         may_be_alike[id] = place.1 == ANY_ATTRIBUTE || may_be_alike[parent as usize];
-        merged[id] = if may_be_alike[id] { *first.entry(place).or_insert(id as PathId) } else { id as PathId };
+        merged[id] = if may_be_alike[id] {
+            *first.entry(place).or_insert(id as PathId)
+        } else {
+            id as PathId
+        };
         if merged[id] != id as PathId {
             let tally = std::mem::take(&mut paths.all[id].tally);
             absorb(paths.tally(merged[id]), tally);
-        } else if let Some(binding) = paths.bindings.get(&(parent, step)).copied().filter(|_| place != (parent, step)) {
+        } else if let Some(binding) = paths
+            .bindings
+            .get(&(parent, step))
+            .copied()
+            .filter(|_| place != (parent, step))
+        {
             paths.bindings.insert(place, binding);
         }
         paths.all[id].parent = place.0;
@@ -121,19 +147,33 @@ fn sum_up(paths: &mut [Path]) {
         let tally = &mut paths[id].tally;
         if tally.items_followed < tally.items {
             let factor = tally.items as f64 / tally.items_followed.max(1) as f64;
-            let Reach { bytes, untouched_bytes, buffers, opaque_objects } = &mut tally.reached;
-            for sum in bytes.iter_mut().chain([untouched_bytes, buffers, opaque_objects, &mut tally.retained_bytes]) {
+            let Reach {
+                bytes,
+                untouched_bytes,
+                buffers,
+                opaque_objects,
+            } = &mut tally.reached;
+            for sum in bytes.iter_mut().chain([
+                untouched_bytes,
+                buffers,
+                opaque_objects,
+                &mut tally.retained_bytes,
+            ]) {
                 *sum = (*sum as f64 * factor) as u64;
             }
         }
         let total = tally.reached.total_bytes();
         if let Some(whole) = tally.content {
-            tally.reached.bytes = Content::ALL.map(|content| if content == whole { total } else { 0 });
+            tally.reached.bytes =
+                Content::ALL.map(|content| if content == whole { total } else { 0 });
         }
         // The nodes of a tree share a path, and those within one another were each counted.
         tally.retained_bytes = tally.retained_bytes.min(total);
         let reached = tally.reached;
-        add(&mut paths[paths[id].parent as usize].tally.reached, &reached);
+        add(
+            &mut paths[paths[id].parent as usize].tally.reached,
+            &reached,
+        );
     }
 }
 
@@ -143,52 +183,86 @@ type Rank = (u8, Reverse<u64>);
 fn choose(paths: &[Path]) -> Vec<bool> {
     let mut is_kept = vec![false; paths.len()];
     let mut keep_first = |rank: &dyn Fn(&Path) -> Option<Rank>| {
-        let named = paths.iter().enumerate().filter(|(_, path)| path.tally.largest.is_some());
-        let mut ranked: Vec<_> = named.filter_map(|(id, path)| Some((rank(path)?, id))).collect();
+        let named = paths
+            .iter()
+            .enumerate()
+            .filter(|(_, path)| path.tally.largest.is_some());
+        let mut ranked: Vec<_> = named
+            .filter_map(|(id, path)| Some((rank(path)?, id)))
+            .collect();
         ranked.sort_unstable();
         for (_, id) in ranked.into_iter().take(MAX_ROWS) {
             is_kept[id] = true;
         }
     };
     keep_first(&|path| {
-        let bytes = path.tally.reached.total_bytes().saturating_add(path.tally.reached.untouched_bytes);
-        let least = if path.root == Root::Users { MIN_USERS_BYTES } else { MIN_LIBRARY_BYTES };
+        let bytes = path
+            .tally
+            .reached
+            .total_bytes()
+            .saturating_add(path.tally.reached.untouched_bytes);
+        let least = if path.root == Root::Users {
+            MIN_USERS_BYTES
+        } else {
+            MIN_LIBRARY_BYTES
+        };
         (bytes >= least).then_some((0, Reverse(bytes)))
     });
     keep_first(&|path| (path.tally.items >= MIN_ITEMS).then_some((0, Reverse(path.tally.items))));
     keep_first(&|path| {
         // An empty list may gain its first item at the end of the epoch, but most stay empty.
-        let depth = if path.tally.items == 0 { 2 * path.depth } else { path.depth };
-        let is_container = path.tally.largest.is_some_and(|largest| largest.length.is_some());
+        let depth = if path.tally.items == 0 {
+            2 * path.depth
+        } else {
+            path.depth
+        };
+        let is_container = path
+            .tally
+            .largest
+            .is_some_and(|largest| largest.length.is_some());
         (is_container && path.root != Root::Library).then_some((depth, Reverse(path.tally.items)))
     });
     is_kept
 }
 
 fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
-    let Path { parent, step, root, .. } = walk.paths.all[id as usize];
-    let slot = walk.paths.bindings.get(&(parent, step)).copied().map(|binding| {
-        let owner = walk.type_of(binding.owner).map(|index| ContainerId {
-            address: binding.owner,
-            type_address: walk.types.all[index].kind.address,
-            length_word: LengthWord::Unknown,
+    let Path {
+        parent, step, root, ..
+    } = walk.paths.all[id as usize];
+    let slot = walk
+        .paths
+        .bindings
+        .get(&(parent, step))
+        .copied()
+        .map(|binding| {
+            let owner = walk.type_of(binding.owner).map(|index| ContainerId {
+                address: binding.owner,
+                type_address: walk.types.all[index].kind.address,
+                length_word: LengthWord::Unknown,
+            });
+            Slot {
+                word: binding.word,
+                owner,
+            }
         });
-        Slot { word: binding.word, owner }
-    });
     let path = text(walk, id);
     let tally = &walk.paths.all[id as usize].tally;
     let largest = tally.largest?;
     let measure = match walk.types.all[largest.kind].kind.shape {
         Shape::Leaf | Shape::Text => Some(Measure::Length),
         Shape::Array => Some(Measure::Array),
-        Shape::Tensor => {
-            walk.heap.torch.map(|vtables| Measure::Tensor { vtables, depth_offset: walk.node_classes.depth_offset() })
-        }
+        Shape::Tensor => walk.heap.torch.map(|vtables| Measure::Tensor {
+            vtables,
+            depth_offset: walk.node_classes.depth_offset(),
+        }),
         _ => None,
     };
     let mut object = largest.id;
     if let Some((slot, measure)) = slot.zip(measure).filter(|_| tally.objects == 1) {
-        object.length_word = LengthWord::InVariable { slot: slot.word, measure };
+        object.length_word = LengthWord::InVariable {
+            slot: slot.word,
+            measure,
+        };
     }
     let type_name = |index: usize| walk.types.all[index].kind.name.clone();
     Some(PathRow {
@@ -214,7 +288,10 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
 fn text<M: Objects>(walk: &mut Walk<M>, id: PathId) -> String {
     let paths = &walk.paths;
     let ancestry = std::iter::successors(Some(id), |id| Some(paths.all[*id as usize].parent));
-    let steps: Vec<_> = ancestry.take_while(|id| *id != TOP).map(|id| paths.all[id as usize].step).collect();
+    let steps: Vec<_> = ancestry
+        .take_while(|id| *id != TOP)
+        .map(|id| paths.all[id as usize].step)
+        .collect();
     let mut name_at = |name: &u64| string(walk.memory, walk.heap.offsets, *name);
     let part = |step| match &paths.steps[step as usize] {
         Step::Text(text) => text.to_string(),

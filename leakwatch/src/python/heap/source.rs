@@ -65,12 +65,17 @@ impl Objects for CachedMemory<'_> {
     ) -> Vec<u64> {
         let started = clock::now();
         let anonymous = self.regions.iter().filter(|region| {
-            region.writable && region.file.is_none() && !["[heap]", "[stack]"].contains(&region.path())
+            region.writable
+                && region.file.is_none()
+                && !["[heap]", "[stack]"].contains(&region.path())
         });
-        let starts =
-            anonymous.flat_map(|region| (region.range.start / bytes * bytes..region.range.end).step_by(bytes as usize));
-        let mut found: Vec<_> =
-            starts.take_while(|_| !must_stop()).filter(|start| is_wanted(&self.memory, *start)).collect();
+        let starts = anonymous.flat_map(|region| {
+            (region.range.start / bytes * bytes..region.range.end).step_by(bytes as usize)
+        });
+        let mut found: Vec<_> = starts
+            .take_while(|_| !must_stop())
+            .filter(|start| is_wanted(&self.memory, *start))
+            .collect();
         found.dedup();
         self.reading_seconds += clock::now() - started;
         found
@@ -80,14 +85,24 @@ impl Objects for CachedMemory<'_> {
     fn is_allocatable(&self, address: u64) -> bool {
         address.is_multiple_of(8)
             && (0x1_0000..1 << 47).contains(&address)
-            && self.regions.containing(address).is_some_and(|region| region.writable && region.file.is_none())
+            && self
+                .regions
+                .containing(address)
+                .is_some_and(|region| region.writable && region.file.is_none())
     }
 
     fn resident_bytes(&mut self, buffer: Range<u64>) -> Option<u64> {
         let bytes = buffer.end - buffer.start;
-        if let Some(region) = self.regions.containing(buffer.start).filter(|region| region.file.is_some()) {
+        if let Some(region) = self
+            .regions
+            .containing(buffer.start)
+            .filter(|region| region.file.is_some())
+        {
             // Shared memory stays in use whether or not this process has touched it.
-            return SHARED_MEMORY_NAMES.iter().any(|name| region.path().starts_with(name)).then_some(bytes);
+            return SHARED_MEMORY_NAMES
+                .iter()
+                .any(|name| region.path().starts_with(name))
+                .then_some(bytes);
         }
         if bytes < LAZY_BUFFER_BYTES {
             return Some(bytes);
@@ -95,9 +110,13 @@ impl Objects for CachedMemory<'_> {
         let (started, stride) = (clock::now(), bytes.div_ceil(PIECE_BYTES * MAX_PIECES));
         let mut pages = 0;
         for start in buffer.clone().step_by((stride * PIECE_BYTES) as usize) {
-            let piece = start / PAGE_SIZE * PAGE_SIZE..(start / PAGE_SIZE * PAGE_SIZE + PIECE_BYTES).min(buffer.end);
+            let piece = start / PAGE_SIZE * PAGE_SIZE
+                ..(start / PAGE_SIZE * PAGE_SIZE + PIECE_BYTES).min(buffer.end);
             let residency = self.memory.residency(&piece).unwrap_or_default();
-            pages += residency.into_iter().filter(|is_resident| *is_resident).count() as u64;
+            pages += residency
+                .into_iter()
+                .filter(|is_resident| *is_resident)
+                .count() as u64;
         }
         self.reading_seconds += clock::now() - started;
         Some((pages * stride * PAGE_SIZE).min(bytes))

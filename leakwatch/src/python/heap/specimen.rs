@@ -31,23 +31,38 @@ pub struct Specimen {
 
 fn read_numbers(output: &mut impl BufRead) -> Vec<u64> {
     let mut line = String::new();
-    assert!(output.read_line(&mut line).unwrap() > 0, "the program ended");
-    line.split_whitespace().map(|number| number.parse().unwrap()).collect()
+    assert!(
+        output.read_line(&mut line).unwrap() > 0,
+        "the program ended"
+    );
+    line.split_whitespace()
+        .map(|number| number.parse().unwrap())
+        .collect()
 }
 
 impl Specimen {
     /// Runs the program up to its first `wait`.
     pub fn start(program: &str) -> Self {
         let mut command = Command::new("/usr/bin/python3");
-        command.args(["-ISc", &format!("{PRELUDE}{program}")]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .args(["-ISc", &format!("{PRELUDE}{program}")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut child = command.spawn().expect("this needs /usr/bin/python3");
         let mut output = BufReader::new(child.stdout.take().unwrap());
         let told = read_numbers(&mut output);
         let numbers = read_numbers(&mut output);
         let (process, _) = Process::open(child.id()).unwrap();
-        let runtime = Runtime::at(told[0] as u32, told[1]).expect("this Python's version is not supported");
+        let runtime =
+            Runtime::at(told[0] as u32, told[1]).expect("this Python's version is not supported");
         let interpreter = Interpreter::attach(&runtime, &process.memory().unwrap(), None).unwrap();
-        Self { child, output, heap: interpreter.heap(&AddressSpace::default()), process, numbers }
+        Self {
+            child,
+            output,
+            heap: interpreter.heap(&AddressSpace::default()),
+            process,
+            numbers,
+        }
     }
 
     /// Runs the program up to its next `wait`.
@@ -58,7 +73,11 @@ impl Specimen {
     }
 
     pub fn request(asked: &[u64]) -> ScanRequest<'_> {
-        ScanRequest { is_users: &|file| file == "<string>", asked, cancelled: &NEVER }
+        ScanRequest {
+            is_users: &|file| file == "<string>",
+            asked,
+            cancelled: &NEVER,
+        }
     }
 }
 

@@ -2,12 +2,18 @@ use super::specimen::Specimen;
 use crate::observation::{Content, HeapScan, MIB, PAGE_SIZE, PathRow};
 
 fn scan(python: &Specimen, asked: &[u64]) -> HeapScan {
-    python.heap.scan(&python.process, &Specimen::request(asked)).unwrap()
+    python
+        .heap
+        .scan(&python.process, &Specimen::request(asked))
+        .unwrap()
 }
 
 fn row<'a>(scan: &'a HeapScan, path: &str) -> &'a PathRow {
     let paths = || scan.rows.iter().map(|row| &row.path).collect::<Vec<_>>();
-    scan.rows.iter().find(|row| row.path == path).unwrap_or_else(|| panic!("no {path} in {:?}", paths()))
+    scan.rows
+        .iter()
+        .find(|row| row.path == path)
+        .unwrap_or_else(|| panic!("no {path} in {:?}", paths()))
 }
 
 /// Rounded, since objects have headers.
@@ -29,14 +35,40 @@ main()",
     let page = (inside + 2 * PAGE_SIZE) / PAGE_SIZE * PAGE_SIZE;
     let scan = scan(&python, &[0x1_0008, inside, page]);
     let first = row(&scan, "main: first");
-    assert_eq!((first.items, mib(first.reached.total_bytes()), mib(first.retained_bytes)), (2, 8, 3));
+    assert_eq!(
+        (
+            first.items,
+            mib(first.reached.total_bytes()),
+            mib(first.retained_bytes)
+        ),
+        (2, 8, 3)
+    );
     assert_eq!(mib(row(&scan, "main: second").reached.total_bytes()), 0);
-    let answers: Vec<_> =
-        scan.answers.iter().map(|(address, row)| (*address, &*scan.rows[*row as usize].path)).collect();
-    assert_eq!(answers, [(inside, "main: first[*]"), (page, "main: first[*]")]);
+    let answers: Vec<_> = scan
+        .answers
+        .iter()
+        .map(|(address, row)| (*address, &*scan.rows[*row as usize].path))
+        .collect();
+    assert_eq!(
+        answers,
+        [(inside, "main: first[*]"), (page, "main: first[*]")]
+    );
     let slot = row(&scan, "main: second").slot.unwrap();
-    assert_eq!(python.process.memory().unwrap().value::<u64>(slot.word).unwrap() & !7, python.numbers[1]);
-    let quick = python.heap.users_only().scan(&python.process, &Specimen::request(&[])).unwrap();
+    assert_eq!(
+        python
+            .process
+            .memory()
+            .unwrap()
+            .value::<u64>(slot.word)
+            .unwrap()
+            & !7,
+        python.numbers[1]
+    );
+    let quick = python
+        .heap
+        .users_only()
+        .scan(&python.process, &Specimen::request(&[]))
+        .unwrap();
     assert_eq!(row(&quick, "main: first").reached, first.reached);
     assert!(quick.objects < scan.objects);
 }
@@ -56,10 +88,16 @@ main()",
     );
     let (scan, memory) = (scan(&python, &[]), python.process.memory().unwrap());
     let (text, root) = (row(&scan, "main: text"), row(&scan, "main: root"));
-    assert_eq!((root.items, root.item_type.as_deref()), (300, Some("xml.etree.ElementTree.Element")));
+    assert_eq!(
+        (root.items, root.item_type.as_deref()),
+        (300, Some("xml.etree.ElementTree.Element"))
+    );
     assert!(root.retained_bytes > 600 * 64);
     python.resume();
-    assert_eq!((text.largest.length(&memory), root.largest.length(&memory)), (Some(10_342), Some(340)));
+    assert_eq!(
+        (text.largest.length(&memory), root.largest.length(&memory)),
+        (Some(10_342), Some(340))
+    );
 }
 
 #[test]
@@ -83,7 +121,10 @@ def main():
 main()",
     );
     let scan = scan(&python, &[]);
-    assert_eq!(mib(row(&scan, "main: error").reached.bytes[Content::Traceback as usize]), 2);
+    assert_eq!(
+        mib(row(&scan, "main: error").reached.bytes[Content::Traceback as usize]),
+        2
+    );
     assert_eq!(row(&scan, "main: head.rest").objects, 63);
     let lazy = row(&scan, "main: lazy").reached;
     // A huge page may be resident beyond the last byte written.
@@ -109,8 +150,17 @@ _oh = Out = {{}}
 _ = _7 = Out[7] = b'x' * 2 * 2**20
 wait()"
     ));
-    assert_eq!(mib(row(&scan(&python, &[]), "__main__.Out").retained_bytes), 2);
+    assert_eq!(
+        mib(row(&scan(&python, &[]), "__main__.Out").retained_bytes),
+        2
+    );
     let cell = |file| python.heap.cell_sources(&python.process, file);
-    assert_eq!(cell(FILE), Some((Some(7), vec!["x = 1".into(), "x".into()])));
-    assert_eq!((cell("/tmp/ipykernel_1/43.py"), cell("/srv/train.py")), (None, None));
+    assert_eq!(
+        cell(FILE),
+        Some((Some(7), vec!["x = 1".into(), "x".into()]))
+    );
+    assert_eq!(
+        (cell("/tmp/ipykernel_1/43.py"), cell("/srv/train.py")),
+        (None, None)
+    );
 }

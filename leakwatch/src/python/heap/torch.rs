@@ -50,9 +50,15 @@ pub struct Tensor {
 
 impl Tensor {
     /// The one that a Python object wraps, and its address. Older releases have a flag before the pointer.
-    pub fn of_object(memory: &mut impl Readable, vtables: TorchVtables, object: u64) -> Option<(u64, Self)> {
+    pub fn of_object(
+        memory: &mut impl Readable,
+        vtables: TorchVtables,
+        object: u64,
+    ) -> Option<(u64, Self)> {
         let pointers: [u64; 2] = memory.field(object, 16)?;
-        pointers.into_iter().find_map(|address| Some((address, Self::read(memory, vtables, address)?)))
+        pointers
+            .into_iter()
+            .find_map(|address| Some((address, Self::read(memory, vtables, address)?)))
     }
 
     pub fn read(memory: &mut impl Readable, vtables: TorchVtables, address: u64) -> Option<Self> {
@@ -61,30 +67,56 @@ impl Tensor {
             let storage = memory.word(address, header)?;
             (memory.word(storage, 0)? == vtables.storage).then_some((header, storage))
         })?;
-        let used_bytes = DIMENSIONS.into_iter().find_map(|offset| used_bytes(memory, address, header + offset))?;
+        let used_bytes = DIMENSIONS
+            .into_iter()
+            .find_map(|offset| used_bytes(memory, address, header + offset))?;
         // A `DataPtr` has the data, a deleter, its context and the device.
         let [data, _, _, device, bytes]: [u64; 5] = memory.field(storage, header)?;
-        let bytes = if data == 0 { 0 } else { Some(bytes).filter(|bytes| *bytes < MAX_BYTES)? };
-        let storage = Storage { address: storage, data, bytes, is_on_host: device as u8 == 0 };
-        Some(Self { autograd: memory.word(address, header + 8)?, storage, used_bytes })
+        let bytes = if data == 0 {
+            0
+        } else {
+            Some(bytes).filter(|bytes| *bytes < MAX_BYTES)?
+        };
+        let storage = Storage {
+            address: storage,
+            data,
+            bytes,
+            is_on_host: device as u8 == 0,
+        };
+        Some(Self {
+            autograd: memory.word(address, header + 8)?,
+            storage,
+            used_bytes,
+        })
     }
 
     pub fn grad_word(&self) -> Option<u64> {
-        self.autograd.checked_add(GRAD.into()).filter(|_| self.autograd != 0)
+        self.autograd
+            .checked_add(GRAD.into())
+            .filter(|_| self.autograd != 0)
     }
 
     pub fn grad_fn_word(&self) -> Option<u64> {
-        self.autograd.checked_add(GRAD_FN.into()).filter(|_| self.autograd != 0)
+        self.autograd
+            .checked_add(GRAD_FN.into())
+            .filter(|_| self.autograd != 0)
     }
 }
 
 /// `None` unless the count of elements is the product of the sizes.
 fn used_bytes(memory: &mut impl Readable, tensor: u64, offset: u32) -> Option<u64> {
-    let dimensions = memory.word(tensor, offset).filter(|count| *count <= MAX_DIMENSIONS)?;
+    let dimensions = memory
+        .word(tensor, offset)
+        .filter(|count| *count <= MAX_DIMENSIONS)?;
     let inline = tensor + u64::from(offset) + 8;
-    let sizes = if dimensions <= INLINE_DIMENSIONS { inline } else { memory.word(inline, 0)? };
-    let product =
-        (0..dimensions as u32).try_fold(1_u64, |product, axis| product.checked_mul(memory.word(sizes, 8 * axis)?))?;
+    let sizes = if dimensions <= INLINE_DIMENSIONS {
+        inline
+    } else {
+        memory.word(inline, 0)?
+    };
+    let product = (0..dimensions as u32).try_fold(1_u64, |product, axis| {
+        product.checked_mul(memory.word(sizes, 8 * axis)?)
+    })?;
     let [elements, dtype]: [u64; 2] = memory.field(tensor, offset + ELEMENT_COUNT)?;
     let element_bytes = ELEMENT_BYTES.get(usize::from(dtype as u16)).unwrap_or(&1);
     (elements == product).then(|| elements.saturating_mul(*element_bytes))
@@ -114,7 +146,10 @@ pub struct NodeClasses {
 
 impl NodeClasses {
     pub fn is_node(&mut self, memory: &mut impl Objects, address: u64) -> bool {
-        let Some(vtable) = memory.word(address, 0).filter(|vtable| (0x1_0000..1 << 47).contains(vtable)) else {
+        let Some(vtable) = memory
+            .word(address, 0)
+            .filter(|vtable| (0x1_0000..1 << 47).contains(vtable))
+        else {
             return false;
         };
         if let Some(known) = self.by_vtable.get(&vtable) {
@@ -140,9 +175,12 @@ impl NodeClasses {
         if let Some(layout) = self.layout {
             return read_edges(memory, node, layout);
         }
-        let layouts =
-            EDGES.into_iter().flat_map(|offset| EDGE_BYTES.map(|edge_bytes| EdgeLayout { offset, edge_bytes }));
-        let fitting: Vec<_> = layouts.filter(|layout| self.fits(memory, node, *layout)).collect();
+        let layouts = EDGES
+            .into_iter()
+            .flat_map(|offset| EDGE_BYTES.map(|edge_bytes| EdgeLayout { offset, edge_bytes }));
+        let fitting: Vec<_> = layouts
+            .filter(|layout| self.fits(memory, node, *layout))
+            .collect();
         let edges = read_edges(memory, node, *fitting.first()?);
         // Three short edges are as long as two long ones.
         if let [only] = fitting[..] {
@@ -152,7 +190,9 @@ impl NodeClasses {
     }
 
     fn fits(&mut self, memory: &mut impl Objects, node: u64, layout: EdgeLayout) -> bool {
-        let Some(edges) = read_edges(memory, node, layout) else { return false };
+        let Some(edges) = read_edges(memory, node, layout) else {
+            return false;
+        };
         let mut has_node = false;
         for edge in (edges.start..edges.end).step_by(edges.edge_bytes as usize) {
             match memory.word(edge, 0) {
@@ -165,15 +205,21 @@ impl NodeClasses {
     }
 }
 
-fn read_edges(memory: &mut impl Readable, node: u64, EdgeLayout { offset, edge_bytes }: EdgeLayout) -> Option<Edges> {
+fn read_edges(
+    memory: &mut impl Readable,
+    node: u64,
+    EdgeLayout { offset, edge_bytes }: EdgeLayout,
+) -> Option<Edges> {
     let [start, end, limit]: [u64; 3] = memory.field(node, offset)?;
     let bytes = end.checked_sub(start)?;
-    (end <= limit && bytes.is_multiple_of(edge_bytes) && bytes / edge_bytes <= MAX_EDGES).then(|| Edges {
-        start,
-        end,
-        edge_bytes,
-        rest: node + u64::from(offset) + 24,
-    })
+    (end <= limit && bytes.is_multiple_of(edge_bytes) && bytes / edge_bytes <= MAX_EDGES).then(
+        || Edges {
+            start,
+            end,
+            edge_bytes,
+            rest: node + u64::from(offset) + 24,
+        },
+    )
 }
 
 /// By the Itanium C++ ABI, a class's `type_info` lies before its first method, and has a vtable
@@ -195,14 +241,21 @@ fn derives_from_node(memory: &mut impl Objects, vtable: u64) -> Option<()> {
 mod tests {
     use super::*;
 
-    const VTABLES: TorchVtables = TorchVtables { tensor: 0x7000, storage: 0x7100 };
+    const VTABLES: TorchVtables = TorchVtables {
+        tensor: 0x7000,
+        storage: 0x7100,
+    };
     const STORAGE: usize = 32;
 
     struct Words([u64; 48]);
 
     impl Readable for Words {
         fn read_into(&mut self, address: u64, buffer: &mut [u8]) -> Option<()> {
-            buffer.copy_from_slice(bytemuck::bytes_of(&self.0).get(address as usize..)?.get(..buffer.len())?);
+            buffer.copy_from_slice(
+                bytemuck::bytes_of(&self.0)
+                    .get(address as usize..)?
+                    .get(..buffer.len())?,
+            );
             Some(())
         }
     }
@@ -223,7 +276,14 @@ mod tests {
     fn each_known_layout_is_read_and_an_unknown_one_gives_no_number() {
         for (header, dimensions) in [(2, 7), (2, 8), (3, 9)] {
             let tensor = Tensor::read(&mut view(header, dimensions), VTABLES, 0).unwrap();
-            assert_eq!((tensor.used_bytes, tensor.storage.bytes, tensor.storage.is_on_host), (24, 4096, true));
+            assert_eq!(
+                (
+                    tensor.used_bytes,
+                    tensor.storage.bytes,
+                    tensor.storage.is_on_host
+                ),
+                (24, 4096, true)
+            );
         }
         assert!(Tensor::read(&mut view(2, 11), VTABLES, 0).is_none());
     }

@@ -37,7 +37,12 @@ pub fn is_alive(references: u64) -> bool {
 impl Types {
     /// The index of the type of the live object at `address`, if there is one.
     #[inline]
-    pub fn of(&mut self, memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<usize> {
+    pub fn of(
+        &mut self,
+        memory: &mut impl Objects,
+        offsets: &Offsets,
+        address: u64,
+    ) -> Option<usize> {
         let [references, kind]: [u64; 2] = memory.field(address, 0)?;
         if !is_alive(references) || !kind.is_multiple_of(8) || kind < 0x1_0000 {
             return None;
@@ -45,10 +50,16 @@ impl Types {
         if let Some(known) = self.known.get(&kind) {
             return known.map(|index| index as usize);
         }
-        let found = read(memory, offsets, kind).filter(|_| self.all.len() < MAX_TYPES).map(|read| {
-            self.all.push(Counted { kind: Rc::new(read), reached: 0, allocated: 0 });
-            self.all.len() - 1
-        });
+        let found = read(memory, offsets, kind)
+            .filter(|_| self.all.len() < MAX_TYPES)
+            .map(|read| {
+                self.all.push(Counted {
+                    kind: Rc::new(read),
+                    reached: 0,
+                    allocated: 0,
+                });
+                self.all.len() - 1
+            });
         if found.is_some() || self.known.len() < MAX_KNOWN {
             self.known.insert(kind, found.map(|index| index as u32));
         }
@@ -59,29 +70,56 @@ impl Types {
 fn c_string(memory: &mut impl Objects, base: u64, offset: u32) -> Option<String> {
     let address = memory.word(base, offset)?;
     let bytes = memory.text(address)?;
-    Some(String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().filter(|name| !name.is_empty())?).into_owned())
+    Some(
+        String::from_utf8_lossy(
+            bytes
+                .split(|byte| *byte == 0)
+                .next()
+                .filter(|name| !name.is_empty())?,
+        )
+        .into_owned(),
+    )
 }
 
 fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Type> {
     // Only `type` is its own type, and every type's chain of types ends there.
-    let metatypes: Vec<_> = std::iter::successors(Some(address), |kind| memory.word(*kind, TYPE_OF)).take(6).collect();
-    let flags = memory.word(address, offsets.type_flags).filter(|flags| flags & flag::READY != 0)?;
-    if metatypes.get(4)? != metatypes.get(5)? || memory.word(metatypes[1], offsets.type_flags)? & flag::IS_METATYPE == 0
+    let metatypes: Vec<_> =
+        std::iter::successors(Some(address), |kind| memory.word(*kind, TYPE_OF))
+            .take(6)
+            .collect();
+    let flags = memory
+        .word(address, offsets.type_flags)
+        .filter(|flags| flags & flag::READY != 0)?;
+    if metatypes.get(4)? != metatypes.get(5)?
+        || memory.word(metatypes[1], offsets.type_flags)? & flag::IS_METATYPE == 0
     {
         return None;
     }
-    let basic_bytes = memory.word(address, offsets.type_basic_size).filter(|bytes| (16..1 << 20).contains(bytes))?;
-    let base_of = |kind: &u64| memory.word(*kind, offsets.type_base).filter(|base| *base != 0);
-    let bases: Vec<_> = std::iter::successors(Some(address), base_of).take(MAX_BASES).collect();
+    let basic_bytes = memory
+        .word(address, offsets.type_basic_size)
+        .filter(|bytes| (16..1 << 20).contains(bytes))?;
+    let base_of = |kind: &u64| {
+        memory
+            .word(*kind, offsets.type_base)
+            .filter(|base| *base != 0)
+    };
+    let bases: Vec<_> = std::iter::successors(Some(address), base_of)
+        .take(MAX_BASES)
+        .collect();
     // The last base is `object`.
     let root = bases[bases.len().saturating_sub(2)];
     let root_name = c_string(memory, root, offsets.type_name)?;
     let is_heap_type = memory.word(root, offsets.type_flags)? & flag::HEAP_TYPE != 0;
     // A class statement adds no fields but its slots, a dict and a list of weak references.
     let most_bytes = 32 + 8 * slots(memory, offsets, root).len() as u64;
-    let is_pythons =
-        is_heap_type && !root_name.contains('.') && memory.word(root, offsets.type_basic_size)? <= most_bytes;
-    let shape = if is_pythons { Shape::Instance } else { shape_of(&root_name) };
+    let is_pythons = is_heap_type
+        && !root_name.contains('.')
+        && memory.word(root, offsets.type_basic_size)? <= most_bytes;
+    let shape = if is_pythons {
+        Shape::Instance
+    } else {
+        shape_of(&root_name)
+    };
     let offset = |offset: u64| (16..basic_bytes).contains(&offset).then_some(offset as u32);
     let dict_offset = offset(memory.word(address, offsets.type_dict_offset)?);
     let mut members = Vec::new();
@@ -108,16 +146,25 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
         // They follow the dict and the arguments, and since 3.11 the notes.
         let first = if offsets.minor <= 10 { 32 } else { 40 };
         let names = [".__traceback__", ".__context__", ".__cause__"];
-        members.extend((first..).step_by(8).zip(names.map(|name| Some(name.into()))));
+        members.extend(
+            (first..)
+                .step_by(8)
+                .zip(names.map(|name| Some(name.into()))),
+        );
     }
     if shape == Shape::Native
-        && (flags & flag::COLLECTED != 0 || ["functools._lru_list_elem", "_thread._localdummy"].contains(&&*root_name))
+        && (flags & flag::COLLECTED != 0
+            || ["functools._lru_list_elem", "_thread._localdummy"].contains(&&*root_name))
     {
         let weak_references = offset(memory.word(address, offsets.type_weak_list_offset)?);
         let is_known = |at: &u32| {
-            [dict_offset, weak_references].contains(&Some(*at)) || members.iter().any(|(known, _)| known == at)
+            [dict_offset, weak_references].contains(&Some(*at))
+                || members.iter().any(|(known, _)| known == at)
         };
-        let words: Vec<_> = (16..basic_bytes.min(512) as u32).step_by(8).filter(|at| !is_known(at)).collect();
+        let words: Vec<_> = (16..basic_bytes.min(512) as u32)
+            .step_by(8)
+            .filter(|at| !is_known(at))
+            .collect();
         members.extend(words.into_iter().map(|at| (at, None)));
     }
     members.retain(|(at, _)| Some(*at) != dict_offset);
@@ -135,7 +182,8 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
         item_bytes: memory.word(address, offsets.type_item_size)?.min(1 << 16),
         bytes_before: 16 * (u64::from(flags & flag::COLLECTED != 0) + u64::from(managed != 0)),
         dict_offset,
-        may_own_blocks: shape == Shape::Native && (is_heap_type || root_name.contains('.') || root_name == "PyCapsule"),
+        may_own_blocks: shape == Shape::Native
+            && (is_heap_type || root_name.contains('.') || root_name == "PyCapsule"),
         members,
     })
 }
@@ -160,8 +208,8 @@ fn shape_of(native_base: &str) -> Shape {
         "traceback" => Shape::Traceback,
         "frame" => Shape::Frame,
         "mmap.mmap" => Shape::Mapping,
-        "object" | "NoneType" | "int" | "float" | "complex" | "bytes" | "range" | "numpy.generic"
-        | "decimal.Decimal" => Shape::Leaf,
+        "object" | "NoneType" | "int" | "float" | "complex" | "bytes" | "range"
+        | "numpy.generic" | "decimal.Decimal" => Shape::Leaf,
         name if name.starts_with("weak")
             || name.starts_with("numpy.dtype")
             || name.starts_with("datetime.")
@@ -193,7 +241,12 @@ fn slots(memory: &mut impl Objects, offsets: &Offsets, kind: u64) -> Vec<(u64, S
 }
 
 /// A class written in Python keeps its module apart from its name.
-fn full_name(memory: &mut impl Objects, offsets: &Offsets, kind: u64, flags: u64) -> Option<String> {
+fn full_name(
+    memory: &mut impl Objects,
+    offsets: &Offsets,
+    kind: u64,
+    flags: u64,
+) -> Option<String> {
     let name = c_string(memory, kind, offsets.type_name)?;
     let is_pythons = flags & flag::HEAP_TYPE != 0 && !name.contains('.');
     let module = is_pythons.then(|| {
@@ -202,5 +255,9 @@ fn full_name(memory: &mut impl Objects, offsets: &Offsets, kind: u64, flags: u64
         string(memory, offsets, module)
             .filter(|module| !["builtins", "__main__", "__mp_main__"].contains(&module.as_str()))
     });
-    Some(module.flatten().map_or(name.clone(), |module| format!("{module}.{name}")))
+    Some(
+        module
+            .flatten()
+            .map_or(name.clone(), |module| format!("{module}.{name}")),
+    )
 }

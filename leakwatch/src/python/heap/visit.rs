@@ -33,7 +33,10 @@ impl<M: Objects> Walk<'_, M> {
     pub fn follow(&mut self) {
         while !self.queue.is_empty() {
             let mut level = std::mem::take(&mut self.queue);
-            if let Some(left) = self.fresh_objects.checked_sub(level.len().max(MIN_LEVEL_COST)) {
+            if let Some(left) = self
+                .fresh_objects
+                .checked_sub(level.len().max(MIN_LEVEL_COST))
+            {
                 self.fresh_objects = left;
                 self.memory.require(Freshness::Contents);
                 level.retain(|pending| self.visit_if_variable(*pending).is_none());
@@ -58,8 +61,16 @@ impl<M: Objects> Walk<'_, M> {
     /// type. So it is read again, and its value right after. Returns `None` if it was left for later.
     fn visit_if_variable(&mut self, pending: Pending) -> Option<()> {
         let place = (pending.from.path, pending.step);
-        let word = self.paths.bindings.get(&place).filter(|binding| binding.value == pending.address)?.word;
-        if matches!(self.shape(pending.address), Some(Shape::Function | Shape::Class | Shape::Module)) {
+        let word = self
+            .paths
+            .bindings
+            .get(&place)
+            .filter(|binding| binding.value == pending.address)?
+            .word;
+        if matches!(
+            self.shape(pending.address),
+            Some(Shape::Function | Shape::Class | Shape::Module)
+        ) {
             return None;
         }
         self.fresh_variables = self.fresh_variables.checked_sub(1)?;
@@ -77,7 +88,12 @@ impl<M: Objects> Walk<'_, M> {
     }
 
     fn visit(&mut self, pending: Pending, index: usize) -> Option<()> {
-        let Pending { address, from, step, .. } = pending;
+        let Pending {
+            address,
+            from,
+            step,
+            ..
+        } = pending;
         self.types.all[index].reached += 1;
         let kind = self.types.all[index].kind.clone();
         let bytes = self.own_bytes(address, &kind)?;
@@ -105,7 +121,11 @@ impl<M: Objects> Walk<'_, M> {
         let object = self.graph.add_node(address, from.node, path);
         // A bytearray grows in place, and its length is where a list's is.
         let is_resized = kind.shape == Shape::ByteArray;
-        let length_word = if is_resized { LengthWord::Count(address + u64::from(LENGTH)) } else { LengthWord::Unknown };
+        let length_word = if is_resized {
+            LengthWord::Count(address + u64::from(LENGTH))
+        } else {
+            LengthWord::Unknown
+        };
         self.tally_object(object, index, length_word);
         if is_leaf {
             self.charge_buffer(object, Content::Buffers, extent.start, bytes);
@@ -143,7 +163,10 @@ impl<M: Objects> Walk<'_, M> {
         Some(match (kind.shape, kind.item_bytes) {
             (Shape::Text, _) => {
                 let width = self.memory.field::<u8>(address, offsets.string_state)? >> 2 & 7;
-                let length = self.memory.word(address, LENGTH).filter(|length| *length < MAX_BYTES)?;
+                let length = self
+                    .memory
+                    .word(address, LENGTH)
+                    .filter(|length| *length < MAX_BYTES)?;
                 u64::from(offsets.string_ascii_data) + length * u64::from(width)
             }
             // These have items, but something else where others have their length.
@@ -151,7 +174,10 @@ impl<M: Objects> Walk<'_, M> {
             // An int's length also holds its sign, and nearly all have one digit.
             (_, 4) => kind.basic_bytes + 8,
             (_, item_bytes) => {
-                let length = self.memory.word(address, LENGTH).filter(|length| *length < containers::MAX_LENGTH);
+                let length = self
+                    .memory
+                    .word(address, LENGTH)
+                    .filter(|length| *length < containers::MAX_LENGTH);
                 kind.basic_bytes + item_bytes * length.unwrap_or(0)
             }
         })
@@ -172,14 +198,36 @@ impl<M: Objects> Walk<'_, M> {
     }
 
     /// Its content is the variable's value, and the word that is written when that is rebound.
-    fn add_cell(&mut self, Pending { address, from, step, .. }: Pending, bytes: u64) -> Option<()> {
+    fn add_cell(
+        &mut self,
+        Pending {
+            address,
+            from,
+            step,
+            ..
+        }: Pending,
+        bytes: u64,
+    ) -> Option<()> {
         let cell = self.graph.add_node(address, from.node, from.path);
         self.charge(cell, Content::Objects, bytes);
-        if self.paths.bindings.get(&(from.path, step)).is_some_and(|binding| binding.value == address) {
+        if self
+            .paths
+            .bindings
+            .get(&(from.path, step))
+            .is_some_and(|binding| binding.value == address)
+        {
             self.paths.bindings.remove(&(from.path, step));
         }
         let value = self.memory.word(address, FIRST_FIELD)?;
-        self.add_bound(cell, step, Binding { word: address + u64::from(FIRST_FIELD), value, owner: address });
+        self.add_bound(
+            cell,
+            step,
+            Binding {
+                word: address + u64::from(FIRST_FIELD),
+                value,
+                owner: address,
+            },
+        );
         Some(())
     }
 
@@ -187,19 +235,35 @@ impl<M: Objects> Walk<'_, M> {
         let (shape, offsets) = (self.types.all[index].kind.shape, self.heap.offsets);
         let address = self.graph.address(container.node);
         let length = containers::length(self.memory, shape, address)?;
-        if shape == Shape::Dict && (1..=LARGE_NAMESPACE).contains(&length) && self.holds_submodules(container) {
+        if shape == Shape::Dict
+            && (1..=LARGE_NAMESPACE).contains(&length)
+            && self.holds_submodules(container)
+        {
             return self.add_namespace(owner, address);
         }
-        let wanted = if shape == Shape::Dict { 2 * length } else { length };
+        let wanted = if shape == Shape::Dict {
+            2 * length
+        } else {
+            length
+        };
         let room = MAX_OBJECTS.saturating_sub(self.graph.seen);
-        let count = if wanted <= room { length } else { (room / 4).clamp(SMALL, SAMPLE).min(length) };
+        let count = if wanted <= room {
+            length
+        } else {
+            (room / 4).clamp(SMALL, SAMPLE).min(length)
+        };
         self.is_capped |= count < length;
         let mut ends: Option<[Entry; 2]> = None;
         if count > 0 {
             containers::items(self.memory, offsets, shape, address, count, &mut |entry| {
                 for (address, step) in [(entry.key, KEY), (entry.value, ITEM)] {
                     if self.graph.link(container.node, address) {
-                        self.queue.push(Pending { address, from: container, step, is_mostly_unused: false });
+                        self.queue.push(Pending {
+                            address,
+                            from: container,
+                            step,
+                            is_mostly_unused: false,
+                        });
                     }
                 }
                 ends = Some([ends.map_or(entry, |[first, _]| first), entry]);
@@ -208,14 +272,30 @@ impl<M: Objects> Walk<'_, M> {
         if shape == Shape::Tuple {
             return None;
         }
-        self.charge(container, Content::Objects, count * containers::slot_bytes(shape));
+        self.charge(
+            container,
+            Content::Objects,
+            count * containers::slot_bytes(shape),
+        );
         if let Some([first, last]) = ends.filter(|_| shape != Shape::Deque) {
             self.answer(container.path, first.word..last.word.saturating_add(8));
         }
         // The newest item may be younger than our copy of its page.
-        let item_kind = ends.and_then(|[first, last]| self.type_of(last.value).or_else(|| self.type_of(first.value)));
+        let item_kind = ends.and_then(|[first, last]| {
+            self.type_of(last.value)
+                .or_else(|| self.type_of(first.value))
+        });
         let length_word = LengthWord::Count(address + u64::from(containers::length_offset(shape)));
-        self.tally_items(container, index, Items { length, followed: count, length_word, item_kind });
+        self.tally_items(
+            container,
+            index,
+            Items {
+                length,
+                followed: count,
+                length_word,
+                item_kind,
+            },
+        );
         Some(())
     }
 
@@ -223,7 +303,9 @@ impl<M: Objects> Walk<'_, M> {
     fn holds_submodules(&mut self, dict: Origin) -> bool {
         const NAME: &str = "_modules";
         let step = self.paths.all[dict.path as usize].step;
-        let Step::Attribute(name) = self.paths.steps[step as usize] else { return false };
+        let Step::Attribute(name) = self.paths.steps[step as usize] else {
+            return false;
+        };
         self.memory.word(name, LENGTH) == Some(NAME.len() as u64)
             && string(self.memory, self.heap.offsets, name).as_deref() == Some(NAME)
     }
@@ -232,19 +314,48 @@ impl<M: Objects> Walk<'_, M> {
         for (offset, name) in &kind.members {
             let value = self.memory.word(address, *offset).unwrap_or(0);
             if value != 0 {
-                let step = name.as_ref().map_or(INTERNAL, |name| self.paths.step(Step::Text(name.clone())));
-                self.add_bound(object, step, Binding { word: address + u64::from(*offset), value, owner: address });
+                let step = name
+                    .as_ref()
+                    .map_or(INTERNAL, |name| self.paths.step(Step::Text(name.clone())));
+                self.add_bound(
+                    object,
+                    step,
+                    Binding {
+                        word: address + u64::from(*offset),
+                        value,
+                        owner: address,
+                    },
+                );
             }
         }
         let mut count = 0;
-        let dict = containers::attributes(self.memory, self.heap.offsets, kind, address, &mut |entry| {
-            count += 1;
-            if self.graph.link(object.node, entry.value) {
-                let step = self.paths.step(Step::Attribute(entry.key));
-                self.paths.bind(object.path, step, Binding { word: entry.word, value: entry.value, owner: address });
-                self.queue.push(Pending { address: entry.value, from: object, step, is_mostly_unused: false });
-            }
-        });
+        let dict = containers::attributes(
+            self.memory,
+            self.heap.offsets,
+            kind,
+            address,
+            &mut |entry| {
+                count += 1;
+                if self.graph.link(object.node, entry.value) {
+                    let step = self.paths.step(Step::Attribute(entry.key));
+                    self.paths.bind(
+                        object.path,
+                        step,
+                        Binding {
+                            word: entry.word,
+                            value: entry.value,
+                            owner: address,
+                        },
+                    );
+                    self.queue.push(Pending {
+                        address: entry.value,
+                        from: object,
+                        step,
+                        is_mostly_unused: false,
+                    });
+                }
+            },
+        );
         self.charge(object, Content::Objects, 8 * count);
         // `self.__dict__ = self` makes a table's keys its attributes.
         if let Some(dict) = dict.filter(|dict| self.graph.link(object.node, *dict)) {
@@ -263,15 +374,29 @@ impl<M: Objects> Walk<'_, M> {
         self.shape(dict).filter(|shape| *shape == Shape::Dict)?;
         let count = containers::length(self.memory, Shape::Dict, dict)?.min(most);
         let mut entries = Vec::with_capacity(count.min(SMALL) as usize);
-        containers::items(self.memory, self.heap.offsets, Shape::Dict, dict, count, &mut |entry| entries.push(entry));
+        containers::items(
+            self.memory,
+            self.heap.offsets,
+            Shape::Dict,
+            dict,
+            count,
+            &mut |entry| entries.push(entry),
+        );
         Some(entries)
     }
 
     pub fn add_entries(&mut self, owner: Origin, dict: u64, entries: &[Entry]) -> Option<()> {
-        let (index, length) = (self.type_of(dict)?, containers::length(self.memory, Shape::Dict, dict)?);
+        let (index, length) = (
+            self.type_of(dict)?,
+            containers::length(self.memory, Shape::Dict, dict)?,
+        );
         self.types.all[index].reached += 1;
         let table_bytes = entries.len() as u64 * containers::slot_bytes(Shape::Dict);
-        self.charge(owner, Content::Objects, self.types.all[index].kind.basic_bytes + table_bytes);
+        self.charge(
+            owner,
+            Content::Objects,
+            self.types.all[index].kind.basic_bytes + table_bytes,
+        );
         if length > LARGE_NAMESPACE {
             let step = self.paths.text(".__dict__");
             let path = self.paths.child(owner.path, step);
@@ -279,20 +404,44 @@ impl<M: Objects> Walk<'_, M> {
             let length_word = LengthWord::Count(dict + u64::from(LENGTH));
             let item_kind = entries.last().and_then(|entry| self.type_of(entry.value));
             self.tally_object(table, index, length_word);
-            self.tally_items(table, index, Items { length, followed: length, length_word, item_kind });
+            self.tally_items(
+                table,
+                index,
+                Items {
+                    length,
+                    followed: length,
+                    length_word,
+                    item_kind,
+                },
+            );
             // The values have paths of their own, so what this one weighs is unknown.
             self.paths.tally(path).reached.opaque_objects += length;
         }
         for entry in entries {
-            let step = if length < SAMPLE / 10 { self.paths.step(Step::Attribute(entry.key)) } else { ANY_ATTRIBUTE };
-            self.add_bound(owner, step, Binding { word: entry.word, value: entry.value, owner: dict });
+            let step = if length < SAMPLE / 10 {
+                self.paths.step(Step::Attribute(entry.key))
+            } else {
+                ANY_ATTRIBUTE
+            };
+            self.add_bound(
+                owner,
+                step,
+                Binding {
+                    word: entry.word,
+                    value: entry.value,
+                    owner: dict,
+                },
+            );
         }
         Some(())
     }
 
     fn inside(&mut self, object: Origin, label: &str) -> Origin {
         let step = self.paths.text(label);
-        Origin { path: self.paths.child(object.path, step), ..object }
+        Origin {
+            path: self.paths.child(object.path, step),
+            ..object
+        }
     }
 
     /// Its globals are not followed: they are a root of their own.
@@ -300,15 +449,23 @@ impl<M: Objects> Walk<'_, M> {
         let offsets = self.heap.offsets;
         let code = self.memory.word(address, offsets.function_code)?;
         self.add(function, NOTHING, code);
-        for (offset, name) in
-            [(offsets.function_defaults, ".__defaults__"), (offsets.function_keyword_defaults, ".__kwdefaults__")]
-        {
-            if let Some(defaults) = self.memory.word(address, offset).filter(|defaults| *defaults != 0) {
+        for (offset, name) in [
+            (offsets.function_defaults, ".__defaults__"),
+            (offsets.function_keyword_defaults, ".__kwdefaults__"),
+        ] {
+            if let Some(defaults) = self
+                .memory
+                .word(address, offset)
+                .filter(|defaults| *defaults != 0)
+            {
                 let step = self.paths.text(name);
                 self.add(function, step, defaults);
             }
         }
-        let closure = self.memory.word(address, offsets.function_closure).filter(|closure| *closure != 0)?;
+        let closure = self
+            .memory
+            .word(address, offsets.function_closure)
+            .filter(|closure| *closure != 0)?;
         let (names, count) = (self.variables(code), self.memory.word(closure, LENGTH)?);
         let inside = self.inside(function, ".<closure>.");
         for (slot, name) in (0..).zip(names.get(names.len().checked_sub(count as usize)?..)?) {
@@ -324,7 +481,9 @@ impl<M: Objects> Walk<'_, M> {
         let frame = match offsets.generator_state {
             ABSENT => self.memory.word(address, offsets.generator_frame)?,
             // Above zero, it has finished and its slots are stale.
-            state if self.memory.field::<i8>(address, state)? <= 0 => address + u64::from(offsets.generator_frame),
+            state if self.memory.field::<i8>(address, state)? <= 0 => {
+                address + u64::from(offsets.generator_frame)
+            }
             _ => return None,
         };
         let inside = self.inside(generator, ".<locals>.");

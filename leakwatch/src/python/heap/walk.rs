@@ -58,7 +58,12 @@ pub struct Walk<'a, M> {
 }
 
 impl<'a, M: Objects> Walk<'a, M> {
-    pub fn new(heap: Heap, memory: &'a mut M, asked: &'a [u64], must_stop: &'a dyn Fn() -> bool) -> Self {
+    pub fn new(
+        heap: Heap,
+        memory: &'a mut M,
+        asked: &'a [u64],
+        must_stop: &'a dyn Fn() -> bool,
+    ) -> Self {
         Self {
             heap,
             memory,
@@ -82,7 +87,12 @@ impl<'a, M: Objects> Walk<'a, M> {
     #[inline]
     pub fn add(&mut self, from: Origin, step: StepId, address: u64) {
         if self.graph.link(from.node, address) {
-            self.queue.push(Pending { address, from, step, is_mostly_unused: false });
+            self.queue.push(Pending {
+                address,
+                from,
+                step,
+                is_mostly_unused: false,
+            });
         }
     }
 
@@ -90,7 +100,12 @@ impl<'a, M: Objects> Walk<'a, M> {
     pub fn add_bound(&mut self, from: Origin, step: StepId, binding: Binding) {
         if self.graph.link(from.node, binding.value) {
             self.paths.bind(from.path, step, binding);
-            self.queue.push(Pending { address: binding.value, from, step, is_mostly_unused: false });
+            self.queue.push(Pending {
+                address: binding.value,
+                from,
+                step,
+                is_mostly_unused: false,
+            });
         }
     }
 
@@ -105,7 +120,9 @@ impl<'a, M: Objects> Walk<'a, M> {
 
     /// A node on the path of what leads to it, unless the address has one already.
     pub fn add_part(&mut self, from: Origin, address: u64) -> Option<Origin> {
-        self.graph.link(from.node, address).then(|| self.graph.add_node(address, from.node, from.path))
+        self.graph
+            .link(from.node, address)
+            .then(|| self.graph.add_node(address, from.node, from.path))
     }
 
     pub fn type_of(&mut self, address: u64) -> Option<usize> {
@@ -113,7 +130,8 @@ impl<'a, M: Objects> Walk<'a, M> {
     }
 
     pub fn shape(&mut self, address: u64) -> Option<Shape> {
-        self.type_of(address).map(|index| self.types.all[index].kind.shape)
+        self.type_of(address)
+            .map(|index| self.types.all[index].kind.shape)
     }
 
     /// Counts bytes as reached by a path, and as a node's own.
@@ -126,8 +144,12 @@ impl<'a, M: Objects> Walk<'a, M> {
 
     /// Counts the resident part of a buffer.
     pub fn charge_buffer(&mut self, to: Origin, content: Content, start: u64, bytes: u64) {
-        let Some(end) = start.checked_add(bytes) else { return };
-        let Some(resident) = self.memory.resident_bytes(start..end) else { return };
+        let Some(end) = start.checked_add(bytes) else {
+            return;
+        };
+        let Some(resident) = self.memory.resident_bytes(start..end) else {
+            return;
+        };
         self.charge(to, content, resident);
         let reached = &mut self.paths.tally(to.path).reached;
         reached.untouched_bytes = reached.untouched_bytes.saturating_add(bytes - resident);
@@ -153,21 +175,37 @@ impl<'a, M: Objects> Walk<'a, M> {
             type_address: self.types.all[kind].kind.address,
             length_word,
         };
-        Largest { id, length: None, kind, item_kind: None, read_at: clock::now() }
+        Largest {
+            id,
+            length: None,
+            kind,
+            item_kind: None,
+            read_at: clock::now(),
+        }
     }
 
     pub fn tally_object(&mut self, object: Origin, kind: usize, length_word: LengthWord) {
         if self.paths.tally(object.path).largest.is_none() {
-            self.paths.tally(object.path).largest = Some(self.largest(object.node, kind, length_word));
+            self.paths.tally(object.path).largest =
+                Some(self.largest(object.node, kind, length_word));
         }
         self.paths.tally(object.path).objects += 1;
     }
 
     pub fn tally_items(&mut self, container: Origin, kind: usize, items: Items) {
         let length = Some(items.length);
-        if self.paths.tally(container.path).largest.is_none_or(|largest| largest.length < length) {
+        if self
+            .paths
+            .tally(container.path)
+            .largest
+            .is_none_or(|largest| largest.length < length)
+        {
             let largest = self.largest(container.node, kind, items.length_word);
-            self.paths.tally(container.path).largest = Some(Largest { length, item_kind: items.item_kind, ..largest });
+            self.paths.tally(container.path).largest = Some(Largest {
+                length,
+                item_kind: items.item_kind,
+                ..largest
+            });
         }
         let tally = self.paths.tally(container.path);
         tally.containers += u64::from(items.length > 0);

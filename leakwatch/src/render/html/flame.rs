@@ -18,19 +18,36 @@ struct Node {
 
 impl Node {
     fn child(&mut self, name: String, style: &'static str) -> &mut Self {
-        let index = self.children.iter().position(|child| child.name == name).unwrap_or_else(|| {
-            self.children.push(Self { name, style, ..Self::default() });
-            self.children.len() - 1
-        });
+        let index = self
+            .children
+            .iter()
+            .position(|child| child.name == name)
+            .unwrap_or_else(|| {
+                self.children.push(Self {
+                    name,
+                    style,
+                    ..Self::default()
+                });
+                self.children.len() - 1
+            });
         &mut self.children[index]
     }
 }
 
 pub fn graph(report: &Report) -> serde_json::Result<Markup> {
-    let mut root = Node { name: "all growth".into(), style: "root", ..Node::default() };
+    let mut root = Node {
+        name: "all growth".into(),
+        style: "root",
+        ..Node::default()
+    };
     for sample in samples(report) {
         root.bytes += sample.bytes;
-        let memory = report.gpu.as_ref().map(|_| (if sample.is_gpu { "GPU" } else { "host" }.to_owned(), "root"));
+        let memory = report.gpu.as_ref().map(|_| {
+            (
+                if sample.is_gpu { "GPU" } else { "host" }.to_owned(),
+                "root",
+            )
+        });
         let frames = sample.frames.iter().rev().map(|frame| {
             let style = match (frame.language, frame.user_code) {
                 (Language::Python, true) => "python own",
@@ -41,11 +58,14 @@ pub fn graph(report: &Report) -> serde_json::Result<Markup> {
             };
             (frame_name(frame), style)
         });
-        memory.into_iter().chain(frames).fold(&mut root, |parent, (name, style)| {
-            let node = parent.child(name, style);
-            node.bytes += sample.bytes;
-            node
-        });
+        memory
+            .into_iter()
+            .chain(frames)
+            .fold(&mut root, |parent, (name, style)| {
+                let node = parent.child(name, style);
+                node.bytes += sample.bytes;
+                node
+            });
     }
     if root.bytes == 0 {
         return Ok(Markup::default());

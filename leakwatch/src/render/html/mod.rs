@@ -12,12 +12,15 @@ use super::{finding, printable};
 use crate::report::{Finding, Report, label};
 use crate::units;
 
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
 /// Further findings begin folded.
 const OPEN_FINDINGS: usize = 2;
 
 pub fn html(report: &Report) -> serde_json::Result<String> {
-    let processes = sentences::process_groups(report).into_iter().map(|(rate, name)| format!("{name}: {rate}"));
+    let processes = sentences::process_groups(report)
+        .into_iter()
+        .map(|(rate, name)| format!("{name}: {rate}"));
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -111,13 +114,23 @@ fn findings(found: &Section) -> Markup {
             }
         }
     };
-    section(if found.is_gpu { "Findings on the GPU" } else { "Findings" }, body)
+    section(
+        if found.is_gpu {
+            "Findings on the GPU"
+        } else {
+            "Findings"
+        },
+        body,
+    )
 }
 
 fn particulars(found: &Finding, report: &Report) -> Markup {
     let place = finding::place(found);
-    let stack =
-        found.stacks.first().map(|stack| finding::stack_lines(stack, found.site.as_ref(), false)).unwrap_or_default();
+    let stack = found
+        .stacks
+        .first()
+        .map(|stack| finding::stack_lines(stack, found.site.as_ref(), false))
+        .unwrap_or_default();
     html! {
         p { code { (printable(&place)) } }
         @if let Some(source) = &found.source { pre { (printable(source)) } }

@@ -27,15 +27,25 @@ pub fn charts(report: &Report) -> Markup {
         ("anonymous", |b| b.anonymous, |b| b.anonymous),
         ("page cache", |b| b.file, |b| b.file),
     ];
-    let host = host.into_iter().filter(|(_, own, _)| report.timeline.iter().any(|point| own(point.bytes) > 0));
+    let host = host
+        .into_iter()
+        .filter(|(_, own, _)| report.timeline.iter().any(|point| own(point.bytes) > 0));
     let host = host.map(|(name, own, height)| Curve {
         name,
         is_filled: name != "page cache",
         latest: report.timeline.last().map_or(0, |point| own(point.bytes)),
-        points: report.timeline.iter().map(|point| (point.unix_seconds, height(point.bytes))).collect(),
+        points: report
+            .timeline
+            .iter()
+            .map(|point| (point.unix_seconds, height(point.bytes)))
+            .collect(),
     });
     type Figure = fn(GpuMemory) -> Option<u64>;
-    let gpu: [(&str, Figure); 3] = [("used", |b| b.used), ("reserved", |b| b.reserved), ("tensors", |b| b.allocated)];
+    let gpu: [(&str, Figure); 3] = [
+        ("used", |b| b.used),
+        ("reserved", |b| b.reserved),
+        ("tensors", |b| b.allocated),
+    ];
     let gpu = gpu.into_iter().filter_map(|(name, figure)| {
         let points = report
             .gpu
@@ -43,17 +53,34 @@ pub fn charts(report: &Report) -> Markup {
             .flat_map(|gpu| &gpu.timeline)
             .filter_map(|point| Some((point.unix_seconds, figure(point.bytes)?)));
         let points: Vec<_> = points.collect();
-        Some(Curve { name, is_filled: true, latest: points.last()?.1, points })
+        Some(Curve {
+            name,
+            is_filled: true,
+            latest: points.last()?.1,
+            points,
+        })
     });
     let (host, gpu): (Vec<_>, Vec<_>) = (host.collect(), gpu.collect());
-    let times = || host.iter().chain(&gpu).flat_map(|curve| &curve.points).map(|point| point.0);
-    let span = (times().fold(f64::MAX, f64::min), times().fold(f64::MIN, f64::max));
+    let times = || {
+        host.iter()
+            .chain(&gpu)
+            .flat_map(|curve| &curve.points)
+            .map(|point| point.0)
+    };
+    let span = (
+        times().fold(f64::MAX, f64::min),
+        times().fold(f64::MIN, f64::max),
+    );
     html! { (chart("Host", &host, span)) (chart("GPU", &gpu, span)) }
 }
 
 fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Markup {
-    let Some(highest) =
-        curves.iter().flat_map(|curve| &curve.points).map(|point| point.1).max().filter(|_| end > start)
+    let Some(highest) = curves
+        .iter()
+        .flat_map(|curve| &curve.points)
+        .map(|point| point.1)
+        .max()
+        .filter(|_| end > start)
     else {
         return Markup::default();
     };
@@ -63,12 +90,21 @@ fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Mar
     let y = |bytes: u64| TOP + PLOT_HEIGHT * (1.0 - bytes as f64 / (steps * step) as f64);
     let class = |curve: &Curve| curve.name.replace(' ', "-");
     let filled = curves.iter().filter(|curve| curve.is_filled);
-    let legend = filled.rev().chain(curves.iter().filter(|curve| !curve.is_filled));
+    let legend = filled
+        .rev()
+        .chain(curves.iter().filter(|curve| !curve.is_filled));
     let outline = |curve: &Curve| {
         let (first_time, _) = curve.points.first()?;
-        let line: Vec<_> =
-            curve.points.iter().map(|(time, bytes)| format!("{:.1} {:.1}", x(*time), y(*bytes))).collect();
-        let closing = if curve.is_filled { format!("V{}H{:.1}Z", y(0), x(*first_time)) } else { String::new() };
+        let line: Vec<_> = curve
+            .points
+            .iter()
+            .map(|(time, bytes)| format!("{:.1} {:.1}", x(*time), y(*bytes)))
+            .collect();
+        let closing = if curve.is_filled {
+            format!("V{}H{:.1}Z", y(0), x(*first_time))
+        } else {
+            String::new()
+        };
         Some(format!("M{}{closing}", line.join("L")))
     };
     let ago = |seconds| format!("−{}", units::duration(seconds));

@@ -25,8 +25,13 @@ impl<'a> Membership<'a> {
     /// From the controllers and paths of `/proc/PID/cgroup`.
     pub fn of(cgroups: &'a [(String, String)]) -> Option<Self> {
         let find = |version, is_wanted: fn(&str) -> bool| {
-            let (_, path) = cgroups.iter().find(|(controllers, _)| is_wanted(controllers))?;
-            Some(Self { version, path: Path::new(path) })
+            let (_, path) = cgroups
+                .iter()
+                .find(|(controllers, _)| is_wanted(controllers))?;
+            Some(Self {
+                version,
+                path: Path::new(path),
+            })
         };
         find(Version::One, lists_memory).or_else(|| find(Version::Two, str::is_empty))
     }
@@ -62,7 +67,9 @@ impl Hierarchy {
                 Version::Two => !point.join("cgroup.type").exists(),
             };
             let namespace = match split(Path::new(&mount.root)) {
-                (depth @ 1.., rest) if rest.as_os_str().is_empty() => find_namespace(&point, depth, us.path, pid),
+                (depth @ 1.., rest) if rest.as_os_str().is_empty() => {
+                    find_namespace(&point, depth, us.path, pid)
+                }
                 _ => None,
             };
             point.join("cgroup.procs").is_file().then(|| Self {
@@ -77,31 +84,54 @@ impl Hierarchy {
 
     /// `None` if the cgroup lies outside this mount.
     pub fn folder(&self, path: &Path) -> Option<PathBuf> {
-        if let Some(below) = path.strip_prefix(&self.root).ok().filter(|below| !below.starts_with("..")) {
+        if let Some(below) = path
+            .strip_prefix(&self.root)
+            .ok()
+            .filter(|below| !below.starts_with(".."))
+        {
             return Some(self.point.join(below));
         }
         let (levels, rest) = split(path);
         let ancestor = self.namespace.as_ref()?.ancestors().nth(levels)?;
-        ancestor.starts_with(&self.point).then(|| ancestor.join(rest))
+        ancestor
+            .starts_with(&self.point)
+            .then(|| ancestor.join(rest))
     }
 }
 
 /// How many levels a path climbs, and the way down from there.
 fn split(path: &Path) -> (usize, PathBuf) {
-    let levels = path.components().filter(|part| *part == Component::ParentDir).count();
-    (levels, path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+    let levels = path
+        .components()
+        .filter(|part| *part == Component::ParentDir)
+        .count();
+    (
+        levels,
+        path.components()
+            .filter(|part| matches!(part, Component::Normal(_)))
+            .collect(),
+    )
 }
 
 /// The kernel hides the names between a mount's root and the namespace's. Of the folders at that
 /// depth, the right one is that below which our own path leads to our own pid.
 fn find_namespace(folder: &Path, depth: usize, own_path: &Path, pid: Pid) -> Option<PathBuf> {
     if depth == 0 {
-        let members =
-            std::fs::read_to_string(folder.join(own_path.strip_prefix("/").ok()?).join("cgroup.procs")).ok()?;
-        return members.lines().any(|line| line.parse() == Ok(pid)).then(|| folder.to_owned());
+        let members = std::fs::read_to_string(
+            folder
+                .join(own_path.strip_prefix("/").ok()?)
+                .join("cgroup.procs"),
+        )
+        .ok()?;
+        return members
+            .lines()
+            .any(|line| line.parse() == Ok(pid))
+            .then(|| folder.to_owned());
     }
-    let mut below =
-        std::fs::read_dir(folder).ok()?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let mut below = std::fs::read_dir(folder)
+        .ok()?
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     below.find_map(|entry| find_namespace(&entry.path(), depth - 1, own_path, pid))
 }
 
@@ -134,8 +164,13 @@ mod tests {
     }
 
     fn mounted(filesystem: &Path, root: &str, point: &str, own_path: &str) -> Hierarchy {
-        let table = format!("1 1 0:1 / / rw - overlay overlay rw\n2 1 0:2 {root} {point} rw - cgroup2 cgroup rw");
-        let us = Membership { version: Version::Two, path: Path::new(own_path) };
+        let table = format!(
+            "1 1 0:1 / / rw - overlay overlay rw\n2 1 0:2 {root} {point} rw - cgroup2 cgroup rw"
+        );
+        let us = Membership {
+            version: Version::Two,
+            path: Path::new(own_path),
+        };
         let mut all = Hierarchy::all(&proc_text::mounts(table.as_bytes()), filesystem, us, US);
         assert_eq!(all.len(), 1);
         all.remove(0)
@@ -151,9 +186,16 @@ mod tests {
             ("/child", "system.slice/docker-us.scope/child"),
             ("/..", "system.slice"),
             ("/../docker-job.scope", "system.slice/docker-job.scope"),
-            ("/../../user.slice/session.scope", "user.slice/session.scope"),
+            (
+                "/../../user.slice/session.scope",
+                "user.slice/session.scope",
+            ),
         ] {
-            assert_eq!(hierarchy.folder(Path::new(path)), Some(top.path().join("host").join(folder)), "{path}");
+            assert_eq!(
+                hierarchy.folder(Path::new(path)),
+                Some(top.path().join("host").join(folder)),
+                "{path}"
+            );
         }
         assert_eq!(hierarchy.folder(Path::new("/../../../beyond")), None);
     }
@@ -163,7 +205,10 @@ mod tests {
         let top = host();
         let hierarchy = mounted(top.path(), "/", "/host/system.slice/docker-us.scope", "/");
         assert!(!hierarchy.is_whole);
-        assert_eq!(hierarchy.folder(Path::new("/")), Some(top.path().join("host/system.slice/docker-us.scope")));
+        assert_eq!(
+            hierarchy.folder(Path::new("/")),
+            Some(top.path().join("host/system.slice/docker-us.scope"))
+        );
         assert_eq!(hierarchy.folder(Path::new("/../docker-job.scope")), None);
     }
 
@@ -172,13 +217,20 @@ mod tests {
         let top = host();
         let hierarchy = mounted(top.path(), "/", "/host", "/system.slice/docker-us.scope");
         assert!(hierarchy.is_whole);
-        assert_eq!(hierarchy.folder(Path::new("/user.slice")), Some(top.path().join("host/user.slice")));
+        assert_eq!(
+            hierarchy.folder(Path::new("/user.slice")),
+            Some(top.path().join("host/user.slice"))
+        );
     }
 
     #[test]
     fn on_a_hybrid_host_version_1_has_the_memory_controller() {
-        let cgroups = [("", "/two"), ("cpu,memory", "/one")].map(|(list, path)| (list.to_owned(), path.to_owned()));
+        let cgroups = [("", "/two"), ("cpu,memory", "/one")]
+            .map(|(list, path)| (list.to_owned(), path.to_owned()));
         let found = Membership::of(&cgroups).unwrap();
-        assert_eq!((found.version, found.path), (Version::One, Path::new("/one")));
+        assert_eq!(
+            (found.version, found.path),
+            (Version::One, Path::new("/one"))
+        );
     }
 }

@@ -22,12 +22,19 @@ static MOUNTS: LazyLock<Vec<Mount>> = LazyLock::new(|| {
 static HIERARCHIES: LazyLock<Vec<Hierarchy>> = LazyLock::new(|| {
     let read = |path| std::fs::read(path).unwrap_or_default();
     let cgroups = parse_memberships(&read("/proc/self/cgroup"));
-    let Some(us) = Membership::of(&cgroups) else { return Vec::new() };
+    let Some(us) = Membership::of(&cgroups) else {
+        return Vec::new();
+    };
     let mut found = Hierarchy::all(&MOUNTS, Path::new("/"), us, std::process::id());
     if !found.iter().any(|hierarchy| hierarchy.is_whole) {
         // A container that shares the host's PID namespace reaches the host's mounts through its init.
         let mounts = proc_text::mounts(&read("/proc/1/mountinfo"));
-        found.extend(Hierarchy::all(&mounts, Path::new("/proc/1/root"), us, std::process::id()));
+        found.extend(Hierarchy::all(
+            &mounts,
+            Path::new("/proc/1/root"),
+            us,
+            std::process::id(),
+        ));
     }
     found.sort_by_key(|hierarchy| !hierarchy.is_whole);
     found
@@ -44,21 +51,31 @@ pub(super) fn parse_memberships(text: &[u8]) -> Vec<(String, String)> {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         Some((controllers.to_owned(), path.to_owned()))
     };
-    String::from_utf8_lossy(text).lines().filter_map(entry).collect()
+    String::from_utf8_lossy(text)
+        .lines()
+        .filter_map(entry)
+        .collect()
 }
 
 /// `path` is a folder, or a path as `/proc/PID/cgroup` shows it.
 pub fn find_folder(path: &Path) -> Option<PathBuf> {
     let relative = path.strip_prefix("/").unwrap_or(path);
-    let below_mounts = MOUNTS.iter().map(|mount| Path::new(&mount.point).join(relative));
+    let below_mounts = MOUNTS
+        .iter()
+        .map(|mount| Path::new(&mount.point).join(relative));
     let mut candidates = [path.to_owned()].into_iter().chain(below_mounts);
-    candidates.find(|folder| folder.join("cgroup.procs").is_file())?.canonicalize().ok()
+    candidates
+        .find(|folder| folder.join("cgroup.procs").is_file())?
+        .canonicalize()
+        .ok()
 }
 
 /// From a process's controllers and paths.
 pub(super) fn memory_folder(cgroups: &[(String, String)]) -> Option<PathBuf> {
     let path = Membership::of(cgroups)?.path;
-    HIERARCHIES.iter().find_map(|hierarchy| hierarchy.folder(path).filter(|folder| folder.is_dir()))
+    HIERARCHIES
+        .iter()
+        .find_map(|hierarchy| hierarchy.folder(path).filter(|folder| folder.is_dir()))
 }
 
 /// The process has a memory cgroup, but no mount leads to it.
@@ -69,17 +86,40 @@ pub(super) fn is_out_of_sight(cgroups: &[(String, String)]) -> bool {
 /// Of the folder and its ancestors. Page cache is not counted as used: the kernel drops it first.
 pub(super) fn ceilings(folder: &Path) -> impl Iterator<Item = Ceiling> {
     const VERSIONS: [[&str; 4]; 2] = [
-        ["memory.max", "memory.current", "active_file", "inactive_file"],
-        ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"],
+        [
+            "memory.max",
+            "memory.current",
+            "active_file",
+            "inactive_file",
+        ],
+        [
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_active_file",
+            "total_inactive_file",
+        ],
     ];
     folder.ancestors().filter_map(|folder| {
-        let number = |file: &str| std::fs::read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
-        VERSIONS.iter().find_map(|[limit, usage, active, inactive]| {
-            let bytes = number(limit).filter(|bytes| *bytes < UNLIMITED)?;
-            let stat = Table::from_file(folder.join("memory.stat"))?;
-            let used = number(usage)?.saturating_sub(stat.number(active)? + stat.number(inactive)?);
-            Some(Ceiling { kind: LimitKind::Cgroup, bytes, headroom: bytes.saturating_sub(used) })
-        })
+        let number = |file: &str| {
+            std::fs::read_to_string(folder.join(file))
+                .ok()?
+                .trim()
+                .parse::<u64>()
+                .ok()
+        };
+        VERSIONS
+            .iter()
+            .find_map(|[limit, usage, active, inactive]| {
+                let bytes = number(limit).filter(|bytes| *bytes < UNLIMITED)?;
+                let stat = Table::from_file(folder.join("memory.stat"))?;
+                let used =
+                    number(usage)?.saturating_sub(stat.number(active)? + stat.number(inactive)?);
+                Some(Ceiling {
+                    kind: LimitKind::Cgroup,
+                    bytes,
+                    headroom: bytes.saturating_sub(used),
+                })
+            })
     })
 }
 
@@ -95,12 +135,16 @@ mod tests {
             ("job/memory.max", "max\n"),
             ("memory.max", "1000\n"),
             ("memory.current", "900\n"),
-            ("memory.stat", "anon 600\ninactive_file 200\nactive_file 100\n"),
+            (
+                "memory.stat",
+                "anon 600\ninactive_file 200\nactive_file 100\n",
+            ),
         ] {
             std::fs::write(top.path().join(file), text).unwrap();
         }
-        let found: Vec<_> =
-            ceilings(&top.path().join("job")).map(|ceiling| (ceiling.bytes, ceiling.headroom)).collect();
+        let found: Vec<_> = ceilings(&top.path().join("job"))
+            .map(|ceiling| (ceiling.bytes, ceiling.headroom))
+            .collect();
         assert_eq!(found, [(1000, 400)]);
     }
 }

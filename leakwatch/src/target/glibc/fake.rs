@@ -25,7 +25,10 @@ impl FakeHeap {
     pub fn of(chunks: &[(u64, bool)]) -> Self {
         let used: u64 = chunks.iter().map(|(bytes, _)| bytes).sum();
         let total = used.next_multiple_of(PAGE_SIZE) + PAGE_SIZE;
-        let mut heap = Self { bytes: vec![0; total as usize], ..Self::default() };
+        let mut heap = Self {
+            bytes: vec![0; total as usize],
+            ..Self::default()
+        };
         let mut address = BASE;
         let mut free_before = 0;
         for &(bytes, is_in_use) in chunks.iter().chain(&[(total - used, false)]) {
@@ -48,8 +51,16 @@ impl FakeHeap {
 
 impl MemorySource for FakeHeap {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        buffer.copy_from_slice(self.bytes.get(address.checked_sub(BASE)? as usize..)?.get(..buffer.len())?);
-        if !buffer.is_empty() && self.residency(&(address..address + buffer.len() as u64))?.contains(&false) {
+        buffer.copy_from_slice(
+            self.bytes
+                .get(address.checked_sub(BASE)? as usize..)?
+                .get(..buffer.len())?,
+        );
+        if !buffer.is_empty()
+            && self
+                .residency(&(address..address + buffer.len() as u64))?
+                .contains(&false)
+        {
             self.absent_reads.update(|count| count + 1);
         }
         Some(())
@@ -57,8 +68,13 @@ impl MemorySource for FakeHeap {
 
     fn residency(&self, range: &Range<u64>) -> Option<Vec<bool>> {
         let is_resident = |page: u64| {
-            self.range().contains(&(page * PAGE_SIZE)) && !self.absent_pages.contains(&(page - BASE / PAGE_SIZE))
+            self.range().contains(&(page * PAGE_SIZE))
+                && !self.absent_pages.contains(&(page - BASE / PAGE_SIZE))
         };
-        Some((range.start / PAGE_SIZE..range.end.div_ceil(PAGE_SIZE)).map(is_resident).collect())
+        Some(
+            (range.start / PAGE_SIZE..range.end.div_ceil(PAGE_SIZE))
+                .map(is_resident)
+                .collect(),
+        )
     }
 }

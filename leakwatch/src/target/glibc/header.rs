@@ -45,7 +45,9 @@ impl Header {
         match (self.previous_bytes, self.bytes() % PAGE_SIZE) {
             (0, 0) => Some(self.bytes()),
             // From glibc 2.43 on, the size leaves the header out (`mmap_set_chunk`).
-            (0 | HUGE_PAGES, rest) if rest == PAGE_SIZE - HEADER_BYTES => Some(self.bytes() + HEADER_BYTES),
+            (0 | HUGE_PAGES, rest) if rest == PAGE_SIZE - HEADER_BYTES => {
+                Some(self.bytes() + HEADER_BYTES)
+            }
             _ => None,
         }
     }

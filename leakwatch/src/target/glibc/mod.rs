@@ -26,17 +26,32 @@ pub fn block_state(memory: &impl MemorySource, address: u64, size: u64) -> Block
             return Some(BlockState::Mapped);
         }
         // malloc leaves a remainder in the chunk when it is too small to stand alone.
-        let needed = size.checked_add(8)?.checked_next_multiple_of(16)?.max(MIN_CHUNK_BYTES);
+        let needed = size
+            .checked_add(8)?
+            .checked_next_multiple_of(16)?
+            .max(MIN_CHUNK_BYTES);
         if !header.could_be_in_heap() || header.bytes().checked_sub(needed)? > 2 * MIN_CHUNK_BYTES {
             return None;
         }
-        let next = memory.value::<Header>(chunk + header.bytes()).filter(|next| !next.follows_free_chunk())?;
-        let beyond =
-            next.could_be_in_heap().then(|| memory.resident_value::<Header>(chunk + header.bytes() + next.bytes()));
-        let is_next_free = beyond.flatten().is_some_and(|h| h.follows_free_chunk() && h.previous_bytes == next.bytes());
-        let before = if header.follows_free_chunk() { header.previous_bytes.min(MAX_CHUNK_BYTES) } else { 0 };
+        let next = memory
+            .value::<Header>(chunk + header.bytes())
+            .filter(|next| !next.follows_free_chunk())?;
+        let beyond = next
+            .could_be_in_heap()
+            .then(|| memory.resident_value::<Header>(chunk + header.bytes() + next.bytes()));
+        let is_next_free = beyond
+            .flatten()
+            .is_some_and(|h| h.follows_free_chunk() && h.previous_bytes == next.bytes());
+        let before = if header.follows_free_chunk() {
+            header.previous_bytes.min(MAX_CHUNK_BYTES)
+        } else {
+            0
+        };
         let free_neighbour_bytes = before + if is_next_free { next.bytes() } else { 0 };
-        Some(BlockState::InUse { chunk_bytes: header.bytes(), free_neighbour_bytes })
+        Some(BlockState::InUse {
+            chunk_bytes: header.bytes(),
+            free_neighbour_bytes,
+        })
     };
     read().unwrap_or(BlockState::Gone)
 }

@@ -28,7 +28,12 @@ pub struct HeapWalker {
 
 impl HeapWalker {
     /// `asked` must be sorted. `None` if the heaps are too large, too damaged or too slow to read, or the process is gone.
-    pub fn heap_walk(&mut self, memory: &impl MemorySource, heaps: Vec<Range<u64>>, asked: &[u64]) -> Option<HeapWalk> {
+    pub fn heap_walk(
+        &mut self,
+        memory: &impl MemorySource,
+        heaps: Vec<Range<u64>>,
+        asked: &[u64],
+    ) -> Option<HeapWalk> {
         let deadline = Instant::now() + MAX_TIME;
         self.heap_walk_until(memory, heaps, asked, || Instant::now() > deadline)
     }
@@ -44,19 +49,31 @@ impl HeapWalker {
         let anchors = self.anchors.get_or_insert_with(|| {
             let total: u64 = heaps.iter().map(|heap| heap.end - heap.start).sum();
             let skipped_share = 1.0 - (WALKED_AT_FIRST as f64 / total.max(1) as f64).min(1.0);
-            let skipped =
-                |heap: &Range<u64>| ((heap.end - heap.start) as f64 * skipped_share) as u64 & !(PAGE_SIZE - 1);
-            heaps.iter().map(|heap| (heap.start, heap.start + skipped(heap))).collect()
+            let skipped = |heap: &Range<u64>| {
+                ((heap.end - heap.start) as f64 * skipped_share) as u64 & !(PAGE_SIZE - 1)
+            };
+            heaps
+                .iter()
+                .map(|heap| (heap.start, heap.start + skipped(heap)))
+                .collect()
         });
         let mut heap_walk = HeapWalk::default();
         let mut tallies = FxHashMap::<Occupant, Tally>::default();
         let mut allowance = MAX_READ_BYTES;
         let mut resident_bytes = 0;
         for heap in heaps {
-            let range = anchors.get(&heap.start).copied().unwrap_or(heap.start).min(heap.end)..heap.end;
+            let range = anchors
+                .get(&heap.start)
+                .copied()
+                .unwrap_or(heap.start)
+                .min(heap.end)..heap.end;
             // The page table is an eighth of a page for each 2 MiB, but costs more than a copy does.
-            allowance = allowance.checked_sub((range.end - range.start) / 64).filter(|_| !is_late())?;
-            let mut asked = asked[asked.partition_point(|address| *address < range.start)..].iter().peekable();
+            allowance = allowance
+                .checked_sub((range.end - range.start) / 64)
+                .filter(|_| !is_late())?;
+            let mut asked = asked[asked.partition_point(|address| *address < range.start)..]
+                .iter()
+                .peekable();
             let mut walk = Walk {
                 memory,
                 resident: memory.residency(&range)?,
@@ -66,13 +83,20 @@ impl HeapWalker {
                 allowance,
                 is_late: &is_late,
             };
-            resident_bytes += walk.resident.iter().filter(|is_resident| **is_resident).count() as u64 * PAGE_SIZE;
+            resident_bytes += walk
+                .resident
+                .iter()
+                .filter(|is_resident| **is_resident)
+                .count() as u64
+                * PAGE_SIZE;
             walk.visit(|chunk, occupant, resident_bytes| {
                 let tally = tallies.entry(occupant).or_default();
                 tally.resident_bytes += resident_bytes;
                 tally.chunks += 1;
                 while let Some(address) = asked.next_if(|address| **address < chunk.end) {
-                    heap_walk.at.extend(chunk.contains(address).then_some((*address, occupant)));
+                    heap_walk
+                        .at
+                        .extend(chunk.contains(address).then_some((*address, occupant)));
                 }
             });
             allowance = Some(walk.allowance).filter(|left| *left > 0)?;
@@ -99,14 +123,23 @@ impl<M: MemorySource> Walk<'_, M> {
     fn visit(&mut self, mut found: impl FnMut(Range<u64>, Occupant, u64)) {
         let mut position = self.find_chain(self.range.start);
         while let Some(start) = position {
-            let Some(header) = self.header(start).filter(|header| self.fits(start, *header)) else {
+            let Some(header) = self
+                .header(start)
+                .filter(|header| self.fits(start, *header))
+            else {
                 position = self.find_chain(start + HEADER_BYTES);
                 continue;
             };
             let chunk = start..(start + header.bytes()).min(self.range.end);
             // The last chunk is the unused top of the heap.
-            let is_free = self.header(chunk.end).is_none_or(Header::follows_free_chunk);
-            let occupant = if is_free { Occupant::Free } else { Occupant::Block(SizeClass::of(header.bytes())) };
+            let is_free = self
+                .header(chunk.end)
+                .is_none_or(Header::follows_free_chunk);
+            let occupant = if is_free {
+                Occupant::Free
+            } else {
+                Occupant::Block(SizeClass::of(header.bytes()))
+            };
             position = (chunk.end < self.range.end).then_some(chunk.end);
             found(chunk.clone(), occupant, self.resident_bytes(&chunk));
         }
@@ -116,7 +149,8 @@ impl<M: MemorySource> Walk<'_, M> {
     fn fits(&self, start: u64, header: Header) -> bool {
         let end = start + header.bytes().min(MAX_CHUNK_BYTES);
         header.could_be_in_heap()
-            && (end <= self.range.end || (end.is_multiple_of(PAGE_SIZE) && end < self.range.end + 64 * MIB))
+            && (end <= self.range.end
+                || (end.is_multiple_of(PAGE_SIZE) && end < self.range.end + 64 * MIB))
     }
 
     fn page(&self, address: u64) -> usize {
@@ -128,7 +162,9 @@ impl<M: MemorySource> Walk<'_, M> {
     }
 
     fn resident_bytes(&self, chunk: &Range<u64>) -> u64 {
-        let absent = self.resident[self.page(chunk.start)..self.page(chunk.end)].iter().filter(|is_there| !**is_there);
+        let absent = self.resident[self.page(chunk.start)..self.page(chunk.end)]
+            .iter()
+            .filter(|is_there| !**is_there);
         (chunk.end - chunk.start).saturating_sub(absent.count() as u64 * PAGE_SIZE)
     }
 
@@ -141,8 +177,12 @@ impl<M: MemorySource> Walk<'_, M> {
     }
 
     fn header_in_window(&self, address: u64) -> Option<Header> {
-        let bytes = self.window.get(address.checked_sub(self.window_start)? as usize..)?;
-        Some(bytemuck::pod_read_unaligned(bytes.get(..HEADER_BYTES as usize)?))
+        let bytes = self
+            .window
+            .get(address.checked_sub(self.window_start)? as usize..)?;
+        Some(bytemuck::pod_read_unaligned(
+            bytes.get(..HEADER_BYTES as usize)?,
+        ))
     }
 
     /// Reads more at a time while chunks are small, and only a header where they are large.
@@ -150,11 +190,20 @@ impl<M: MemorySource> Walk<'_, M> {
         if let Some(header) = self.header_in_window(address) {
             return Some(header);
         }
-        let is_dense = address.wrapping_sub(self.window_start + self.window.len() as u64) < PAGE_SIZE;
-        let wanted = if is_dense { (2 * self.window.len() as u64).clamp(PAGE_SIZE, MAX_WINDOW_BYTES) } else { 512 };
-        let pages = self.resident.get(self.page(address)..)?.iter().take(wanted.div_ceil(PAGE_SIZE) as usize + 1);
-        let readable =
-            (pages.take_while(|is_there| **is_there).count() as u64 * PAGE_SIZE).checked_sub(address % PAGE_SIZE)?;
+        let is_dense =
+            address.wrapping_sub(self.window_start + self.window.len() as u64) < PAGE_SIZE;
+        let wanted = if is_dense {
+            (2 * self.window.len() as u64).clamp(PAGE_SIZE, MAX_WINDOW_BYTES)
+        } else {
+            512
+        };
+        let pages = self
+            .resident
+            .get(self.page(address)..)?
+            .iter()
+            .take(wanted.div_ceil(PAGE_SIZE) as usize + 1);
+        let readable = (pages.take_while(|is_there| **is_there).count() as u64 * PAGE_SIZE)
+            .checked_sub(address % PAGE_SIZE)?;
         self.spend(wanted.min(readable))?;
         self.window.resize(wanted.min(readable) as usize, 0);
         self.window_start = address;
@@ -186,11 +235,16 @@ impl<M: MemorySource> Walk<'_, M> {
                 return start == self.range.end;
             }
             let next = self.header_in_window(start).or_else(|| {
-                self.is_resident(start).then(|| self.spend(HEADER_BYTES))??;
+                self.is_resident(start)
+                    .then(|| self.spend(HEADER_BYTES))??;
                 self.memory.value(start)
             });
             match next {
-                Some(next) if !next.follows_free_chunk() || next.previous_bytes == header.bytes() => header = next,
+                Some(next)
+                    if !next.follows_free_chunk() || next.previous_bytes == header.bytes() =>
+                {
+                    header = next
+                }
                 _ => return false,
             }
         }

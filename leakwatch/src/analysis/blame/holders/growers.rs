@@ -40,7 +40,10 @@ pub struct Grower<'a> {
 
 /// `probed_at` is when the length probes were last read.
 pub fn find(tracks: &BTreeMap<RowKey, Track>, probed_at: Seconds) -> Vec<Grower<'_>> {
-    let mut innermost_first: Vec<_> = tracks.iter().filter(|(_, track)| track.points.len() >= 2).collect();
+    let mut innermost_first: Vec<_> = tracks
+        .iter()
+        .filter(|(_, track)| track.points.len() >= 2)
+        .collect();
     innermost_first.sort_by_key(|(key, track)| (Reverse(track.row.path.len()), **key));
     // For each path, the bytes a second that paths within it account for.
     let mut claimed: BTreeMap<RowKey, f64> = BTreeMap::new();
@@ -48,13 +51,24 @@ pub fn find(tracks: &BTreeMap<RowKey, Track>, probed_at: Seconds) -> Vec<Grower<
     for (key, track) in innermost_first {
         let within = claimed.get(key).copied().unwrap_or(0.0);
         let by_items = in_items(*key, track, probed_at);
-        let by_bytes = in_bytes(*key, track, probed_at).filter(|grower| within < grower.bytes_per_second() / 2.0);
+        let by_bytes = in_bytes(*key, track, probed_at)
+            .filter(|grower| within < grower.bytes_per_second() / 2.0);
         // A container whose new items are its gain is judged by them, even if they prove nothing.
-        let claim = by_bytes.as_ref().filter(|grower| grower.is_in_new_items()).map(Grower::bytes_per_second);
+        let claim = by_bytes
+            .as_ref()
+            .filter(|grower| grower.is_in_new_items())
+            .map(Grower::bytes_per_second);
         let by_bytes = by_bytes.filter(|_| claim.is_none() && !is_part_of_parent(track, tracks));
-        let grower = [by_bytes, by_items].into_iter().flatten().max_by_key(|grower| grower.certainty);
+        let grower = [by_bytes, by_items]
+            .into_iter()
+            .flatten()
+            .max_by_key(|grower| grower.certainty);
         if let Some(parent) = track.parent {
-            let own = grower.as_ref().map(Grower::bytes_per_second).or(claim).unwrap_or(0.0);
+            let own = grower
+                .as_ref()
+                .map(Grower::bytes_per_second)
+                .or(claim)
+                .unwrap_or(0.0);
             *claimed.entry(parent).or_default() += own.max(within);
         }
         growers.extend(grower);
@@ -66,11 +80,19 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     let items = track.readings(|point| point.items as f64);
     // A length is one word and cannot be misread, unless the container was replaced meanwhile.
     let may_be_misread = track.is_rebound && !track.has_shrunk();
-    let rise = if may_be_misread { Rise::of_all_but_one(&items, CONVINCING_READINGS) } else { Rise::of(&items) }?;
+    let rise = if may_be_misread {
+        Rise::of_all_but_one(&items, CONVINCING_READINGS)
+    } else {
+        Rise::of(&items)
+    }?;
     let (first, last) = (track.points[rise.first], track.points[rise.last]);
     let gained = (last.items - first.items) as f64;
     // More containers of the usual size are the growth of whatever holds them.
-    let usual_items = if first.containers == 0 { 0.0 } else { first.items as f64 / first.containers as f64 };
+    let usual_items = if first.containers == 0 {
+        0.0
+    } else {
+        first.items as f64 / first.containers as f64
+    };
     if last.containers.saturating_sub(first.containers) as f64 * usual_items >= gained / 2.0 {
         return None;
     }
@@ -84,9 +106,17 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     } else {
         Certainty::Risen
     };
-    let mut grower = Grower { key, track, certainty, is_container: true, first, last };
+    let mut grower = Grower {
+        key,
+        track,
+        certainty,
+        is_container: true,
+        first,
+        last,
+    };
     // One scan may have counted the items but missed what they lead to.
-    if let Some(bytes) = Rise::of_all_but_one(&track.readings(Point::bytes), MIN_READINGS_WITH_AN_OUTLIER)
+    if let Some(bytes) =
+        Rise::of_all_but_one(&track.readings(Point::bytes), MIN_READINGS_WITH_AN_OUTLIER)
         && track.points[bytes.last].items > track.points[bytes.first].items
     {
         grower.first = track.points[bytes.first];
@@ -97,12 +127,23 @@ fn in_items(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
 
 fn in_bytes(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>> {
     let is_probed = track.row.containers == 0 && track.keeps_rising(probed_at);
-    let enough = if is_probed { MIN_READINGS_WITH_AN_OUTLIER } else { CONVINCING_READINGS };
+    let enough = if is_probed {
+        MIN_READINGS_WITH_AN_OUTLIER
+    } else {
+        CONVINCING_READINGS
+    };
     let rise = Rise::of_all_but_one(&track.readings(Point::bytes), enough)?;
     let (first, last) = (track.points[rise.first], track.points[rise.last]);
     // One buffer that has become more resident, and is not full yet, is no temporary.
-    let capacity = |point: &Point| point.reached.total_bytes().saturating_add(point.reached.untouched_bytes);
-    let is_filling = !track.is_rebound && last.reached.untouched_bytes > 0 && capacity(&first) == capacity(&last);
+    let capacity = |point: &Point| {
+        point
+            .reached
+            .total_bytes()
+            .saturating_add(point.reached.untouched_bytes)
+    };
+    let is_filling = !track.is_rebound
+        && last.reached.untouched_bytes > 0
+        && capacity(&first) == capacity(&last);
     let certainty = match rise {
         _ if last.bytes() - first.bytes() < MIN_BYTES_WATCHED => return None,
         _ if is_probed && !track.has_shrunk() => Certainty::Steady,
@@ -112,7 +153,14 @@ fn in_bytes(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
         _ if is_filling => Certainty::Stepwise,
         _ => Certainty::Risen,
     };
-    let grower = Grower { key, track, certainty, is_container: false, first, last };
+    let grower = Grower {
+        key,
+        track,
+        certainty,
+        is_container: false,
+        first,
+        last,
+    };
     (!track.row.is_temporary && !grower.is_in_new(|point| point.objects)).then_some(grower)
 }
 
@@ -155,11 +203,16 @@ impl Grower<'_> {
     }
 
     pub fn retained_bytes_per_second(&self) -> f64 {
-        self.rate(|point| point.retained_bytes).min(self.bytes_per_second())
+        self.rate(|point| point.retained_bytes)
+            .min(self.bytes_per_second())
     }
 
     pub fn items_per_second(&self) -> f64 {
-        if self.is_container { self.rate(|point| point.items) } else { 0.0 }
+        if self.is_container {
+            self.rate(|point| point.items)
+        } else {
+            0.0
+        }
     }
 
     pub fn opaque_objects_per_second(&self) -> f64 {
@@ -169,11 +222,15 @@ impl Grower<'_> {
     /// What most of its new bytes are.
     pub fn payload(&self) -> Option<Payload> {
         let gain = |content: &Content| self.gain(|point| point.reached.bytes[*content as usize]);
-        let most =
-            Content::ALL.into_iter().max_by(|a, b| gain(a).total_cmp(&gain(b))).filter(|most| gain(most) > 0.0)?;
-        let is_one_buffer =
-            !self.is_container && self.last.reached.buffers > 0 && self.gain(|point| point.reached.buffers) <= 1.0;
-        let is_filling = -self.gain(|point| point.reached.untouched_bytes) >= self.bytes_gained() / 2.0;
+        let most = Content::ALL
+            .into_iter()
+            .max_by(|a, b| gain(a).total_cmp(&gain(b)))
+            .filter(|most| gain(most) > 0.0)?;
+        let is_one_buffer = !self.is_container
+            && self.last.reached.buffers > 0
+            && self.gain(|point| point.reached.buffers) <= 1.0;
+        let is_filling =
+            -self.gain(|point| point.reached.untouched_bytes) >= self.bytes_gained() / 2.0;
         Some(match most {
             Content::Graph => Payload::AutogradGraph,
             Content::Traceback => Payload::Traceback,
@@ -192,7 +249,12 @@ impl Grower<'_> {
     pub fn watch_targets(&self, tracks: &BTreeMap<RowKey, Track>) -> Vec<WatchTarget> {
         let (key, row) = (self.key, &self.track.row);
         let slot_of = |track: &Track| {
-            track.row.slot.map(|slot| WatchTarget { key, word: slot.word, kind: WordKind::Pointer, owner: slot.owner })
+            track.row.slot.map(|slot| WatchTarget {
+                key,
+                word: slot.word,
+                kind: WordKind::Pointer,
+                owner: slot.owner,
+            })
         };
         let payload = self.payload();
         let is_resized = self.is_container || payload == Some(Payload::GrowingBuffer);
@@ -203,16 +265,35 @@ impl Grower<'_> {
         if payload == Some(Payload::FillingBuffer) {
             return Vec::new();
         }
-        let grad_fn = row.grad_fn_word.filter(|_| payload == Some(Payload::AutogradGraph));
-        let grad_fn = grad_fn.map(|word| WatchTarget { key, word, kind: WordKind::Pointer, owner: Some(row.largest) });
+        let grad_fn = row
+            .grad_fn_word
+            .filter(|_| payload == Some(Payload::AutogradGraph));
+        let grad_fn = grad_fn.map(|word| WatchTarget {
+            key,
+            word,
+            kind: WordKind::Pointer,
+            owner: Some(row.largest),
+        });
         // An object that stays the same grows through its heaviest field, as an exception does by its traceback.
-        let fields = tracks.values().filter(|track| track.parent == Some(key) && !self.track.is_rebound);
-        let field = fields.max_by_key(|track| track.row.reached.total_bytes()).and_then(slot_of);
-        [field.or_else(|| slot_of(self.track)), grad_fn].into_iter().flatten().collect()
+        let fields = tracks
+            .values()
+            .filter(|track| track.parent == Some(key) && !self.track.is_rebound);
+        let field = fields
+            .max_by_key(|track| track.row.reached.total_bytes())
+            .and_then(slot_of);
+        [field.or_else(|| slot_of(self.track)), grad_fn]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }
 
 pub fn length_target(key: RowKey, track: &Track) -> Option<WatchTarget> {
     let owner = track.row.largest;
-    Some(WatchTarget { key, word: owner.length_word.address()?, kind: WordKind::Length, owner: Some(owner) })
+    Some(WatchTarget {
+        key,
+        word: owner.length_word.address()?,
+        kind: WordKind::Length,
+        owner: Some(owner),
+    })
 }

@@ -1,6 +1,5 @@
 //! Which variables keep what the job gains.
 
-mod type_counts;
 mod growers;
 mod ledger;
 mod note;
@@ -10,6 +9,7 @@ mod rise;
 #[cfg(test)]
 mod tests;
 mod track;
+mod type_counts;
 
 use std::collections::BTreeMap;
 
@@ -25,12 +25,27 @@ pub fn add_holders(report: &mut Report, ledgers: &BTreeMap<Pid, HolderLedger>) -
     if compared().next().is_none() {
         return Vec::new();
     }
-    report.python_heaps = compared().map(|(pid, ledger)| ledger.summary(*pid)).collect();
-    let growth = [report.growth_bytes_per_second, report.gpu.as_ref().and_then(|gpu| gpu.growth_bytes_per_second)];
-    let growth = growth.into_iter().flatten().map(|rate| rate.max(0) as f64).sum::<f64>();
-    let growers: Vec<_> =
-        compared().flat_map(|(pid, ledger)| ledger.growers().into_iter().map(|grower| (*pid, grower))).collect();
-    let any_grows = growers.iter().any(|(_, grower)| grower.certainty == Certainty::Steady);
+    report.python_heaps = compared()
+        .map(|(pid, ledger)| ledger.summary(*pid))
+        .collect();
+    let growth = [
+        report.growth_bytes_per_second,
+        report
+            .gpu
+            .as_ref()
+            .and_then(|gpu| gpu.growth_bytes_per_second),
+    ];
+    let growth = growth
+        .into_iter()
+        .flatten()
+        .map(|rate| rate.max(0) as f64)
+        .sum::<f64>();
+    let growers: Vec<_> = compared()
+        .flat_map(|(pid, ledger)| ledger.growers().into_iter().map(|grower| (*pid, grower)))
+        .collect();
+    let any_grows = growers
+        .iter()
+        .any(|(_, grower)| grower.certainty == Certainty::Steady);
     let ranked = ranking::rank(growers, growth, &report.findings);
     report.holders = ranked.iter().map(holder).collect();
     let has_compared_all = compared().all(|(_, ledger)| ledger.whole_scans >= 2);
@@ -38,13 +53,23 @@ pub fn add_holders(report: &mut Report, ledgers: &BTreeMap<Pid, HolderLedger>) -
     ranked.iter().map(|holder| holder.grower.key).collect()
 }
 
-fn holder(Ranked { pid, grower, bytes_per_second }: &Ranked) -> Holder {
+fn holder(
+    Ranked {
+        pid,
+        grower,
+        bytes_per_second,
+    }: &Ranked,
+) -> Holder {
     let row = &grower.track.row;
     Holder {
         pid: *pid,
         path: row.path.clone(),
         container: row.type_name.clone(),
-        containers: if grower.is_container { row.containers } else { row.objects },
+        containers: if grower.is_container {
+            row.containers
+        } else {
+            row.objects
+        },
         items: row.items,
         items_per_second: (grower.items_per_second() * 1000.0).round() / 1000.0,
         item_type: row.item_type.clone(),

@@ -3,10 +3,23 @@
 use crate::report::{Kind, Origin, Report, TypeGrowth};
 
 pub fn note(report: &Report, any_grows: bool, has_compared_all: bool) -> Option<String> {
-    let is_off = report.python_heaps.iter().any(|heap| heap.collector_enabled == Some(false));
-    let types = || report.python_heaps.iter().flat_map(|heap| &heap.growing_types);
-    let is_unreached = |growth: &&TypeGrowth| growth.unreached_per_second > growth.objects_per_second / 2.0;
-    let unreached: Vec<_> = types().filter(is_unreached).take(3).map(|growth| growth.name.as_str()).collect();
+    let is_off = report
+        .python_heaps
+        .iter()
+        .any(|heap| heap.collector_enabled == Some(false));
+    let types = || {
+        report
+            .python_heaps
+            .iter()
+            .flat_map(|heap| &heap.growing_types)
+    };
+    let is_unreached =
+        |growth: &&TypeGrowth| growth.unreached_per_second > growth.objects_per_second / 2.0;
+    let unreached: Vec<_> = types()
+        .filter(is_unreached)
+        .take(3)
+        .map(|growth| growth.name.as_str())
+        .collect();
     let first = report.all_findings().next();
     let opening = if !has_compared_all {
         "No variable of your own code explains this. There was no time to compare the libraries' objects: raise --for."
@@ -40,6 +53,10 @@ pub fn note(report: &Report, any_grows: bool, has_compared_all: bool) -> Option<
         _ => "Native code holds the memory, or an object whose size could not be read.".into(),
     };
     let off = (is_off && unreached.is_empty()).then_some("The garbage collector is disabled.");
-    let parts = [report.holders.is_empty().then_some(opening), Some(&*reading).filter(|text| !text.is_empty()), off];
+    let parts = [
+        report.holders.is_empty().then_some(opening),
+        Some(&*reading).filter(|text| !text.is_empty()),
+        off,
+    ];
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
 }

@@ -23,7 +23,13 @@ pub enum Ending {
 
 impl LengthProbe {
     pub fn new(id: ContainerId, since: Seconds) -> Self {
-        Self { id, since, range: None, rises: 0, ended: None }
+        Self {
+            id,
+            since,
+            range: None,
+            rises: 0,
+            ended: None,
+        }
     }
 
     pub fn note(&mut self, length: Option<u64>, now: Seconds) {
@@ -43,6 +49,8 @@ impl LengthProbe {
     }
 
     pub fn shrank_at(&self) -> Option<Seconds> {
-        self.ended.filter(|(_, ending)| *ending == Ending::Shrank).map(|(time, _)| time)
+        self.ended
+            .filter(|(_, ending)| *ending == Ending::Shrank)
+            .map(|(time, _)| time)
     }
 }

@@ -19,27 +19,49 @@ pub struct Ranked<'a> {
 }
 
 /// The fastest first. `growth` is the job's, in bytes a second.
-pub fn rank<'a>(mut growers: Vec<(Pid, Grower<'a>)>, growth: f64, findings: &[Finding]) -> Vec<Ranked<'a>> {
+pub fn rank<'a>(
+    mut growers: Vec<(Pid, Grower<'a>)>,
+    growth: f64,
+    findings: &[Finding],
+) -> Vec<Ranked<'a>> {
     growers.retain(|(_, grower)| match grower.certainty {
         Certainty::Steady => true,
-        Certainty::Stepwise => growth > 0.0 && grower.bytes_per_second() >= MIN_STEPWISE_SHARE * growth,
+        Certainty::Stepwise => {
+            growth > 0.0 && grower.bytes_per_second() >= MIN_STEPWISE_SHARE * growth
+        }
         Certainty::Risen => false,
     });
     // What two variables keep together is retained by neither. It goes to the nearer one, but only as far
     // as the job's growth leaves room: new references to old objects are no growth.
-    let room = (growth - growers.iter().map(|(_, grower)| grower.retained_bytes_per_second()).sum::<f64>()).max(0.0);
+    let room = (growth
+        - growers
+            .iter()
+            .map(|(_, grower)| grower.retained_bytes_per_second())
+            .sum::<f64>())
+    .max(0.0);
     let measure = |(pid, grower): (Pid, Grower<'a>)| {
         let retained = grower.retained_bytes_per_second();
-        Ranked { pid, bytes_per_second: retained + (grower.bytes_per_second() - retained).min(room), grower }
+        Ranked {
+            pid,
+            bytes_per_second: retained + (grower.bytes_per_second() - retained).min(room),
+            grower,
+        }
     };
     let mut ranked: Vec<_> = growers.into_iter().map(measure).collect();
-    let is_explained = ranked.iter().map(|holder| holder.bytes_per_second).sum::<f64>() >= growth / 2.0;
+    let is_explained = ranked
+        .iter()
+        .map(|holder| holder.bytes_per_second)
+        .sum::<f64>()
+        >= growth / 2.0;
     ranked.retain(|holder| {
-        holder.bytes_per_second >= MIN_SHARE * growth || (!is_explained && may_keep_more(&holder.grower, findings))
+        holder.bytes_per_second >= MIN_SHARE * growth
+            || (!is_explained && may_keep_more(&holder.grower, findings))
     });
     ranked.sort_by(|a, b| {
         let name = |holder: &Ranked<'a>| (&holder.grower.track.row.path, holder.pid);
-        b.bytes_per_second.total_cmp(&a.bytes_per_second).then(name(a).cmp(&name(b)))
+        b.bytes_per_second
+            .total_cmp(&a.bytes_per_second)
+            .then(name(a).cmp(&name(b)))
     });
     ranked.truncate(MAX_HOLDERS);
     ranked
@@ -47,8 +69,14 @@ pub fn rank<'a>(mut growers: Vec<(Pid, Grower<'a>)>, growth: f64, findings: &[Fi
 
 /// Whether its items could keep memory that a scan cannot see.
 fn may_keep_more(grower: &Grower, findings: &[Finding]) -> bool {
-    let has = |kinds: &[Kind]| findings.iter().take(3).any(|finding| kinds.contains(&finding.kind));
-    let could_be_handles = !PLAIN_TYPES.contains(&grower.track.row.item_type.as_deref().unwrap_or_default());
+    let has = |kinds: &[Kind]| {
+        findings
+            .iter()
+            .take(3)
+            .any(|finding| kinds.contains(&finding.kind))
+    };
+    let could_be_handles =
+        !PLAIN_TYPES.contains(&grower.track.row.item_type.as_deref().unwrap_or_default());
     let could_pin = grower.bytes_per_second() > SMALLEST_MALLOC_BLOCK * grower.items_per_second();
     grower.is_container
         && (grower.opaque_objects_per_second() >= grower.items_per_second() / 10.0

@@ -31,15 +31,23 @@ impl Rise {
     pub fn of_all_but_one(readings: &[(Seconds, f64)], enough: usize) -> Option<Self> {
         let suspects = (0..readings.len()).filter(|_| readings.len() >= enough);
         let others = suspects.filter_map(|index| Self::without(readings, Some(index)));
-        let best = others.min_by(|a, b| a.unevenness.total_cmp(&b.unevenness).then(b.steps.cmp(&a.steps)));
+        let best = others.min_by(|a, b| {
+            a.unevenness
+                .total_cmp(&b.unevenness)
+                .then(b.steps.cmp(&a.steps))
+        });
         match (Self::of(readings), best) {
-            (Some(all), Some(best)) if all.unevenness > OUTLIER_UNEVENNESS * best.unevenness => Some(best),
+            (Some(all), Some(best)) if all.unevenness > OUTLIER_UNEVENNESS * best.unevenness => {
+                Some(best)
+            }
             (all, best) => all.or(best),
         }
     }
 
     fn without(readings: &[(Seconds, f64)], left_out: Option<usize>) -> Option<Self> {
-        let indices: Vec<_> = (0..readings.len()).filter(|index| Some(*index) != left_out).collect();
+        let indices: Vec<_> = (0..readings.len())
+            .filter(|index| Some(*index) != left_out)
+            .collect();
         let (first, last) = (*indices.first()?, *indices.last()?);
         let noise = NOISE * (readings[last].1 - readings[first].1);
         if noise <= 0.0 || readings[last].0 <= readings[first].0 {
@@ -57,6 +65,15 @@ impl Rise {
             fastest = fastest.max(gain / (later.0 - earlier.0));
         }
         let is_judged = indices.len() >= CONVINCING_READINGS && slowest > 0.0;
-        Some(Self { first, last, steps, unevenness: if is_judged { fastest / slowest } else { f64::INFINITY } })
+        Some(Self {
+            first,
+            last,
+            steps,
+            unevenness: if is_judged {
+                fastest / slowest
+            } else {
+                f64::INFINITY
+            },
+        })
     }
 }

@@ -1,6 +1,8 @@
 use super::growers::Certainty;
 use super::*;
-use crate::observation::{ContainerId, Content, HeapScan, LengthWord, MIB, Measure, PathRow, Slot, WordKind};
+use crate::observation::{
+    ContainerId, Content, HeapScan, LengthWord, MIB, Measure, PathRow, Slot, WordKind,
+};
 use crate::report::Payload;
 
 const ADDRESS: u64 = 0x10_0000;
@@ -8,9 +10,17 @@ const SLOT: u64 = 0x20_0000;
 
 /// One object in a variable, which alone keeps this many MiB.
 fn object(path: &str, content: Content, mib: u64) -> PathRow {
-    let mut row = PathRow { path: path.into(), objects: 1, is_users: true, ..PathRow::default() };
+    let mut row = PathRow {
+        path: path.into(),
+        objects: 1,
+        is_users: true,
+        ..PathRow::default()
+    };
     row.largest.address = ADDRESS;
-    row.slot = Some(Slot { word: SLOT, owner: None });
+    row.slot = Some(Slot {
+        word: SLOT,
+        owner: None,
+    });
     row.reached.bytes[content as usize] = mib * MIB;
     row.reached.buffers = 1;
     row.retained_bytes = mib * MIB;
@@ -19,17 +29,39 @@ fn object(path: &str, content: Content, mib: u64) -> PathRow {
 
 /// Each item has one MiB.
 fn list(path: &str, items: u64) -> PathRow {
-    let largest = ContainerId { address: ADDRESS, type_address: 8, length_word: LengthWord::Count(ADDRESS + 16) };
-    PathRow { containers: u64::from(items > 0), items, largest, ..object(path, Content::Tensors, items) }
+    let largest = ContainerId {
+        address: ADDRESS,
+        type_address: 8,
+        length_word: LengthWord::Count(ADDRESS + 16),
+    };
+    PathRow {
+        containers: u64::from(items > 0),
+        items,
+        largest,
+        ..object(path, Content::Tensors, items)
+    }
 }
 
 fn within(parent: u32, row: PathRow) -> PathRow {
-    PathRow { parent: Some(parent), ..row }
+    PathRow {
+        parent: Some(parent),
+        ..row
+    }
 }
 
 fn scan(ledger: &mut HolderLedger, time: f64, rows: Vec<PathRow>) {
-    let rows = rows.into_iter().map(|row| PathRow { read_at: time, ..row }).collect();
-    ledger.note_scan(HeapScan { started: time, rows, ..HeapScan::default() });
+    let rows = rows
+        .into_iter()
+        .map(|row| PathRow {
+            read_at: time,
+            ..row
+        })
+        .collect();
+    ledger.note_scan(HeapScan {
+        started: time,
+        rows,
+        ..HeapScan::default()
+    });
 }
 
 /// One scan a second.
@@ -42,20 +74,37 @@ fn scanned(values: &[u64], rows: impl Fn(u64) -> Vec<PathRow>) -> HolderLedger {
 }
 
 fn holders(ledger: &HolderLedger, mib_per_second: f64) -> Vec<Holder> {
-    let growers = ledger.growers().into_iter().map(|grower| (1, grower)).collect();
-    ranking::rank(growers, mib_per_second * MIB as f64, &[]).iter().map(holder).collect()
+    let growers = ledger
+        .growers()
+        .into_iter()
+        .map(|grower| (1, grower))
+        .collect();
+    ranking::rank(growers, mib_per_second * MIB as f64, &[])
+        .iter()
+        .map(holder)
+        .collect()
 }
 
 fn paths(ledger: &HolderLedger, mib_per_second: f64) -> Vec<String> {
-    holders(ledger, mib_per_second).into_iter().map(|holder| holder.path).collect()
+    holders(ledger, mib_per_second)
+        .into_iter()
+        .map(|holder| holder.path)
+        .collect()
 }
 
 fn words(ledger: &HolderLedger) -> Vec<(u64, WordKind)> {
-    ledger.watch_targets().iter().map(|target| (target.word, target.kind)).collect()
+    ledger
+        .watch_targets()
+        .iter()
+        .map(|target| (target.word, target.kind))
+        .collect()
 }
 
 fn steady_rates(ledger: &HolderLedger) -> Vec<f64> {
-    let steady = ledger.growers().into_iter().filter(|grower| grower.certainty == Certainty::Steady);
+    let steady = ledger
+        .growers()
+        .into_iter()
+        .filter(|grower| grower.certainty == Certainty::Steady);
     steady.map(|grower| grower.items_per_second()).collect()
 }
 
@@ -63,7 +112,10 @@ fn steady_rates(ledger: &HolderLedger) -> Vec<f64> {
 fn probed(lengths: [u64; 5]) -> HolderLedger {
     let mut ledger = scanned(&lengths[..1], |items| vec![list("kept", items)]);
     for (second, length) in (0..).zip(lengths) {
-        ledger.note_lengths(&vec![Some(length); ledger.probed().len()], f64::from(second));
+        ledger.note_lengths(
+            &vec![Some(length); ledger.probed().len()],
+            f64::from(second),
+        );
     }
     scan(&mut ledger, 4.0, vec![list("kept", lengths[4])]);
     ledger
@@ -96,8 +148,17 @@ fn without_a_probe_five_scans_must_rise_evenly() {
 #[test]
 fn a_gain_goes_to_the_container_and_neither_to_its_owner_nor_to_its_items() {
     let ledger = scanned(&[1, 2, 3, 4, 5], |count| {
-        let items = PathRow { objects: count, containers: count, items: 10 * count, ..list("model.kept[*]", count) };
-        vec![object("model", Content::Tensors, count), within(0, list("model.kept", count)), within(1, items)]
+        let items = PathRow {
+            objects: count,
+            containers: count,
+            items: 10 * count,
+            ..list("model.kept[*]", count)
+        };
+        vec![
+            object("model", Content::Tensors, count),
+            within(0, list("model.kept", count)),
+            within(1, items),
+        ]
     });
     assert_eq!(paths(&ledger, 1.0), ["model.kept"]);
     assert_eq!(words(&ledger), [(ADDRESS + 16, WordKind::Length)]);
@@ -105,13 +166,26 @@ fn a_gain_goes_to_the_container_and_neither_to_its_owner_nor_to_its_items() {
 
 #[test]
 fn a_scalar_that_drags_a_graph_is_watched_at_its_slot_and_its_grad_fn() {
-    let total = |mib| vec![PathRow { grad_fn_word: Some(0x30_0000), ..object("total", Content::Graph, mib) }];
+    let total = |mib| {
+        vec![PathRow {
+            grad_fn_word: Some(0x30_0000),
+            ..object("total", Content::Graph, mib)
+        }]
+    };
     // The third scan missed the graph.
     let ledger = scanned(&[2, 4, 0, 8, 10, 12], total);
-    let [holder] = &holders(&ledger, 2.0)[..] else { panic!("not one holder") };
-    assert_eq!((holder.retained_bytes, holder.bytes_per_second), (Some(12 * MIB), Some(2 * MIB)));
+    let [holder] = &holders(&ledger, 2.0)[..] else {
+        panic!("not one holder")
+    };
+    assert_eq!(
+        (holder.retained_bytes, holder.bytes_per_second),
+        (Some(12 * MIB), Some(2 * MIB))
+    );
     assert_eq!(holder.payload, Some(Payload::AutogradGraph));
-    assert_eq!(words(&ledger), [(SLOT, WordKind::Pointer), (0x30_0000, WordKind::Pointer)]);
+    assert_eq!(
+        words(&ledger),
+        [(SLOT, WordKind::Pointer), (0x30_0000, WordKind::Pointer)]
+    );
 }
 
 #[test]
@@ -120,7 +194,10 @@ fn two_scans_are_enough_for_a_variable_whose_probe_keeps_rising() {
         let text = |mib| {
             let mut row = object("text", Content::Buffers, mib);
             row.largest.address += 64 * mib;
-            row.largest.length_word = LengthWord::InVariable { slot: SLOT, measure: Measure::Length };
+            row.largest.length_word = LengthWord::InVariable {
+                slot: SLOT,
+                measure: Measure::Length,
+            };
             vec![row]
         };
         let mut ledger = scanned(&[1], text);
@@ -136,12 +213,29 @@ fn two_scans_are_enough_for_a_variable_whose_probe_keeps_rising() {
 
 #[test]
 fn a_variable_that_holds_temporaries_is_no_holder() {
-    for mib in
-        [&[0, 40][..], &[1, 1, 40], &[1, 1, 1, 1, 40], &[1, 40, 1, 1, 1], &[3, 40, 9, 30, 2, 35], &[0, 40, 40, 40]]
-    {
-        assert_eq!(paths(&scanned(mib, |mib| vec![object("loss", Content::Graph, mib)]), 10.0), [""; 0], "{mib:?}");
+    for mib in [
+        &[0, 40][..],
+        &[1, 1, 40],
+        &[1, 1, 1, 1, 40],
+        &[1, 40, 1, 1, 1],
+        &[3, 40, 9, 30, 2, 35],
+        &[0, 40, 40, 40],
+    ] {
+        assert_eq!(
+            paths(
+                &scanned(mib, |mib| vec![object("loss", Content::Graph, mib)]),
+                10.0
+            ),
+            [""; 0],
+            "{mib:?}"
+        );
     }
-    let on_stack = |mib| vec![PathRow { is_temporary: true, ..object("step: <temporary>", Content::Graph, mib) }];
+    let on_stack = |mib| {
+        vec![PathRow {
+            is_temporary: true,
+            ..object("step: <temporary>", Content::Graph, mib)
+        }]
+    };
     assert!(scanned(&[2, 4, 6, 8, 10], on_stack).growers().is_empty());
 }
 
@@ -152,15 +246,26 @@ fn a_buffer_that_fills_is_told_from_one_that_is_replaced() {
         row.reached.untouched_bytes = (100 - mib) * MIB;
         vec![row]
     });
-    assert_eq!(holders(&filling, 2.0)[0].payload, Some(Payload::FillingBuffer));
+    assert_eq!(
+        holders(&filling, 2.0)[0].payload,
+        Some(Payload::FillingBuffer)
+    );
     assert_eq!(words(&filling), []);
     let replaced = scanned(&[2, 4, 6], |mib| {
         let mut frame = object("frame", Content::Arrays, mib);
         frame.largest.address += 64 * mib;
-        vec![frame, within(0, object("frame.values", Content::Arrays, mib))]
+        vec![
+            frame,
+            within(0, object("frame.values", Content::Arrays, mib)),
+        ]
     });
-    let [holder] = &holders(&replaced, 2.0)[..] else { panic!("not one holder") };
-    assert_eq!((&*holder.path, holder.payload), ("frame", Some(Payload::GrowingBuffer)));
+    let [holder] = &holders(&replaced, 2.0)[..] else {
+        panic!("not one holder")
+    };
+    assert_eq!(
+        (&*holder.path, holder.payload),
+        ("frame", Some(Payload::GrowingBuffer))
+    );
     assert_eq!(words(&replaced), [(SLOT, WordKind::Pointer)]);
 }
 
@@ -179,7 +284,13 @@ fn a_list_that_grows_once_an_epoch_is_watched_after_one_rise_and_named_after_two
 #[test]
 fn new_references_to_old_objects_rank_below_what_is_retained() {
     let ledger = scanned(&[1, 2, 3, 4, 5], |count| {
-        vec![list("kept", count), PathRow { retained_bytes: 0, ..list("index", 3 * count) }]
+        vec![
+            list("kept", count),
+            PathRow {
+                retained_bytes: 0,
+                ..list("index", 3 * count)
+            },
+        ]
     });
     assert_eq!(paths(&ledger, 1.0), ["kept"]);
     // When the job gains that much more, they are new objects that two variables share.
@@ -188,10 +299,18 @@ fn new_references_to_old_objects_rank_below_what_is_retained() {
 
 #[test]
 fn a_scan_of_the_users_variables_alone_forgets_no_library() {
-    let cache = |items| vec![PathRow { is_users: false, ..list("library.cache", items) }];
+    let cache = |items| {
+        vec![PathRow {
+            is_users: false,
+            ..list("library.cache", items)
+        }]
+    };
     let mut ledger = scanned(&[1, 2], cache);
     for _ in 0..5 {
-        ledger.note_scan(HeapScan { is_users_only: true, ..HeapScan::default() });
+        ledger.note_scan(HeapScan {
+            is_users_only: true,
+            ..HeapScan::default()
+        });
     }
     scan(&mut ledger, 4.0, cache(5));
     assert_eq!(paths(&ledger, 1.0), ["library.cache"]);
@@ -201,21 +320,47 @@ fn a_scan_of_the_users_variables_alone_forgets_no_library() {
 fn slow_scans_take_turns_with_quick_ones() {
     let mut ledger = HolderLedger::default();
     let mut wants_after = |seconds, is_users_only| {
-        ledger.note_scan(HeapScan { seconds, is_users_only, ..HeapScan::default() });
+        ledger.note_scan(HeapScan {
+            seconds,
+            is_users_only,
+            ..HeapScan::default()
+        });
         ledger.wants_users_only()
     };
-    assert_eq!([wants_after(0.2, false), wants_after(3.0, false), wants_after(0.1, true)], [false, true, false]);
+    assert_eq!(
+        [
+            wants_after(0.2, false),
+            wants_after(3.0, false),
+            wants_after(0.1, true)
+        ],
+        [false, true, false]
+    );
 }
 
 #[test]
 fn a_row_holds_what_the_rows_within_it_hold() {
     let mut ledger = HolderLedger::default();
     for count in 1..=2 {
-        let items = PathRow { objects: count, ..object("kept[*]", Content::Tensors, count) };
+        let items = PathRow {
+            objects: count,
+            ..object("kept[*]", Content::Tensors, count)
+        };
         let rows = [list("kept", count), within(0, items), list("other", 1)];
-        let rows = rows.map(|row| PathRow { read_at: count as f64, ..row }).into();
-        ledger.note_scan(HeapScan { rows, answers: vec![(0x5000, 1), (0x6000, 2)], ..HeapScan::default() });
+        let rows = rows
+            .map(|row| PathRow {
+                read_at: count as f64,
+                ..row
+            })
+            .into();
+        ledger.note_scan(HeapScan {
+            rows,
+            answers: vec![(0x5000, 1), (0x6000, 2)],
+            ..HeapScan::default()
+        });
     }
     let key = ledger.watch_targets()[0].key;
-    assert_eq!([0x5000, 0x6000, 0x7000].map(|address| ledger.holds(key, address)), [true, false, false]);
+    assert_eq!(
+        [0x5000, 0x6000, 0x7000].map(|address| ledger.holds(key, address)),
+        [true, false, false]
+    );
 }

@@ -18,8 +18,22 @@ pub struct Point {
 
 impl Point {
     fn of(row: &PathRow) -> Self {
-        let PathRow { objects, containers, items, reached, retained_bytes, .. } = *row;
-        Self { time: row.read_at, objects, containers, items, reached, retained_bytes }
+        let PathRow {
+            objects,
+            containers,
+            items,
+            reached,
+            retained_bytes,
+            ..
+        } = *row;
+        Self {
+            time: row.read_at,
+            objects,
+            containers,
+            items,
+            reached,
+            retained_bytes,
+        }
     }
 
     pub fn bytes(&self) -> f64 {
@@ -45,16 +59,27 @@ pub struct Track {
 impl Track {
     pub fn new(row: PathRow, parent: Option<RowKey>) -> Self {
         let points = vec![Point::of(&row)];
-        Self { row, parent, points, misses: 0, is_rebound: false, probe: None, shrank_at: None }
+        Self {
+            row,
+            parent,
+            points,
+            misses: 0,
+            is_rebound: false,
+            probe: None,
+            shrank_at: None,
+        }
     }
 
     pub fn note(&mut self, row: PathRow, parent: Option<RowKey>) {
         if self.points.len() == POINTS_KEPT {
             // Dropping the pauses keeps the rises of what grows once an epoch.
             let is_pause = |three: &[Point]| {
-                three.iter().all(|point| (point.items, point.reached) == (three[0].items, three[0].reached))
+                three
+                    .iter()
+                    .all(|point| (point.items, point.reached) == (three[0].items, three[0].reached))
             };
-            self.points.remove(1 + self.points.windows(3).position(is_pause).unwrap_or(0));
+            self.points
+                .remove(1 + self.points.windows(3).position(is_pause).unwrap_or(0));
         }
         self.points.push(Point::of(&row));
         self.is_rebound |= row.objects == 1 && row.largest.address != self.row.largest.address;
@@ -64,25 +89,33 @@ impl Track {
     }
 
     pub fn readings(&self, of: impl Fn(&Point) -> f64) -> Vec<(Seconds, f64)> {
-        self.points.iter().map(|point| (point.time, of(point))).collect()
+        self.points
+            .iter()
+            .map(|point| (point.time, of(point)))
+            .collect()
     }
 
     pub fn has_grown(&self) -> bool {
         let first = &self.points[0];
         self.row.items > first.items
-            || (self.row.containers == 0 && self.row.reached.total_bytes() > first.reached.total_bytes())
+            || (self.row.containers == 0
+                && self.row.reached.total_bytes() > first.reached.total_bytes())
     }
 
     /// Whether a length probe has seen it rise time and again, over a good part of the time that the scans cover.
     pub fn keeps_rising(&self, probed_at: Seconds) -> bool {
         let seconds = self.row.read_at - self.points[0].time;
-        self.probe
-            .is_some_and(|probe| probe.ended.is_none() && probe.rises >= 2 && probed_at - probe.since >= seconds / 4.0)
+        self.probe.is_some_and(|probe| {
+            probe.ended.is_none() && probe.rises >= 2 && probed_at - probe.since >= seconds / 4.0
+        })
     }
 
     /// Over the time that the latest points cover.
     pub fn has_shrunk(&self) -> bool {
         let since = self.points[usize::from(self.points.len() == POINTS_KEPT)].time;
-        self.probe.and_then(|probe| probe.shrank_at()).or(self.shrank_at).is_some_and(|time| time >= since)
+        self.probe
+            .and_then(|probe| probe.shrank_at())
+            .or(self.shrank_at)
+            .is_some_and(|time| time >= since)
     }
 }

@@ -24,7 +24,10 @@ impl TypeCounts {
     pub fn note(&mut self, counts: Vec<TypeCount>, time: Seconds) {
         let mut totals: BTreeMap<String, Count> = BTreeMap::new();
         for count in counts {
-            let total = totals.entry(count.name).or_insert(Count { time, ..Count::default() });
+            let total = totals.entry(count.name).or_insert(Count {
+                time,
+                ..Count::default()
+            });
             total.all = total.all.saturating_add(count.allocated.max(count.reached));
             total.reached = total.reached.saturating_add(count.reached);
         }
@@ -43,20 +46,35 @@ impl TypeCounts {
         let growth = |(name, points): (&String, &Vec<Count>)| {
             let (first, last) = (points[0], points[points.len() - 1]);
             let rate = |of: fn(Count) -> u64| {
-                ((of(last) as f64 - of(first) as f64) / (last.time - first.time) * 10.0).round().max(0.0) / 10.0
+                ((of(last) as f64 - of(first) as f64) / (last.time - first.time) * 10.0)
+                    .round()
+                    .max(0.0)
+                    / 10.0
             };
             // Two scans can fall between two steps of the job.
-            let rises = points.windows(2).filter(|pair| pair[1].all > pair[0].all).count();
-            let keeps_rising = 2 * rises >= points.len() && points.is_sorted_by_key(|point| point.all);
+            let rises = points
+                .windows(2)
+                .filter(|pair| pair[1].all > pair[0].all)
+                .count();
+            let keeps_rising =
+                2 * rises >= points.len() && points.is_sorted_by_key(|point| point.all);
             (keeps_rising && last.all - first.all >= MIN_OBJECTS_GAINED).then(|| TypeGrowth {
                 name: name.clone(),
                 objects: last.all,
                 objects_per_second: rate(|count| count.all),
-                unreached_per_second: if is_capped { 0.0 } else { rate(|count| count.all - count.reached) },
+                unreached_per_second: if is_capped {
+                    0.0
+                } else {
+                    rate(|count| count.all - count.reached)
+                },
             })
         };
         let mut growing: Vec<_> = self.0.iter().filter_map(growth).collect();
-        growing.sort_by(|a, b| b.objects_per_second.total_cmp(&a.objects_per_second).then(a.name.cmp(&b.name)));
+        growing.sort_by(|a, b| {
+            b.objects_per_second
+                .total_cmp(&a.objects_per_second)
+                .then(a.name.cmp(&b.name))
+        });
         growing.truncate(LISTED_TYPES);
         growing
     }

@@ -58,21 +58,40 @@ pub struct DeviceLedger {
 }
 
 impl DeviceLedger {
-    pub fn observe(&mut self, pid: Pid, activity: DeviceActivity, stack: Option<StackId>, time: Seconds) {
+    pub fn observe(
+        &mut self,
+        pid: Pid,
+        activity: DeviceActivity,
+        stack: Option<StackId>,
+        time: Seconds,
+    ) {
         self.users.insert(pid);
         match activity {
-            DeviceActivity::Allocate { space, address, size, weight } => {
+            DeviceActivity::Allocate {
+                space,
+                address,
+                size,
+                weight,
+            } => {
                 let block = Block {
                     pid,
                     space,
                     stack,
                     size,
-                    life: Life { born: time, died: None, weight: weight as f64 },
+                    life: Life {
+                        born: time,
+                        died: None,
+                        weight: weight as f64,
+                    },
                     references: 1,
                 };
                 if space != Space::Cache {
                     // Later calls do not say which kind of handle they are given.
-                    let space = if space == Space::HostHandle { Space::Handle } else { space };
+                    let space = if space == Space::HostHandle {
+                        Space::Handle
+                    } else {
+                        space
+                    };
                     if let Some(old) = self.alive.insert((pid, space, address), block) {
                         self.finish(old, Some(time));
                     }
@@ -83,19 +102,27 @@ impl DeviceLedger {
             DeviceActivity::Free { space, address } => self.release((pid, space, address), time),
             DeviceActivity::Map { address, handle } => {
                 if let Some(block) = self.alive.get_mut(&(pid, Space::Handle, handle)) {
-                    block.references += u32::from(self.mapped_handles.insert((pid, address), handle) != Some(handle));
+                    block.references += u32::from(
+                        self.mapped_handles.insert((pid, address), handle) != Some(handle),
+                    );
                 }
             }
             DeviceActivity::Unmap { range } => {
-                let handles: Vec<_> =
-                    self.mapped_handles.extract_if((pid, range.start)..(pid, range.end), |_, _| true).collect();
-                handles.into_iter().for_each(|(_, handle)| self.release((pid, Space::Handle, handle), time));
+                let handles: Vec<_> = self
+                    .mapped_handles
+                    .extract_if((pid, range.start)..(pid, range.end), |_, _| true)
+                    .collect();
+                handles
+                    .into_iter()
+                    .for_each(|(_, handle)| self.release((pid, Space::Handle, handle), time));
             }
         }
     }
 
     fn release(&mut self, key: (Pid, Space, u64), time: Seconds) {
-        let Some(block) = self.alive.get_mut(&key) else { return };
+        let Some(block) = self.alive.get_mut(&key) else {
+            return;
+        };
         block.references -= 1;
         if block.references == 0
             && let Some(block) = self.alive.remove(&key)
@@ -106,32 +133,59 @@ impl DeviceLedger {
 
     fn finish(&mut self, mut block: Block, died: Option<Seconds>) {
         block.life.died = died;
-        let matters = |block: &Block, shortest| block.life.died.is_none_or(|died| died - block.life.born >= shortest);
+        let matters = |block: &Block, shortest| {
+            block
+                .life
+                .died
+                .is_none_or(|died| died - block.life.born >= shortest)
+        };
         if self.finished.len() >= MAX_FINISHED {
             self.shortest_life = (2.0 * self.shortest_life).max(0.01);
-            self.finished.retain(|block| matters(block, self.shortest_life));
+            self.finished
+                .retain(|block| matters(block, self.shortest_life));
         }
-        self.finished.extend(matters(&block, self.shortest_life).then_some(block));
+        self.finished
+            .extend(matters(&block, self.shortest_life).then_some(block));
     }
 
     /// Returns the blocks that need no more following.
     pub fn end_process(&mut self, pid: Pid, time: Seconds) -> Vec<(Space, u64)> {
         self.mapped_handles.retain(|(owner, _), _| *owner != pid);
-        let (keys, blocks): (Vec<_>, Vec<_>) = self.alive.extract_if(.., |(owner, ..), _| *owner == pid).unzip();
-        blocks.into_iter().for_each(|block| self.finish(block, Some(time)));
-        keys.into_iter().map(|(_, space, address)| (space, address)).collect()
+        let (keys, blocks): (Vec<_>, Vec<_>) = self
+            .alive
+            .extract_if(.., |(owner, ..), _| *owner == pid)
+            .unzip();
+        blocks
+            .into_iter()
+            .for_each(|block| self.finish(block, Some(time)));
+        keys.into_iter()
+            .map(|(_, space, address)| (space, address))
+            .collect()
     }
 
     /// Returns the stall that is new since the last reading.
     pub fn note_reading(&mut self, reading: &GpuProbeReading, observed_from: Seconds) -> Seconds {
         for &(device, allocated, reserved) in &reading.totals {
             self.users.insert(reading.pid);
-            let series = self.totals.entry((reading.pid, device)).or_insert_with(|| Series::new(TOTALS_POINTS));
-            if series.points().last().is_none_or(|(time, _)| reading.time - time >= TOTALS_INTERVAL) {
-                series.push(reading.time, (allocated, reserved), |(allocated, _)| *allocated as f64);
+            let series = self
+                .totals
+                .entry((reading.pid, device))
+                .or_insert_with(|| Series::new(TOTALS_POINTS));
+            if series
+                .points()
+                .last()
+                .is_none_or(|(time, _)| reading.time - time >= TOTALS_INTERVAL)
+            {
+                series.push(reading.time, (allocated, reserved), |(allocated, _)| {
+                    *allocated as f64
+                });
             }
         }
-        if let Some(period) = self.periods.iter_mut().rfind(|period| period.session == reading.session) {
+        if let Some(period) = self
+            .periods
+            .iter_mut()
+            .rfind(|period| period.session == reading.session)
+        {
             period.time.end = reading.time;
             return reading.stall - std::mem::replace(&mut period.stall, reading.stall);
         }
@@ -139,14 +193,29 @@ impl DeviceLedger {
             self.periods.remove(0);
         }
         let time = reading.opened.max(observed_from)..reading.time;
-        self.periods.push(Period { pid: reading.pid, session: reading.session, time, stall: reading.stall });
-        if reading.opened < observed_from { 0.0 } else { reading.stall }
+        self.periods.push(Period {
+            pid: reading.pid,
+            session: reading.session,
+            time,
+            stall: reading.stall,
+        });
+        if reading.opened < observed_from {
+            0.0
+        } else {
+            reading.stall
+        }
     }
 
     pub fn rewind(&mut self, moment: Seconds) {
-        self.periods.iter_mut().for_each(|period| period.time.end = period.time.end.min(moment));
-        self.totals.values_mut().for_each(|series| series.truncate(moment));
-        self.finished.iter_mut().for_each(|block| block.life.died = block.life.died.filter(|died| *died <= moment));
+        self.periods
+            .iter_mut()
+            .for_each(|period| period.time.end = period.time.end.min(moment));
+        self.totals
+            .values_mut()
+            .for_each(|series| series.truncate(moment));
+        self.finished
+            .iter_mut()
+            .for_each(|block| block.life.died = block.life.died.filter(|died| *died <= moment));
     }
 
     fn all(&self) -> impl Iterator<Item = &Block> {
@@ -162,32 +231,56 @@ impl DeviceLedger {
     }
 
     pub fn has_torch_totals(&self, pid: Pid) -> bool {
-        self.totals.range((pid, 0)..=(pid, u32::MAX)).next().is_some()
+        self.totals
+            .range((pid, 0)..=(pid, u32::MAX))
+            .next()
+            .is_some()
     }
 
     /// The least share of the time that a user of a GPU was traced for.
     pub fn coverage(&self, seconds: Seconds) -> f64 {
-        let traced =
-            |pid: &Pid| self.periods_of(*pid, 0.0).map(|(time, _)| time.end - time.start).sum::<f64>() / seconds;
+        let traced = |pid: &Pid| {
+            self.periods_of(*pid, 0.0)
+                .map(|(time, _)| time.end - time.start)
+                .sum::<f64>()
+                / seconds
+        };
         self.users.iter().map(traced).fold(1.0, f64::min)
     }
 
     /// With the share of each in which the job was not stalled.
     fn periods_of(&self, pid: Pid, since: Seconds) -> impl Iterator<Item = (Range<Seconds>, f64)> {
-        let periods = self
-            .periods
-            .iter()
-            .filter(move |period| period.pid == pid && period.time.end > period.time.start.max(since));
+        let periods = self.periods.iter().filter(move |period| {
+            period.pid == pid && period.time.end > period.time.start.max(since)
+        });
         periods.map(move |Period { time, stall, .. }| {
-            (time.start.max(since)..time.end, (1.0 - stall / (time.end - time.start)).max(0.1))
+            (
+                time.start.max(since)..time.end,
+                (1.0 - stall / (time.end - time.start)).max(0.1),
+            )
         })
     }
 
     fn level(&self, wanted: impl Fn(&Block) -> bool) -> Vec<Point> {
-        let lives: Vec<_> = self.all().filter(|block| wanted(block)).map(|block| block.life).collect();
-        let start = self.periods.first().filter(|_| !lives.is_empty()).map(|period| period.time.start);
-        let end = self.periods.iter().map(|period| period.time.end).reduce(f64::max);
-        start.zip(end).map(|(start, end)| lives::levels(&lives, &moments(&(start..end)))).unwrap_or_default()
+        let lives: Vec<_> = self
+            .all()
+            .filter(|block| wanted(block))
+            .map(|block| block.life)
+            .collect();
+        let start = self
+            .periods
+            .first()
+            .filter(|_| !lives.is_empty())
+            .map(|period| period.time.start);
+        let end = self
+            .periods
+            .iter()
+            .map(|period| period.time.end)
+            .reduce(f64::max);
+        start
+            .zip(end)
+            .map(|(start, end)| lives::levels(&lives, &moments(&(start..end))))
+            .unwrap_or_default()
     }
 
     pub fn pinned_level(&self) -> Vec<Point> {
@@ -197,49 +290,86 @@ impl DeviceLedger {
     pub fn series(&self) -> GpuSeries {
         let sum = |part: fn(&(u64, u64)) -> u64| {
             series::sum(
-                &self.totals.values().map(|series| series.project(|totals| part(totals) as f64)).collect::<Vec<_>>(),
+                &self
+                    .totals
+                    .values()
+                    .map(|series| series.project(|totals| part(totals) as f64))
+                    .collect::<Vec<_>>(),
             )
         };
-        let driver = self.level(|block| kind_of(block.space) == Kind::Driver && !self.has_torch_totals(block.pid));
-        GpuSeries { used: Vec::new(), allocated: sum(|totals| totals.0), reserved: sum(|totals| totals.1), driver }
+        let driver = self.level(|block| {
+            kind_of(block.space) == Kind::Driver && !self.has_torch_totals(block.pid)
+        });
+        GpuSeries {
+            used: Vec::new(),
+            allocated: sum(|totals| totals.0),
+            reserved: sum(|totals| totals.1),
+            driver,
+        }
     }
 
     pub fn contributions(&self, kind: Kind, names: &Names, since: Seconds) -> Vec<Contribution> {
         // What PyTorch's cache takes from the driver counts as its tensors and its cache.
         let is_torchs = |block: &Block| {
-            let is_made_by_torch =
-                block.stack.and_then(|stack| names.get(&stack)).is_none_or(|stack| stack.passes_through("libc10"));
+            let is_made_by_torch = block
+                .stack
+                .and_then(|stack| names.get(&stack))
+                .is_none_or(|stack| stack.passes_through("libc10"));
             kind == Kind::Driver && self.has_torch_totals(block.pid) && is_made_by_torch
         };
         let mut groups: BTreeMap<_, Vec<&Block>> = BTreeMap::new();
-        for block in self.all().filter(|block| kind_of(block.space) == kind && !is_torchs(block)) {
-            groups.entry((block.pid, site_of(names, block.stack))).or_default().push(block);
+        for block in self
+            .all()
+            .filter(|block| kind_of(block.space) == kind && !is_torchs(block))
+        {
+            groups
+                .entry((block.pid, site_of(names, block.stack)))
+                .or_default()
+                .push(block);
         }
         let mut contributions = Vec::new();
         for ((pid, _), mut blocks) in groups {
             let rate = self.net_rate(pid, &blocks, since);
             blocks.retain(|block| block.life.died.is_none());
-            contributions.extend(spread(rate, &blocks, |block| block.life.weight).map(|(block, rate)| Contribution {
-                block_bytes: Some(block.size),
-                ..Contribution::new(kind, Evidence::GpuAllocator, pid, block.stack, rate)
-            }));
+            contributions.extend(spread(rate, &blocks, |block| block.life.weight).map(
+                |(block, rate)| Contribution {
+                    block_bytes: Some(block.size),
+                    ..Contribution::new(kind, Evidence::GpuAllocator, pid, block.stack, rate)
+                },
+            ));
         }
         contributions
     }
 
     fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {
-        let samples = blocks.iter().map(|block| Sample { life: block.life, size: block.size as f64 }).collect();
+        let samples = blocks
+            .iter()
+            .map(|block| Sample {
+                life: block.life,
+                size: block.size as f64,
+            })
+            .collect();
         rate::net_rate(samples, &self.periods_of(pid, since).collect::<Vec<_>>())
     }
 
     /// Divides `rate` among the requests that made the cache grow.
     pub fn cache_contributions(&self, rate: f64, since: Seconds) -> Vec<Contribution> {
-        let requests: Vec<_> =
-            self.all().filter(|block| block.space == Space::Cache && block.life.born >= since).collect();
+        let requests: Vec<_> = self
+            .all()
+            .filter(|block| block.space == Space::Cache && block.life.born >= since)
+            .collect();
         let contribution = |(block, rate): (&&Block, f64)| {
-            Contribution::new(Kind::Cache, Evidence::GpuAllocator, block.pid, block.stack, rate)
+            Contribution::new(
+                Kind::Cache,
+                Evidence::GpuAllocator,
+                block.pid,
+                block.stack,
+                rate,
+            )
         };
-        spread(rate, &requests, |block| block.life.weight).map(contribution).collect()
+        spread(rate, &requests, |block| block.life.weight)
+            .map(contribution)
+            .collect()
     }
 }
 
@@ -253,7 +383,10 @@ fn kind_of(space: Space) -> Kind {
 }
 
 fn moments(time: &Range<Seconds>) -> Vec<Seconds> {
-    (0..=MOMENTS).rev().map(|left| time.end - (time.end - time.start) * left as f64 / MOMENTS as f64).collect()
+    (0..=MOMENTS)
+        .rev()
+        .map(|left| time.end - (time.end - time.start) * left as f64 / MOMENTS as f64)
+        .collect()
 }
 
 #[cfg(test)]
@@ -267,16 +400,40 @@ mod tests {
     fn rate(kept: u64, end: Seconds) -> f64 {
         let mut ledger = DeviceLedger::default();
         for step in 0..=20 {
-            let (addresses, began) = (step * 50..step * 50 + if step < 20 { 50 } else { 25 }, step as f64 / 10.0);
+            let (addresses, began) = (
+                step * 50..step * 50 + if step < 20 { 50 } else { 25 },
+                step as f64 / 10.0,
+            );
             for address in addresses.clone() {
-                let block = DeviceActivity::Allocate { space: Space::Tensor, address, size: 8 * MIB, weight: 8 * MIB };
+                let block = DeviceActivity::Allocate {
+                    space: Space::Tensor,
+                    address,
+                    size: 8 * MIB,
+                    weight: 8 * MIB,
+                };
                 ledger.observe(1, block, None, began + (address % 50 + 1) as f64 / 1000.0);
             }
             for address in addresses.skip(kept as usize).filter(|_| step < 20) {
-                ledger.observe(1, DeviceActivity::Free { space: Space::Tensor, address }, None, began + 0.07);
+                ledger.observe(
+                    1,
+                    DeviceActivity::Free {
+                        space: Space::Tensor,
+                        address,
+                    },
+                    None,
+                    began + 0.07,
+                );
             }
         }
-        ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: end, ..GpuProbeReading::default() }, 0.0);
+        ledger.note_reading(
+            &GpuProbeReading {
+                pid: 1,
+                session: 1,
+                time: end,
+                ..GpuProbeReading::default()
+            },
+            0.0,
+        );
         ledger.net_rate(1, &ledger.all().collect::<Vec<_>>(), 0.0) / MIB as f64
     }
 
@@ -286,36 +443,80 @@ mod tests {
             let mut ledger = DeviceLedger::default();
             for time in (0..=12).chain(80..=88).map(|tick| f64::from(tick) / 8.0) {
                 let totals = vec![(0, mib(time) as u64 * MIB, mib(time) as u64 * MIB)];
-                ledger.note_reading(&GpuProbeReading { pid: 1, time, totals, ..GpuProbeReading::default() }, 0.0);
+                ledger.note_reading(
+                    &GpuProbeReading {
+                        pid: 1,
+                        time,
+                        totals,
+                        ..GpuProbeReading::default()
+                    },
+                    0.0,
+                );
             }
             ledger.series().trend(8 * MIB).unwrap().reason
         };
         assert_eq!(reason(|time| 100.0 + 20.0 * time), Reason::Rising);
-        assert_eq!(reason(|time| if time < 5.0 { 100.0 } else { 300.0 }), Reason::RecentStep);
+        assert_eq!(
+            reason(|time| if time < 5.0 { 100.0 } else { 300.0 }),
+            Reason::RecentStep
+        );
     }
 
     #[test]
     fn a_handle_of_host_memory_is_pinned_until_it_is_both_released_and_unmapped() {
         let mut ledger = DeviceLedger::default();
         for activity in [
-            DeviceActivity::Allocate { space: Space::HostHandle, address: 7, size: MIB, weight: MIB },
-            DeviceActivity::Map { address: 1 << 40, handle: 7 },
-            DeviceActivity::Free { space: Space::Handle, address: 7 },
+            DeviceActivity::Allocate {
+                space: Space::HostHandle,
+                address: 7,
+                size: MIB,
+                weight: MIB,
+            },
+            DeviceActivity::Map {
+                address: 1 << 40,
+                handle: 7,
+            },
+            DeviceActivity::Free {
+                space: Space::Handle,
+                address: 7,
+            },
         ] {
             ledger.observe(1, activity, None, 0.5);
         }
-        ledger.observe(1, DeviceActivity::Unmap { range: 1 << 40..(1 << 40) + MIB }, None, 1.5);
-        ledger.note_reading(&GpuProbeReading { pid: 1, session: 1, time: 2.0, ..GpuProbeReading::default() }, 0.0);
+        ledger.observe(
+            1,
+            DeviceActivity::Unmap {
+                range: 1 << 40..(1 << 40) + MIB,
+            },
+            None,
+            1.5,
+        );
+        ledger.note_reading(
+            &GpuProbeReading {
+                pid: 1,
+                session: 1,
+                time: 2.0,
+                ..GpuProbeReading::default()
+            },
+            0.0,
+        );
         let level = ledger.pinned_level();
         assert_eq!([level[MOMENTS / 2].1, level[MOMENTS].1], [MIB as f64, 0.0]);
-        assert!(ledger.series().driver.is_empty(), "none of it lies on the GPU");
+        assert!(
+            ledger.series().driver.is_empty(),
+            "none of it lies on the GPU"
+        );
     }
 
     #[test]
     fn a_period_that_ends_in_a_stalled_step_does_not_blame_its_temporaries() {
         for end in [2.03, 2.3, 4.0] {
             assert_eq!(rate(0, end), 0.0, "{end}");
-            assert!((rate(1, end) / 80.0 - 1.0).abs() < 0.15, "{end}: {}", rate(1, end));
+            assert!(
+                (rate(1, end) / 80.0 - 1.0).abs() < 0.15,
+                "{end}: {}",
+                rate(1, end)
+            );
         }
     }
 }

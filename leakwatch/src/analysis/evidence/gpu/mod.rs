@@ -36,7 +36,9 @@ impl GpuSeries {
             Verdict::Steady => (1, 0),
             Verdict::Undecided => (0, 0),
         };
-        all.into_iter().filter_map(|points| Trend::of(points, min_growth as f64)).max_by_key(rank)
+        all.into_iter()
+            .filter_map(|points| Trend::of(points, min_growth as f64))
+            .max_by_key(rank)
     }
 
     /// Without findings, limit or suspicion. `None` if nothing of a GPU was seen.
@@ -46,11 +48,18 @@ impl GpuSeries {
         let (start, end) = (times().reduce(f64::min)?, times().reduce(f64::max)?);
         let at = |time: Seconds| {
             let value = |points: &[Point]| series::value_at(points, time).map(|bytes| bytes as u64);
-            GpuMemory { used: value(&self.used), reserved: value(&self.reserved), allocated: value(&self.allocated) }
+            GpuMemory {
+                used: value(&self.used),
+                reserved: value(&self.reserved),
+                allocated: value(&self.allocated),
+            }
         };
         let point = |number: usize| {
             let time = start + (end - start) * number as f64 / (TIMELINE_POINTS - 1) as f64;
-            GpuPoint { unix_seconds: ((time + unix_offset) * 1000.0).round() / 1000.0, bytes: at(time) }
+            GpuPoint {
+                unix_seconds: ((time + unix_offset) * 1000.0).round() / 1000.0,
+                bytes: at(time),
+            }
         };
         let reason = trend.map_or(Reason::TooShort, |trend| trend.reason);
         Some(Gpu {
@@ -61,20 +70,37 @@ impl GpuSeries {
             bytes: at(end),
             limit: None,
             suspicion: None,
-            timeline: (0..TIMELINE_POINTS).map(point).filter(|point| point.bytes != GpuMemory::default()).collect(),
+            timeline: (0..TIMELINE_POINTS)
+                .map(point)
+                .filter(|point| point.bytes != GpuMemory::default())
+                .collect(),
             findings: Vec::new(),
         })
     }
 
     /// Tensors never claim more than PyTorch's own total gained, and its cache gets what it reserved beyond that.
-    pub fn contributions(&self, ledger: &DeviceLedger, names: &Names, since: Seconds) -> Vec<Contribution> {
+    pub fn contributions(
+        &self,
+        ledger: &DeviceLedger,
+        names: &Names,
+        since: Seconds,
+    ) -> Vec<Contribution> {
         let rate = |points: &[Point]| {
-            net_rate(&points[points.partition_point(|point| point.0 < since)..]).unwrap_or(0.0).max(0.0)
+            net_rate(&points[points.partition_point(|point| point.0 < since)..])
+                .unwrap_or(0.0)
+                .max(0.0)
         };
         let (allocated, reserved) = (rate(&self.allocated), rate(&self.reserved));
         let mut contributions = ledger.contributions(Kind::Tensors, names, since);
-        let scale = (allocated / contributions.iter().map(|contribution| contribution.rate).sum::<f64>()).min(1.0);
-        contributions.iter_mut().for_each(|contribution| contribution.scale(scale));
+        let scale = (allocated
+            / contributions
+                .iter()
+                .map(|contribution| contribution.rate)
+                .sum::<f64>())
+        .min(1.0);
+        contributions
+            .iter_mut()
+            .for_each(|contribution| contribution.scale(scale));
         if reserved - allocated > FRAGMENTED * reserved {
             contributions.extend(ledger.cache_contributions(reserved - allocated, since));
         }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::watch::{Thresholds, Watch};
 use crate::analysis::series::Series;
 use crate::analysis::trend::net_rate;
+use crate::analysis::watch::{Thresholds, Watch};
 use crate::observation::{Ceiling, GpuCapacity, GpuShare, LimitKind, Seconds};
 use crate::report::{GpuLimit, Suspicion};
 
@@ -33,44 +33,82 @@ pub struct GpuUsage {
 
 impl Default for GpuUsage {
     fn default() -> Self {
-        let past = GpuHistory { readings: Series::new(HISTORY_POINTS), watch: Watch::default(), suspicion: None };
-        Self { past, latest: None, has_unavailable_figures: false, devices: BTreeMap::new() }
+        let past = GpuHistory {
+            readings: Series::new(HISTORY_POINTS),
+            watch: Watch::default(),
+            suspicion: None,
+        };
+        Self {
+            past,
+            latest: None,
+            has_unavailable_figures: false,
+            devices: BTreeMap::new(),
+        }
     }
 }
 
 impl GpuUsage {
     pub fn note(&mut self, time: Seconds, shares: &[GpuShare]) {
         self.has_unavailable_figures = shares.iter().any(|share| share.bytes.is_none());
-        self.latest = shares.iter().filter_map(|share| share.bytes).reduce(u64::saturating_add);
+        self.latest = shares
+            .iter()
+            .filter_map(|share| share.bytes)
+            .reduce(u64::saturating_add);
         let Some(total) = self.latest else { return };
-        self.past.readings.push_ageing(time, total, |bytes| *bytes as f64);
+        self.past
+            .readings
+            .push_ageing(time, total, |bytes| *bytes as f64);
         let mut by_device: BTreeMap<&String, (u64, Option<GpuCapacity>)> = BTreeMap::new();
         for share in shares {
-            by_device.entry(&share.gpu).or_insert((0, share.capacity)).0 += share.bytes.unwrap_or(0);
+            by_device.entry(&share.gpu).or_insert((0, share.capacity)).0 +=
+                share.bytes.unwrap_or(0);
         }
         self.devices.retain(|name, _| by_device.contains_key(name));
         for (name, (bytes, capacity)) in by_device {
-            let device = self.devices.entry(name.clone()).or_insert_with(|| (Series::new(DEVICE_POINTS), None));
+            let device = self
+                .devices
+                .entry(name.clone())
+                .or_insert_with(|| (Series::new(DEVICE_POINTS), None));
             device.0.push_ageing(time, bytes, |bytes| *bytes as f64);
             device.1 = capacity;
         }
     }
 
     /// The job's `rate` is divided as its devices have grown since `since`, or else evenly.
-    pub fn first_limit(&self, rate: Option<f64>, since: Seconds) -> Option<(GpuLimit, GpuCapacity)> {
+    pub fn first_limit(
+        &self,
+        rate: Option<f64>,
+        since: Seconds,
+    ) -> Option<(GpuLimit, GpuCapacity)> {
         let gain = |series: &Series<u64>| {
-            net_rate(&series.since(since).into_iter().map(|(time, bytes)| (time, bytes as f64)).collect::<Vec<_>>())
-                .unwrap_or(0.0)
-                .max(1.0)
+            net_rate(
+                &series
+                    .since(since)
+                    .into_iter()
+                    .map(|(time, bytes)| (time, bytes as f64))
+                    .collect::<Vec<_>>(),
+            )
+            .unwrap_or(0.0)
+            .max(1.0)
         };
         let total: f64 = self.devices.values().map(|(series, _)| gain(series)).sum();
-        let limits = self.devices.iter().filter_map(|(name, (series, capacity))| {
-            let capacity = (*capacity)?;
-            let seconds_left = rate
-                .filter(|rate| *rate > 0.0)
-                .map(|rate| (capacity.free as f64 / (rate * gain(series) / total)) as u64);
-            Some((GpuLimit { gpu: name.clone(), bytes: capacity.total, seconds_left }, capacity))
-        });
+        let limits = self
+            .devices
+            .iter()
+            .filter_map(|(name, (series, capacity))| {
+                let capacity = (*capacity)?;
+                let seconds_left = rate
+                    .filter(|rate| *rate > 0.0)
+                    .map(|rate| (capacity.free as f64 / (rate * gain(series) / total)) as u64);
+                Some((
+                    GpuLimit {
+                        gpu: name.clone(),
+                        bytes: capacity.total,
+                        seconds_left,
+                    },
+                    capacity,
+                ))
+            });
         limits.min_by_key(|(limit, capacity)| (limit.seconds_left, capacity.free))
     }
 
@@ -87,9 +125,15 @@ impl GpuUsage {
         let growth = self.past.watch.growth()?;
         let first = self.first_limit(Some(growth.rate), now - growth.seconds);
         let is_near = first.as_ref().is_some_and(|(limit, capacity)| {
-            let ceiling = Ceiling { kind: LimitKind::Host, bytes: capacity.total, headroom: capacity.free };
+            let ceiling = Ceiling {
+                kind: LimitKind::Host,
+                bytes: capacity.total,
+                headroom: capacity.free,
+            };
             growth.seconds >= MIN_GROWTH_NEAR_LIMIT
-                && limit.seconds_left.is_some_and(|left| growth.is_near(&ceiling, left as f64, thresholds))
+                && limit
+                    .seconds_left
+                    .is_some_and(|left| growth.is_near(&ceiling, left as f64, thresholds))
         });
         self.past.suspicion = growth.renew_suspicion(earlier, is_near, unix_now);
         first.map(|(limit, _)| limit)

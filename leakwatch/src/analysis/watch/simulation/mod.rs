@@ -13,14 +13,21 @@ use crate::observation::LimitKind;
 const MIB: f64 = crate::observation::MIB as f64;
 const HOUR: Seconds = 3600.0;
 const DAY: Seconds = 24.0 * HOUR;
-const DEFAULTS: Thresholds = Thresholds { min_growth: 8 << 20, suspect_after: 1800.0 };
+const DEFAULTS: Thresholds = Thresholds {
+    min_growth: 8 << 20,
+    suspect_after: 1800.0,
+};
 const SHORT_EPOCHS: Range<Seconds> = 10.0..1200.0;
 const LONG_EPOCHS: Range<Seconds> = HOUR..4.0 * HOUR;
 
 /// A tenth of `count`, unless `LEAKWATCH_FULL_SIMULATION` is set. `LEAKWATCH_FIRST_SEED` gives days that the
 /// constants were not tuned on.
 fn seeds(count: u64) -> Range<u64> {
-    let count = if std::env::var_os("LEAKWATCH_FULL_SIMULATION").is_some() { count } else { count / 10 };
+    let count = if std::env::var_os("LEAKWATCH_FULL_SIMULATION").is_some() {
+        count
+    } else {
+        count / 10
+    };
     let first = std::env::var("LEAKWATCH_FIRST_SEED").map_or(0, |text| text.parse().unwrap());
     first..first + count
 }
@@ -60,7 +67,11 @@ impl Job {
         Self {
             epoch,
             sawtooth: [0.0, log_uniform(random, 64.0..2048.0), 2048.0][random.usize(..3)],
-            warm_up: (uniform(random, 10.0..1200.0), log_uniform(random, 100.0..8000.0), random.bool()),
+            warm_up: (
+                uniform(random, 10.0..1200.0),
+                log_uniform(random, 100.0..8000.0),
+                random.bool(),
+            ),
             checkpoint: (random.u32(1..10), log_uniform(random, 100.0..4000.0)),
             restart_dip: log_uniform(random, 100.0..2000.0),
             steps: (0..random.u32(0..=2))
@@ -79,7 +90,10 @@ impl Job {
     fn leaking(seed: u64, epochs: Range<Seconds>, leak: f64, sawtooth: Option<f64>) -> Self {
         let mut job = Self::healthy(seed, epochs);
         let first = (DEFAULTS.warm_up() * 1.1 / job.epoch) as u32 + job.random.u32(2..8);
-        (job.leak, job.sawtooth) = ((first, leak, job.random.bool()), sawtooth.unwrap_or(job.sawtooth));
+        (job.leak, job.sawtooth) = (
+            (first, leak, job.random.bool()),
+            sawtooth.unwrap_or(job.sawtooth),
+        );
         job
     }
 
@@ -93,9 +107,11 @@ impl Job {
 
     /// Moves on to the daemon's next reading, and returns its bytes.
     fn advance(&mut self) -> f64 {
-        self.now += reading_interval(self.sawtooth * MIB / self.epoch) * uniform(&mut self.random, 1.0..1.1);
+        self.now += reading_interval(self.sawtooth * MIB / self.epoch)
+            * uniform(&mut self.random, 1.0..1.1);
         while self.now >= self.current.end {
-            self.current = self.current.end..self.current.end + self.epoch * uniform(&mut self.random, 0.9..1.1);
+            self.current = self.current.end
+                ..self.current.end + self.epoch * uniform(&mut self.random, 0.9..1.1);
             self.number += 1;
         }
         if self.now > self.next_restart + 10.0 {
@@ -103,23 +119,55 @@ impl Job {
         }
         let (seconds, size, is_straight) = self.warm_up;
         let warmth = (self.now / seconds).min(1.0);
-        let leaked = if self.leak.2 { self.leaked_epochs().floor() } else { self.leaked_epochs() };
-        let is_saving =
-            self.number.is_multiple_of(self.checkpoint.0) && self.current.end - self.now < (self.epoch / 5.0).min(20.0);
+        let leaked = if self.leak.2 {
+            self.leaked_epochs().floor()
+        } else {
+            self.leaked_epochs()
+        };
+        let is_saving = self.number.is_multiple_of(self.checkpoint.0)
+            && self.current.end - self.now < (self.epoch / 5.0).min(20.0);
         // Near enough to normal, with a deviation of 8.
-        let noise = (self.random.u64(..).to_le_bytes().into_iter().map(f64::from).sum::<f64>() - 1020.0) / 209.0 * 8.0;
+        let noise = (self
+            .random
+            .u64(..)
+            .to_le_bytes()
+            .into_iter()
+            .map(f64::from)
+            .sum::<f64>()
+            - 1020.0)
+            / 209.0
+            * 8.0;
         let mib = 4000.0
-            + size * if is_straight { warmth } else { 1.0 - (1.0 - warmth).powi(3) }
+            + size
+                * if is_straight {
+                    warmth
+                } else {
+                    1.0 - (1.0 - warmth).powi(3)
+                }
             + self.sawtooth * self.phase()
             + self.leak.1 * leaked.max(0.0)
-            + self.steps.iter().filter(|(time, _)| *time < self.now).map(|(_, size)| size).sum::<f64>()
+            + self
+                .steps
+                .iter()
+                .filter(|(time, _)| *time < self.now)
+                .map(|(_, size)| size)
+                .sum::<f64>()
             + if is_saving { self.checkpoint.1 } else { 0.0 }
-            - if self.now > self.next_restart { self.restart_dip } else { 0.0 };
+            - if self.now > self.next_restart {
+                self.restart_dip
+            } else {
+                0.0
+            };
         (mib + noise) * MIB
     }
 
     /// Returns the last reading.
-    fn run(&mut self, watch: &mut Watch, thresholds: &Thresholds, until: impl Fn(&Self, &Watch) -> bool) -> f64 {
+    fn run(
+        &mut self,
+        watch: &mut Watch,
+        thresholds: &Thresholds,
+        until: impl Fn(&Self, &Watch) -> bool,
+    ) -> f64 {
         loop {
             let bytes = self.advance();
             watch.push(self.now, bytes, thresholds);
@@ -131,13 +179,17 @@ impl Job {
 }
 
 fn is_suspected(watch: &Watch) -> bool {
-    watch.growth().is_some_and(|growth| growth.suspicion.is_some())
+    watch
+        .growth()
+        .is_some_and(|growth| growth.suspicion.is_some())
 }
 
 fn false_alarms(days: u64, epochs: Range<Seconds>, thresholds: Thresholds) -> usize {
     let raises_one = |seed: &u64| {
         let mut job = Job::healthy(*seed, epochs.clone());
-        job.run(&mut Watch::default(), &thresholds, |job, watch| job.now > DAY || is_suspected(watch));
+        job.run(&mut Watch::default(), &thresholds, |job, watch| {
+            job.now > DAY || is_suspected(watch)
+        });
         job.now <= DAY
     };
     let alarms = seeds(days).filter(raises_one).count();
@@ -169,19 +221,36 @@ fn detection(
     let jobs = seeds.clone().count();
     let (mut delays, mut errors) = (Vec::new(), Vec::new());
     for seed in seeds {
-        let (mut job, mut watch) = (Job::leaking(seed, epochs.clone(), leak, sawtooth), Watch::default());
+        let (mut job, mut watch) = (
+            Job::leaking(seed, epochs.clone(), leak, sawtooth),
+            Watch::default(),
+        );
         job.run(&mut watch, &thresholds, |job, watch| {
             job.leaked_epochs() > 100.0 || (job.leaked_epochs() > 0.0 && is_suspected(watch))
         });
         delays.push(job.leaked_epochs());
-        let bytes = job.run(&mut watch, &thresholds, |job, _| job.leaked_epochs() > 2.0 * allowed);
+        let bytes = job.run(&mut watch, &thresholds, |job, _| {
+            job.leaked_epochs() > 2.0 * allowed
+        });
         // A later step is not to be foreseen.
         let asked_at = job.now;
         job.steps.retain(|(time, _)| *time < asked_at);
         let limit = bytes + (job.sawtooth + job.checkpoint.1 + 100.0 * leak) * MIB;
-        let ceiling = Ceiling { kind: LimitKind::Cgroup, bytes: limit as u64, headroom: (limit - bytes) as u64 };
-        let foreseen = first_limit(&[ceiling], &[], watch.growth().map(|growth| (growth.rate, growth.peak_above_now)));
-        let forecast = foreseen.and_then(|limit| limit.seconds_left).map_or(f64::INFINITY, |seconds| seconds as f64);
+        let ceiling = Ceiling {
+            kind: LimitKind::Cgroup,
+            bytes: limit as u64,
+            headroom: (limit - bytes) as u64,
+        };
+        let foreseen = first_limit(
+            &[ceiling],
+            &[],
+            watch
+                .growth()
+                .map(|growth| (growth.rate, growth.peak_above_now)),
+        );
+        let forecast = foreseen
+            .and_then(|limit| limit.seconds_left)
+            .map_or(f64::INFINITY, |seconds| seconds as f64);
         while job.advance() < limit {}
         errors.push((forecast / (job.now - asked_at) - 1.0).abs());
     }
@@ -214,7 +283,10 @@ fn a_large_leak_is_suspected_within_5_epochs() {
 
 #[test]
 fn epochs_of_hours_need_a_longer_patience() {
-    let patient = Thresholds { suspect_after: 6.0 * HOUR, ..DEFAULTS };
+    let patient = Thresholds {
+        suspect_after: 6.0 * HOUR,
+        ..DEFAULTS
+    };
     assert!(false_alarms(200, LONG_EPOCHS, DEFAULTS) > false_alarms(200, LONG_EPOCHS, patient));
     assert!(detection(LONG_EPOCHS, 12.0, Some(2048.0), 20.0, patient).0 <= 30.0);
     assert!(detection(LONG_EPOCHS, 421.0, Some(2048.0), 5.0, patient).0 <= 10.0);
@@ -224,9 +296,20 @@ fn epochs_of_hours_need_a_longer_patience() {
 fn course(seconds: u32, shape: impl Fn(f64) -> f64) -> [Option<(u32, u32)>; 2] {
     let (mut watch, mut seen) = (Watch::default(), [None; 2]);
     for second in 0..seconds {
-        watch.push(second.into(), (500.0 + shape(second.into())) * MIB, &DEFAULTS);
-        for (span, is_on) in seen.iter_mut().zip([watch.growth().is_some(), is_suspected(&watch)]) {
-            *span = if is_on { Some((span.map_or(second, |(first, _)| first), second)) } else { *span };
+        watch.push(
+            second.into(),
+            (500.0 + shape(second.into())) * MIB,
+            &DEFAULTS,
+        );
+        for (span, is_on) in seen
+            .iter_mut()
+            .zip([watch.growth().is_some(), is_suspected(&watch)])
+        {
+            *span = if is_on {
+                Some((span.map_or(second, |(first, _)| first), second))
+            } else {
+                *span
+            };
         }
     }
     seen
@@ -235,8 +318,14 @@ fn course(seconds: u32, shape: impl Fn(f64) -> f64) -> [Option<(u32, u32)>; 2] {
 #[test]
 fn smooth_growth_shows_at_once_is_suspected_when_it_has_lasted_and_clears_when_it_stops() {
     let [growth, suspicion] = course(40_000, |t| 2.0 * t.min(7200.0)).map(Option::unwrap);
-    assert!(growth.0 < 30 && (1800..1830).contains(&suspicion.0), "{growth:?} {suspicion:?}");
-    assert!((7200..7850).contains(&growth.1) && (7200..7850).contains(&suspicion.1), "{growth:?} {suspicion:?}");
+    assert!(
+        growth.0 < 30 && (1800..1830).contains(&suspicion.0),
+        "{growth:?} {suspicion:?}"
+    );
+    assert!(
+        (7200..7850).contains(&growth.1) && (7200..7850).contains(&suspicion.1),
+        "{growth:?} {suspicion:?}"
+    );
 }
 
 #[test]
@@ -248,9 +337,15 @@ fn a_stair_is_suspected_after_a_few_steps_but_not_while_the_job_warms_up() {
 #[test]
 fn a_cache_that_fills_one_step_and_a_level_sawtooth_are_not_suspected() {
     assert_eq!(course(20_000, |t| 3.0 * t.min(1500.0))[1], None);
-    assert_eq!(course(20_000, |t| if t > 5000.0 { 4000.0 } else { 0.0 }), [None, None]);
+    assert_eq!(
+        course(20_000, |t| if t > 5000.0 { 4000.0 } else { 0.0 }),
+        [None, None]
+    );
     let [growth, suspicion] = course(20_000, |t| 2.0 * (t % 900.0));
-    assert!(growth.unwrap().1 < 1500 && suspicion.is_none(), "only the first upswing passes for growth: {growth:?}");
+    assert!(
+        growth.unwrap().1 < 1500 && suspicion.is_none(),
+        "only the first upswing passes for growth: {growth:?}"
+    );
 }
 
 #[test]

@@ -23,29 +23,48 @@ pub fn net_rate(mut samples: Vec<Sample>, periods: &[(Range<Seconds>, f64)]) -> 
     samples.sort_by(|a, b| a.life.born.total_cmp(&b.life.born));
     let all: Vec<_> = samples.iter().map(|sample| sample.life).collect();
     let born_in = |time: &Range<Seconds>| {
-        all.partition_point(|life| life.born < time.start)..all.partition_point(|life| life.born < time.end)
+        all.partition_point(|life| life.born < time.start)
+            ..all.partition_point(|life| life.born < time.end)
     };
-    let ages = periods.iter().flat_map(|(time, _)| lives::ages_in_bytes(&all[born_in(time)])).collect();
-    let surviving = all.iter().filter(|life| life.died.is_none()).map(|life| life.weight).sum();
+    let ages = periods
+        .iter()
+        .flat_map(|(time, _)| lives::ages_in_bytes(&all[born_in(time)]))
+        .collect();
+    let surviving = all
+        .iter()
+        .filter(|life| life.died.is_none())
+        .map(|life| life.weight)
+        .sum();
     let temporaries = lives::turnover(ages, surviving) * AGE_MARGIN;
 
     let (mut gained, mut variance, mut worked) = (0.0, 0.0, 0.0);
     for (time, unstalled) in periods {
-        let Some(settled) = between_troughs(&all[born_in(time)], temporaries, time) else { continue };
+        let Some(settled) = between_troughs(&all[born_in(time)], temporaries, time) else {
+            continue;
+        };
         for Sample { life, size } in &samples[born_in(time)] {
-            let is_alive = |moment| life.born <= moment && life.died.is_none_or(|died| died > moment);
+            let is_alive =
+                |moment| life.born <= moment && life.died.is_none_or(|died| died > moment);
             let change = f64::from(is_alive(settled.end)) - f64::from(is_alive(settled.start));
             gained += change * life.weight;
             variance += change.abs() * life.weight * (life.weight - size).max(0.0);
         }
         worked += (settled.end - settled.start) * unstalled;
     }
-    if gained > SIGNIFICANT * variance.sqrt() { gained / worked } else { 0.0 }
+    if gained > SIGNIFICANT * variance.sqrt() {
+        gained / worked
+    } else {
+        0.0
+    }
 }
 
 /// From the first trough after the `temporaries` bytes from before the period have been replaced, to the last
 /// trough. `None` if the period is too short for that. `lives` must be sorted by birth.
-fn between_troughs(lives: &[Life], temporaries: f64, period: &Range<Seconds>) -> Option<Range<Seconds>> {
+fn between_troughs(
+    lives: &[Life],
+    temporaries: f64,
+    period: &Range<Seconds>,
+) -> Option<Range<Seconds>> {
     if lives.is_empty() || temporaries == 0.0 {
         return Some(period.clone());
     }
@@ -58,6 +77,8 @@ fn between_troughs(lives: &[Life], temporaries: f64, period: &Range<Seconds>) ->
         }
         born += life.weight;
     }
-    let (start, _) = lives::levels(lives, &moments).into_iter().min_by_key(|(_, level)| level.round() as i64)?;
+    let (start, _) = lives::levels(lives, &moments)
+        .into_iter()
+        .min_by_key(|(_, level)| level.round() as i64)?;
     Some(start..end)
 }

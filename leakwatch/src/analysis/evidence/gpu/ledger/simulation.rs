@@ -35,21 +35,44 @@ struct Run {
 impl Run {
     /// Lets a call's time pass, and now and then the time that other jobs take. Returns whether the probes see it.
     fn call(&mut self) -> bool {
-        self.now += 0.0003 + if self.random.u32(..300) == 0 { self.random.f64() * 0.25 } else { 0.0 };
+        self.now += 0.0003
+            + if self.random.u32(..300) == 0 {
+                self.random.f64() * 0.25
+            } else {
+                0.0
+            };
         while self.now >= self.period.end && self.period.start < OBSERVED {
             let (opened, time) = (self.period.start, self.period.end);
-            let reading = GpuProbeReading { pid: 1, session: opened.to_bits(), opened, time, ..Default::default() };
+            let reading = GpuProbeReading {
+                pid: 1,
+                session: opened.to_bits(),
+                opened,
+                time,
+                ..Default::default()
+            };
             self.ledger.note_reading(&reading, 0.0);
             let start = time + 3.0 + self.random.f64();
-            let Range { start: shortest, end: longest } = self.period_lengths;
-            self.period = start..OBSERVED.min(start + shortest + self.random.f64() * (longest - shortest));
+            let Range {
+                start: shortest,
+                end: longest,
+            } = self.period_lengths;
+            self.period =
+                start..OBSERVED.min(start + shortest + self.random.f64() * (longest - shortest));
         }
         self.period.contains(&self.now)
     }
 
     fn free(&mut self, address: u64) {
         if self.call() {
-            self.ledger.observe(1, DeviceActivity::Free { space: Space::Tensor, address }, None, self.now);
+            self.ledger.observe(
+                1,
+                DeviceActivity::Free {
+                    space: Space::Tensor,
+                    address,
+                },
+                None,
+                self.now,
+            );
         }
     }
 
@@ -62,8 +85,14 @@ impl Run {
             Line::Kept | Line::Buffer => 1,
         };
         if self.period.contains(&self.now) && self.random.u64(..one_in) == 0 {
-            let block = DeviceActivity::Allocate { space: Space::Tensor, address, size, weight: size * one_in };
-            self.ledger.observe(1, block, Some(StackId(line as u32)), self.now);
+            let block = DeviceActivity::Allocate {
+                space: Space::Tensor,
+                address,
+                size,
+                weight: size * one_in,
+            };
+            self.ledger
+                .observe(1, block, Some(StackId(line as u32)), self.now);
         }
     }
 }
@@ -73,7 +102,14 @@ fn rates(seed: u64, period_lengths: Range<Seconds>, thinning: u64) -> [f64; 4] {
     let mut random = Rng::with_seed(seed);
     let opened = 1.0 + random.f64();
     let period = opened..OBSERVED.min(opened + period_lengths.end);
-    let mut run = Run { random, ledger: DeviceLedger::default(), now: 0.0, period, period_lengths, thinning };
+    let mut run = Run {
+        random,
+        ledger: DeviceLedger::default(),
+        now: 0.0,
+        period,
+        period_lengths,
+        thinning,
+    };
     let mut queue = VecDeque::new();
     for step in (0..).take_while(|step| (*step as f64) * STEP < OBSERVED + 1.0) {
         run.now = run.now.max(step as f64 * STEP);
@@ -85,12 +121,17 @@ fn rates(seed: u64, period_lengths: Range<Seconds>, thinning: u64) -> [f64; 4] {
         run.allocate(Line::Kept, 1000 + step, 2 * MIB);
         run.allocate(Line::Buffer, 200 + step % 2, (100 + 2 * step) * MIB);
         run.free(200 + (step + 1) % 2);
-        for address in (0..ACTIVATIONS).chain(queue.drain(..queue.len().saturating_sub(PREFETCHED))) {
+        for address in (0..ACTIVATIONS).chain(queue.drain(..queue.len().saturating_sub(PREFETCHED)))
+        {
             run.free(address);
         }
     }
     [Line::Activation, Line::Batch, Line::Kept, Line::Buffer].map(|line| {
-        let blocks: Vec<_> = run.ledger.all().filter(|block| block.stack == Some(StackId(line as u32))).collect();
+        let blocks: Vec<_> = run
+            .ledger
+            .all()
+            .filter(|block| block.stack == Some(StackId(line as u32)))
+            .collect();
         run.ledger.net_rate(1, &blocks, 0.0) / MIB as f64
     })
 }
@@ -99,10 +140,20 @@ const RUNS: u64 = 200;
 
 #[test]
 fn neither_a_bounded_queue_nor_activations_are_blamed_however_thinly_they_are_seen() {
-    for (period_lengths, thinning) in [(1.0..2.0, 1), (1.0..2.0, 4), (1.0..2.0, 20), (0.4..1.0, 1), (14.0..14.1, 4)] {
+    for (period_lengths, thinning) in [
+        (1.0..2.0, 1),
+        (1.0..2.0, 4),
+        (1.0..2.0, 20),
+        (0.4..1.0, 1),
+        (14.0..14.1, 4),
+    ] {
         for seed in 0..RUNS {
             let [activations, batches, kept, _] = rates(seed, period_lengths.clone(), thinning);
-            assert_eq!([activations, batches], [0.0; 2], "{period_lengths:?}, 1 in {thinning}, seed {seed}");
+            assert_eq!(
+                [activations, batches],
+                [0.0; 2],
+                "{period_lengths:?}, 1 in {thinning}, seed {seed}"
+            );
             assert!(kept > 10.0, "{period_lengths:?}, seed {seed}: {kept}");
         }
     }
@@ -116,6 +167,9 @@ fn rates_hold_in_periods_of_a_second_or_two() {
         assert!((14.0..26.0).contains(&kept), "seed {seed}: {kept}");
         buffer_rates.push(buffer);
     }
-    let near = buffer_rates.iter().filter(|rate| (14.0..26.0).contains(*rate)).count();
+    let near = buffer_rates
+        .iter()
+        .filter(|rate| (14.0..26.0).contains(*rate))
+        .count();
     assert!(near as u64 >= RUNS * 8 / 10, "{buffer_rates:?}");
 }
