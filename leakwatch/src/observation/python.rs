@@ -31,6 +31,9 @@ pub struct HeapScan {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PathRow {
     pub path: String,
+    /// A hash of the path's steps. A scan of the user's variables alone cannot tell the names in the libraries'
+    /// code from data, and has `.*` for them, but its rows have the same identities as a whole scan's.
+    pub identity: u64,
     /// The index of the nearest row that this path runs through.
     pub parent: Option<u32>,
     /// Of the largest of the objects.

@@ -58,7 +58,9 @@ pub enum Fact {
         cell: Option<u32>,
     },
     /// A page was touched by an import.
-    Importing,
+    Importing {
+        pid: Pid,
+    },
     Software {
         pid: Pid,
         software: Software,

@@ -9,6 +9,7 @@ use super::journal::Journal;
 use super::own_code::OwnCode;
 use super::sampled::SampledSet;
 use crate::analysis::investigation::Investigation;
+use crate::analysis::investigation::planner::Extent;
 use crate::clock;
 use crate::health::{ReadFailure, Stage};
 use crate::observation::{Fact, GapCode, HeapScan, Pid, Seconds};
@@ -46,7 +47,7 @@ impl Scans {
 
     pub fn begin(
         &mut self,
-        pid: Pid,
+        (pid, extent): (Pid, Extent),
         state: &Investigation,
         sampled: &SampledSet,
         own_code: &OwnCode,
@@ -57,11 +58,7 @@ impl Scans {
             of_process.process.clone()?,
             of_process.interpreter.as_ref()?.heap(&of_process.space),
         );
-        let is_users_only = state
-            .holders
-            .get(&pid)
-            .is_some_and(|ledger| ledger.wants_users_only());
-        let heap = if is_users_only {
+        let heap = if extent == Extent::UsersOnly {
             heap.users_only()
         } else {
             heap

@@ -243,7 +243,7 @@ impl Session {
         match interned {
             Some(Some((_, true))) if time - self.last_import >= IMPORT_INTERVAL => {
                 self.last_import = time;
-                self.journal.note_at(time, Fact::Importing);
+                self.journal.note_at(time, Fact::Importing { pid });
             }
             Some(None) if self.naming.is_full() => {
                 self.journal.note_gap(
@@ -282,9 +282,9 @@ impl Session {
         let now = clock::now();
         let to_scan = (!tick.is_last && self.scans.is_ready(now))
             .then(|| self.planner.heap_to_scan(self.journal.state(), now));
-        if let Some(pid) = to_scan.flatten().filter(|_| tick.may_scan) {
+        if let Some(scan) = to_scan.flatten().filter(|_| tick.may_scan) {
             self.scans.begin(
-                pid,
+                scan,
                 self.journal.state(),
                 &self.sampled,
                 &self.naming.own_code,

@@ -1,37 +1,72 @@
 //! Where a job's start-up ends. What it imports and loads before its loop begins is no leak.
 
+use std::collections::BTreeMap;
+
 use crate::analysis::trend::{Point, net_rate};
-use crate::observation::{MIB, Seconds};
+use crate::observation::{MIB, Pid, Seconds};
 
 /// Imports that follow one another this closely are one start-up: a model is built between two of them.
 const IMPORT_PAUSE: Seconds = 5.0;
 /// Even a large framework on a slow file server is imported by this age. Later imports are the job's own work.
 const LATEST_IMPORT: Seconds = 300.0;
 
+/// The processes that are there when an observation begins have all joined within this time.
+const FIRST_MOMENT: Seconds = 0.5;
+
 pub struct Imports {
+    began: Seconds,
+    is_from_start: bool,
     until: Seconds,
     latest_possible: Seconds,
     were_seen: bool,
+    /// The processes that are part of the start-up, and when each was last seen to start or import.
+    starting: BTreeMap<Pid, Seconds>,
 }
 
 impl Imports {
-    /// For an observation that begins at `now`, of a job of that `age`.
-    pub fn new(now: Seconds, age: Seconds) -> Self {
+    /// For an observation that begins at `now`. With no `age`, the job begins then too.
+    pub fn new(now: Seconds, age: Option<Seconds>) -> Self {
         Self {
+            began: now,
+            is_from_start: age.is_none(),
             until: now,
-            latest_possible: now - age + LATEST_IMPORT,
+            latest_possible: now - age.unwrap_or(0.0) + LATEST_IMPORT,
             were_seen: false,
+            starting: BTreeMap::new(),
+        }
+    }
+
+    fn follows_on(&self, time: Seconds) -> bool {
+        time - self.until <= IMPORT_PAUSE && time <= self.latest_possible
+    }
+
+    /// A launcher's ranks are part of the start-up. Workers that a loop starts, each with its own imports, are not.
+    pub fn join(&mut self, pid: Pid, parent: Pid, time: Seconds) {
+        let parent_starts = self
+            .starting
+            .get(&parent)
+            .is_some_and(|seen| time - seen <= IMPORT_PAUSE);
+        if parent_starts || (self.is_from_start && self.starting.is_empty()) {
+            self.starting.insert(pid, time);
+        } else if time - self.began <= FIRST_MOMENT {
+            self.starting.insert(pid, Seconds::NEG_INFINITY);
+        }
+        if !self.follows_on(time) {
+            self.is_from_start = false;
+            self.starting.clear();
         }
     }
 
     /// Returns whether this import is part of the start-up.
-    pub fn note(&mut self, time: Seconds) -> bool {
-        let follows_on = time - self.until <= IMPORT_PAUSE && time <= self.latest_possible;
-        if follows_on {
-            self.until = self.until.max(time);
-            self.were_seen = true;
-        }
-        follows_on
+    pub fn note(&mut self, pid: Pid, time: Seconds) -> bool {
+        let follows_on = self.follows_on(time);
+        let Some(seen) = self.starting.get_mut(&pid).filter(|_| follows_on) else {
+            return false;
+        };
+        *seen = time;
+        self.until = self.until.max(time);
+        self.were_seen = true;
+        true
     }
 
     pub fn ended(&self) -> Option<Seconds> {
@@ -80,12 +115,31 @@ mod tests {
 
     #[test]
     fn a_late_import_and_those_of_an_old_job_are_no_start_up() {
-        let mut young = Imports::new(100.0, 1.0);
+        let of_age = |age| {
+            let mut imports = Imports::new(100.0, Some(age));
+            imports.join(1, 0, 100.0);
+            imports
+        };
+        let mut young = of_age(1.0);
         assert_eq!(
-            [101.0, 104.0, 120.0].map(|time| young.note(time)),
+            [101.0, 104.0, 120.0].map(|time| young.note(1, time)),
             [true, true, false]
         );
         assert_eq!(young.ended(), Some(104.0));
-        assert!(!Imports::new(100.0, 4000.0).note(101.0));
+        assert!(!of_age(4000.0).note(1, 101.0));
+    }
+
+    #[test]
+    fn a_launchers_ranks_start_up_and_each_epochs_workers_do_not() {
+        let mut imports = Imports::new(0.0, None);
+        imports.join(1, 0, 0.0);
+        assert!(imports.note(1, 2.0));
+        imports.join(2, 1, 3.0);
+        assert!(imports.note(2, 6.0));
+        for (worker, time) in (3..).zip([8.0, 12.0, 16.0]) {
+            imports.join(worker, 2, time);
+            imports.note(worker, time + 1.0);
+        }
+        assert_eq!(imports.ended(), Some(9.0));
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::state::{Investigation, MAX_HEAPS_SCANNED, READ_STALL};
 use crate::analysis::policy::governor::{EACH_CHORE, Pacer};
-use crate::observation::{MIB, Malloc, Pid, Python, Seconds, WatchTarget, WindowPlan};
+use crate::observation::{HeapScan, MIB, Malloc, Pid, Python, Seconds, WatchTarget, WindowPlan};
 
 const MAX_HEAPS_WALKED: usize = 4;
 /// One for each GPU of a large host.
@@ -27,6 +27,12 @@ const REWATCH_INTERVAL: Seconds = 30.0;
 /// How often an investigated job is read: ever less often, which bounds what is kept of it.
 pub fn reading_interval(observed: Seconds) -> Seconds {
     (observed / 1000.0).max(0.1)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    Whole,
+    UsersOnly,
 }
 
 #[derive(Default)]
@@ -137,7 +143,11 @@ impl Planner {
 
     /// The Pythons that gained most, and the outermost one, which may hold what others made. A
     /// heap is scanned once for a start, and again only while the job grows.
-    pub fn heap_to_scan(&self, investigation: &Investigation, now: Seconds) -> Option<Pid> {
+    pub fn heap_to_scan(
+        &self,
+        investigation: &Investigation,
+        now: Seconds,
+    ) -> Option<(Pid, Extent)> {
         if investigation
             .imports
             .ended()
@@ -186,8 +196,8 @@ impl Planner {
             .filter(has_python);
         let due = candidates
             .filter(|pid| holders.contains_key(pid) || holders.len() < MAX_HEAPS_SCANNED)
-            .filter(|pid| is_scan_due(investigation, *pid, grows, now));
-        due.min_by_key(|pid| holders.get(pid).map_or(0, |ledger| ledger.scans))
+            .filter_map(|pid| Some((pid, scan_due(investigation, pid, grows, now)?)));
+        due.min_by_key(|(pid, _)| holders.get(pid).map_or(0, |ledger| ledger.scans))
     }
 
     /// The words to watch now. A watchpoint that has had no hit stays, for a store that comes once an epoch.
@@ -317,7 +327,7 @@ impl Planner {
     }
 }
 
-fn is_scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Seconds) -> bool {
+fn scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Seconds) -> Option<Extent> {
     let (began, deadline) = (investigation.setup.time, investigation.deadline());
     let own = investigation
         .holders
@@ -335,24 +345,41 @@ fn is_scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Second
         } else {
             1.0
         };
+    let is_paid_for = |scan: &HeapScan| {
+        now >= scan.started
+            + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share)
+    };
     let is_rested = investigation
         .holders
         .values()
-        .map(|ledger| &ledger.latest)
-        .all(|scan| {
-            now >= scan.started
-                + (scan.reading_seconds / reading_share).max(scan.cpu_seconds / cpu_share)
-        });
-    let Some(ledger) = own else { return is_rested };
-    let spare = deadline.map_or(f64::INFINITY, |deadline| {
-        deadline - now - 1.3 * ledger.latest.seconds
-    });
+        .all(|ledger| is_paid_for(&ledger.latest_whole));
+    let Some(ledger) = own else {
+        return is_rested.then_some(Extent::Whole);
+    };
+    let left = deadline.map_or(f64::INFINITY, |deadline| deadline - now);
     let interval = deadline
         .map_or((now - began) / 4.0, |deadline| (deadline - began) / 7.0)
         .max(MIN_SCAN_INTERVAL);
-    let is_paced = is_rested && now >= ledger.latest.started + interval;
+    let is_time = now >= ledger.latest.started + interval;
+    if !grows {
+        return None;
+    }
     // A second scan is worth more than keeping to the pace, and a watchpoint needs some time after it.
+    let spare = left - 1.3 * ledger.latest_whole.seconds;
     let is_last_chance = ledger.scans == 1
         && deadline.is_some_and(|deadline| spare < 1.0 + (deadline - began) / 3.0);
-    grows && spare > 0.0 && (is_paced || is_last_chance)
+    if !ledger.is_slow_to_scan() {
+        return (spare > 0.0 && ((is_rested && is_time) || is_last_chance))
+            .then_some(Extent::Whole);
+    }
+    let follows_quick = ledger.latest.is_users_only;
+    if is_time && follows_quick && is_rested && spare > 0.0 {
+        return Some(Extent::Whole);
+    }
+    let is_quick_due = if follows_quick {
+        is_paid_for(&ledger.latest) && left > 1.3 * ledger.latest.seconds
+    } else {
+        left > 0.5
+    };
+    (is_time && is_quick_due).then_some(Extent::UsersOnly)
 }

@@ -60,7 +60,7 @@ impl Investigation {
             software: BTreeMap::new(),
             gpu_readings: BTreeMap::new(),
             forgotten: Vec::new(),
-            imports: Imports::new(setup.time, setup.age.unwrap_or(0.0)),
+            imports: Imports::new(setup.time, setup.age),
             held: BTreeMap::new(),
             untraceable: BTreeMap::new(),
             gpu_untraceable: BTreeMap::new(),
@@ -115,8 +115,14 @@ impl Investigation {
                 text,
                 cell,
             } => self.names.add_source(file, line, text, cell),
-            Fact::Importing => {
-                if self.imports.note(time) {
+            Fact::Importing { pid } => {
+                let is_fork = self
+                    .usage
+                    .accounting
+                    .members
+                    .get(&pid)
+                    .is_none_or(|member| member.is_fork);
+                if !is_fork && self.imports.note(pid, time) {
                     self.holders.clear();
                 }
             }
@@ -180,6 +186,7 @@ impl Investigation {
             Measurement::Join(joiner) if members.contains_key(&joiner.pid) => {
                 self.end_address_space(joiner.pid, time)
             }
+            Measurement::Join(joiner) => self.imports.join(joiner.pid, joiner.parent, time),
             Measurement::Leave { pid, .. } => {
                 forked_from = members
                     .get(pid)

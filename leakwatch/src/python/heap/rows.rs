@@ -1,8 +1,9 @@
 //! Sums up a finished walk by path, and keeps the rows that could matter.
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::graph::MAX_OBJECTS;
 use super::paths::{ANY_ATTRIBUTE, INTERNAL, Path, PathId, Paths, Root, Step, TOP, Tally};
@@ -33,7 +34,11 @@ pub fn finish<M: Objects>(mut walk: Walk<M>) -> HeapScan {
         let retained = &mut walk.paths.tally(path).retained_bytes;
         *retained = retained.saturating_add(bytes);
     });
-    let merged = merge_alike(&mut walk.paths);
+    let merged = if walk.heap.is_users_only {
+        (0..walk.paths.all.len() as PathId).collect()
+    } else {
+        merge_alike(&mut walk.paths)
+    };
     sum_up(&mut walk.paths.all);
     let is_kept = choose(&walk.paths.all);
 
@@ -177,7 +182,7 @@ fn sum_up(paths: &mut [Path]) {
     }
 }
 
-/// The lowest is kept first.
+/// A depth, and then a size.
 type Rank = (u8, Reverse<u64>);
 
 fn choose(paths: &[Path]) -> Vec<bool> {
@@ -245,7 +250,7 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
                 owner,
             }
         });
-    let path = text(walk, id);
+    let (path, identity) = name(walk, id);
     let tally = &walk.paths.all[id as usize].tally;
     let largest = tally.largest?;
     let measure = match walk.types.all[largest.kind].kind.shape {
@@ -267,6 +272,7 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
     let type_name = |index: usize| walk.types.all[index].kind.name.clone();
     Some(PathRow {
         path,
+        identity,
         parent: None,
         type_name: type_name(largest.kind),
         item_type: largest.item_kind.map(type_name),
@@ -285,7 +291,8 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
     })
 }
 
-fn text<M: Objects>(walk: &mut Walk<M>, id: PathId) -> String {
+/// The text of a path, and its identity.
+fn name<M: Objects>(walk: &mut Walk<M>, id: PathId) -> (String, u64) {
     let paths = &walk.paths;
     let ancestry = std::iter::successors(Some(id), |id| Some(paths.all[*id as usize].parent));
     let steps: Vec<_> = ancestry
@@ -296,7 +303,11 @@ fn text<M: Objects>(walk: &mut Walk<M>, id: PathId) -> String {
     let part = |step| match &paths.steps[step as usize] {
         Step::Text(text) => text.to_string(),
         Step::Variable(name) => name_at(name).unwrap_or("?".into()),
+        Step::Attribute(name) if !paths.names_in_code.contains(name) => ".*".into(),
         Step::Attribute(name) => format!(".{}", name_at(name).as_deref().unwrap_or("*")),
     };
-    steps.into_iter().rev().map(part).collect()
+    let identity = FxBuildHasher.hash_one(Vec::from_iter(
+        steps.iter().map(|step| &paths.steps[*step as usize]),
+    ));
+    (steps.into_iter().rev().map(part).collect(), identity)
 }

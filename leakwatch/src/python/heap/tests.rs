@@ -70,6 +70,7 @@ main()",
         .scan(&python.process, &Specimen::request(&[]))
         .unwrap();
     assert_eq!(row(&quick, "main: first").reached, first.reached);
+    assert_eq!(row(&quick, "main: first").identity, first.identity);
     assert!(quick.objects < scan.objects);
 }
 

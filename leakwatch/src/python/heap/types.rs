@@ -182,8 +182,13 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
         item_bytes: memory.word(address, offsets.type_item_size)?.min(1 << 16),
         bytes_before: 16 * (u64::from(flags & flag::COLLECTED != 0) + u64::from(managed != 0)),
         dict_offset,
+        // The interpreter's own types have names in lower case, apart from its exceptions and singletons.
         may_own_blocks: shape == Shape::Native
-            && (is_heap_type || root_name.contains('.') || root_name == "PyCapsule"),
+            && (is_heap_type
+                || root_name.contains('.')
+                || (root_name.starts_with(char::is_uppercase)
+                    && flags & flag::IS_EXCEPTION == 0
+                    && basic_bytes > LENGTH.into())),
         members,
     })
 }

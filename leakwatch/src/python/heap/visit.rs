@@ -252,8 +252,9 @@ impl<M: Objects> Walk<'_, M> {
         } else {
             (room / 4).clamp(SMALL, SAMPLE).min(length)
         };
-        self.is_capped |= count < length;
-        let mut ends: Option<[Entry; 2]> = None;
+        // The first, the middle and the last.
+        let mut samples: Option<[Entry; 3]> = None;
+        let mut visited = 0;
         if count > 0 {
             containers::items(self.memory, offsets, shape, address, count, &mut |entry| {
                 for (address, step) in [(entry.key, KEY), (entry.value, ITEM)] {
@@ -266,9 +267,21 @@ impl<M: Objects> Walk<'_, M> {
                         });
                     }
                 }
-                ends = Some([ends.map_or(entry, |[first, _]| first), entry]);
+                let [first, middle, _] = samples.unwrap_or([entry; 3]);
+                samples = Some([
+                    first,
+                    if visited == (count - 1) / 2 {
+                        entry
+                    } else {
+                        middle
+                    },
+                    entry,
+                ]);
+                visited += 1;
             });
         }
+        // A container that was freed under the read can seem huge, but has no such items.
+        self.is_capped |= count < length && visited == count;
         if shape == Shape::Tuple {
             return None;
         }
@@ -277,12 +290,12 @@ impl<M: Objects> Walk<'_, M> {
             Content::Objects,
             count * containers::slot_bytes(shape),
         );
-        if let Some([first, last]) = ends.filter(|_| shape != Shape::Deque) {
+        if let Some([first, _, last]) = samples.filter(|_| shape != Shape::Deque) {
             self.answer(container.path, first.word..last.word.saturating_add(8));
         }
-        // The newest item may be younger than our copy of its page.
-        let item_kind = ends.and_then(|[first, last]| {
-            self.type_of(last.value)
+        // The newest item, and the word that points to it, may be younger than our copies of their pages.
+        let item_kind = samples.and_then(|[first, middle, _]| {
+            self.type_of(middle.value)
                 .or_else(|| self.type_of(first.value))
         });
         let length_word = LengthWord::Count(address + u64::from(containers::length_offset(shape)));

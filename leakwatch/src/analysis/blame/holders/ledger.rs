@@ -28,10 +28,9 @@ pub struct HolderLedger {
     /// When the length probes were last read.
     probed_at: Seconds,
     pub scans: u32,
-    /// Those that included the libraries, and two facts of the latest of them.
+    /// Those that included the libraries, and the latest of them without its rows, types and answers.
     pub(super) whole_scans: u32,
-    whole_seconds: Seconds,
-    is_whole_capped: bool,
+    pub latest_whole: HeapScan,
     /// Without its rows and types.
     pub latest: HeapScan,
 }
@@ -47,7 +46,19 @@ impl HolderLedger {
         {
             track.misses += 1;
         }
+        let known: BTreeMap<_, _> = self
+            .tracks
+            .iter()
+            .map(|(key, track)| (track.row.identity, *key))
+            .collect();
         for mut row in std::mem::take(&mut scan.rows) {
+            let lacks_names = scan.is_users_only && row.path.contains(".*");
+            let named = known
+                .get(&row.identity)
+                .filter(|_| lacks_names)
+                .map(|key| &self.tracks[key].row.path);
+            let is_usable = !lacks_names || named.is_some();
+            row.path = named.cloned().unwrap_or(row.path);
             let key = FxBuildHasher.hash_one(&row.path);
             row.parent = row
                 .parent
@@ -55,6 +66,7 @@ impl HolderLedger {
             let parent = row.parent.map(|parent| self.rows[parent as usize].0);
             self.rows.push((key, row.parent));
             match self.tracks.get_mut(&key) {
+                _ if !is_usable => {}
                 Some(track) if row.read_at > track.row.read_at && track.misses > 0 => {
                     track.note(row, parent)
                 }
@@ -68,18 +80,20 @@ impl HolderLedger {
         self.place_probes(scan.started + scan.seconds);
         if !scan.is_users_only {
             self.whole_scans += 1;
-            self.whole_seconds = scan.seconds;
-            self.is_whole_capped = scan.is_capped;
             self.type_counts
                 .note(std::mem::take(&mut scan.types), scan.started);
+            self.latest_whole = HeapScan {
+                answers: Vec::new(),
+                ..scan.clone()
+            };
         }
         self.latest = scan;
     }
 
-    /// Where a whole scan is slow, every other one leaves out the libraries. Most holders are the user's own,
+    /// Where a whole scan is slow, those in between leave out the libraries. Most holders are the user's own,
     /// and are so compared even when there is no time for a second whole scan.
-    pub fn wants_users_only(&self) -> bool {
-        self.whole_seconds > SLOW_SCAN && !self.latest.is_users_only
+    pub fn is_slow_to_scan(&self) -> bool {
+        self.latest_whole.seconds > SLOW_SCAN
     }
 
     fn place_probes(&mut self, now: Seconds) {
@@ -216,7 +230,7 @@ impl HolderLedger {
             objects,
             scan_seconds: (seconds * 100.0).round() / 100.0,
             collector_enabled,
-            growing_types: self.type_counts.growing(self.is_whole_capped),
+            growing_types: self.type_counts.growing(self.latest_whole.is_capped),
         }
     }
 }

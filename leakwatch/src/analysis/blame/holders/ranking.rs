@@ -5,9 +5,10 @@ use crate::observation::Pid;
 use crate::report::{Finding, Kind};
 
 const MAX_HOLDERS: usize = 8;
-/// The shares of the growth that a steady rise must come to, and one in a few steps.
+/// The share of the growth that a steady rise must come to.
 const MIN_SHARE: f64 = 0.02;
-const MIN_STEPWISE_SHARE: f64 = 0.25;
+/// This share explains the growth: the holes between a leak's blocks often weigh more than the blocks.
+const EXPLAINING_SHARE: f64 = 0.25;
 /// Smaller objects do not come from malloc, and so pin nothing in its heap.
 const SMALLEST_MALLOC_BLOCK: f64 = 512.0;
 const PLAIN_TYPES: [&str; 5] = ["float", "int", "bool", "str", "NoneType"];
@@ -27,7 +28,7 @@ pub fn rank<'a>(
     growers.retain(|(_, grower)| match grower.certainty {
         Certainty::Steady => true,
         Certainty::Stepwise => {
-            growth > 0.0 && grower.bytes_per_second() >= MIN_STEPWISE_SHARE * growth
+            growth > 0.0 && grower.bytes_per_second() >= EXPLAINING_SHARE * growth
         }
         Certainty::Risen => false,
     });
@@ -52,7 +53,7 @@ pub fn rank<'a>(
         .iter()
         .map(|holder| holder.bytes_per_second)
         .sum::<f64>()
-        >= growth / 2.0;
+        >= EXPLAINING_SHARE * growth;
     ranked.retain(|holder| {
         holder.bytes_per_second >= MIN_SHARE * growth
             || (!is_explained && may_keep_more(&holder.grower, findings))
@@ -75,11 +76,17 @@ fn may_keep_more(grower: &Grower, findings: &[Finding]) -> bool {
             .take(3)
             .any(|finding| kinds.contains(&finding.kind))
     };
+    // No object keeps a segment that nobody maps or has open.
+    let mut shared = findings
+        .iter()
+        .take(3)
+        .filter_map(|finding| finding.shared.as_ref());
+    let has_held_segments = shared.any(|shared| shared.orphaned <= shared.segments / 2);
     let could_be_handles =
         !PLAIN_TYPES.contains(&grower.track.row.item_type.as_deref().unwrap_or_default());
     let could_pin = grower.bytes_per_second() > SMALLEST_MALLOC_BLOCK * grower.items_per_second();
     grower.is_container
         && (grower.opaque_objects_per_second() >= grower.items_per_second() / 10.0
-            || (could_be_handles && has(&[Kind::Threads, Kind::Processes, Kind::SharedMemory]))
+            || (could_be_handles && (has(&[Kind::Threads, Kind::Processes]) || has_held_segments))
             || (could_pin && has(&[Kind::Fragmentation])))
 }

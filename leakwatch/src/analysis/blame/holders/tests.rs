@@ -317,23 +317,42 @@ fn a_scan_of_the_users_variables_alone_forgets_no_library() {
 }
 
 #[test]
-fn slow_scans_take_turns_with_quick_ones() {
+fn a_scan_of_the_users_variables_alone_borrows_the_names_that_it_lacks() {
+    let row = |path, identity, items| PathRow {
+        identity,
+        read_at: items as f64,
+        ..list(path, items)
+    };
+    let mut ledger = scanned(&[0], |_| vec![row("trainer.callbacks", 7, 0)]);
+    for items in 1..=2 {
+        let rows = vec![row("trainer.*", 8, items), row("trainer.*", 7, items)];
+        ledger.note_scan(HeapScan {
+            rows,
+            is_users_only: true,
+            ..HeapScan::default()
+        });
+    }
+    assert_eq!(paths(&ledger, 1.0), ["trainer.callbacks"]);
+}
+
+#[test]
+fn a_heap_is_slow_to_scan_by_its_whole_scans_alone() {
     let mut ledger = HolderLedger::default();
-    let mut wants_after = |seconds, is_users_only| {
+    let mut is_slow_after = |seconds, is_users_only| {
         ledger.note_scan(HeapScan {
             seconds,
             is_users_only,
             ..HeapScan::default()
         });
-        ledger.wants_users_only()
+        ledger.is_slow_to_scan()
     };
     assert_eq!(
         [
-            wants_after(0.2, false),
-            wants_after(3.0, false),
-            wants_after(0.1, true)
+            is_slow_after(0.2, false),
+            is_slow_after(3.0, false),
+            is_slow_after(0.1, true)
         ],
-        [false, true, false]
+        [false, true, true]
     );
 }
 
