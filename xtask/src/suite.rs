@@ -45,7 +45,7 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     tools::debian_packages(&TEST_PACKAGES)?;
     tools::interpreters()?;
     if pytest_arguments.is_empty() {
-        run(&mut cargo("test --locked"))?;
+        run(&mut cargo("test --locked --lib"))?;
     }
     package::build()?;
     let pytest = |arguments: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(arguments));

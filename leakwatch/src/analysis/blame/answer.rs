@@ -82,6 +82,12 @@ impl Evidence<'_> {
             .collect()
     }
 
+    /// A library's own bookkeeping, with none of the user's code below it, is no line to change.
+    fn is_users(&self, site: &Site) -> bool {
+        let mut frames = self.names.stacks.values().flat_map(|stack| &stack.frames);
+        frames.any(|frame| frame.user_code && site.is_at(frame))
+    }
+
     fn answer(&self, report: &Report, sites_of_holder: &BTreeSet<Site>) -> Option<Answer> {
         if !report.is_growing() {
             return None;
@@ -130,7 +136,13 @@ impl Evidence<'_> {
                 Some(holder) => holder.bytes_per_second,
                 None => finding.map(|finding| finding.bytes_per_second),
             },
-            kept_at: holder.and_then(|holder| holder.kept_at.first().cloned()),
+            kept_at: holder.and_then(|holder| {
+                holder
+                    .kept_at
+                    .iter()
+                    .find(|line| self.is_users(&line.site))
+                    .cloned()
+            }),
             allocated_at: finding
                 .and_then(|finding| finding.site.as_ref())
                 .map(|site| self.names.line(site)),

@@ -14,9 +14,11 @@ const MAX_GPU_PROBES: usize = 8;
 const IDLE: (Seconds, Seconds) = (2.0, 0.001);
 /// Of one of our own CPUs: while someone waits or until holders can be told, and otherwise.
 const SCAN_CPU_SHARE: (f64, f64) = (0.3, 0.05);
-/// Two scans find the candidates, and a third tells their growth from chance.
-const EAGER_SCANS: u32 = 4;
+/// Two scans find the candidates, and a third tells their growth from chance. Only some may include the libraries.
+const EAGER_SCANS: u32 = 5;
 const MIN_SCAN_INTERVAL: Seconds = 1.0;
+/// A few steps of a slow training loop.
+const FIRST_SCANS_INTERVAL: Seconds = 1.5;
 /// A thread has four debug registers. One is left to a debugger.
 const MAX_WATCHPOINTS: usize = 3;
 /// A slot that is not written for this long may never be, as when a tensor is changed in place.
@@ -353,15 +355,32 @@ fn scan_due(investigation: &Investigation, pid: Pid, grows: bool, now: Seconds) 
         .holders
         .values()
         .all(|ledger| is_paid_for(&ledger.latest_whole));
+    // PyTorch's own objects are a million. On a busy host, one whole scan of them can outlast an observation.
+    let has_torch = investigation
+        .software
+        .get(&pid)
+        .is_some_and(|software| software.has_gpu_library);
     let Some(ledger) = own else {
-        return is_rested.then_some(Extent::Whole);
+        return if has_torch {
+            Some(Extent::UsersOnly)
+        } else {
+            is_rested.then_some(Extent::Whole)
+        };
     };
+    if ledger.whole_scans == 0 && grows && now >= ledger.latest.started + FIRST_SCANS_INTERVAL {
+        let may_be_whole = ledger.scans >= 2 && is_rested;
+        return (may_be_whole || ledger.scans < 2).then_some(if may_be_whole {
+            Extent::Whole
+        } else {
+            Extent::UsersOnly
+        });
+    }
     let left = deadline.map_or(f64::INFINITY, |deadline| deadline - now);
     let interval = deadline
         .map_or((now - began) / 4.0, |deadline| (deadline - began) / 7.0)
         .max(MIN_SCAN_INTERVAL);
     let is_time = now >= ledger.latest.started + interval;
-    if !grows {
+    if !grows || ledger.whole_scans == 0 {
         return None;
     }
     // A second scan is worth more than keeping to the pace, and a watchpoint needs some time after it.

@@ -29,7 +29,7 @@ pub struct HolderLedger {
     probed_at: Seconds,
     pub scans: u32,
     /// Those that included the libraries, and the latest of them without its rows, types and answers.
-    pub(super) whole_scans: u32,
+    pub whole_scans: u32,
     pub latest_whole: HeapScan,
     /// Without its rows and types.
     pub latest: HeapScan,
