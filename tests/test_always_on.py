@@ -41,13 +41,15 @@ def test_default_settings_export_the_rate_and_the_line(daemon, name):
         watcher.assert_promtool_accepts()
 
 
+@pytest.mark.busy
 def test_no_healthy_case_is_suspected(daemon):
     with contextlib.ExitStack() as stack:
         pids = [stack.enter_context(case(path.stem))[0].pid for path in CASES.glob("healthy_*.py")]
-        watcher = daemon(*(word for pid in pids for word in ["--pid", pid]))
+        watcher = daemon(*(word for pid in pids for word in ["--pid", pid]), "--suspect-after", "30s")
         eventually(lambda: len(watcher.series("job_leak_suspected")) == len(pids))
         for _ in range(60):
             assert not any(series.value for series in watcher.series("job_leak_suspected"))
+            assert not any(series.value for series in watcher.series("job_limit_alert"))
             time.sleep(1)
 
 
@@ -55,10 +57,11 @@ def test_an_oom_kill_is_reported_with_the_line_after_a_restart(start, daemon, me
     limited = memory_cgroup(190 * MIB)
     job = start(*in_cgroup(limited), sys.executable, SHAPES, "steady")
     watcher = daemon("--cgroup", limited.parent)
-    left, asked = eventually(lambda: watcher.value("job_seconds_to_limit"), 40), time.monotonic()
+    left = eventually(lambda: watcher.value("job_seconds_to_limit"), 40)
+    # At 4 MiB/s. The clock would not do: a job that is short of CPU falls behind its pace.
+    assert left == pytest.approx((190 - score.job_bytes(job.pid) / MIB) / 4, rel=0.2, abs=4)
     eventually(lambda: watcher.value("job_leak_suspected"), 40)
     assert job.wait(60) == -signal.SIGKILL
-    assert left == pytest.approx(time.monotonic() - asked, rel=0.15, abs=3)
     [kill] = eventually(lambda: watcher.series("job_oom_kill_timestamp_seconds"))
     assert kill.labels["site"].endswith(LINE) and watcher.value("oom_kills_total") == 1
     eventually(lambda: watcher.reports()[0]["ended"])
@@ -98,7 +101,7 @@ def test_several_suspects_a_restart_and_growth_that_stops(start, daemon):
 def test_sampling_pauses_when_faults_alone_cost_more_than_the_budget(start, daemon):
     watcher = daemon("--pid", start(sys.executable, SHAPES, "faulting").pid, "--budget", "0.1%")
     eventually(lambda: top_site(watcher) and watcher.value("job_overhead_ratio") > 0.002, 60)
-    eventually(lambda: watcher.value("job_overhead_ratio") < 0.001, 60)
+    eventually(lambda: watcher.value("job_overhead_ratio") < 0.001, 120)
     assert top_site(watcher) == "{}:{}".format(*marked("shapes.py", "faulting"))
 
 

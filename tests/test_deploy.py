@@ -73,6 +73,7 @@ def test_prometheus_alerts_on_the_leaking_host_and_feeds_the_dashboard(
             assert result or "gpu" in target["expr"], panel["title"]
 
 
+@pytest.mark.busy
 def test_the_package_installs_and_works_with_the_units_capabilities(start, tmp_path):
     [package], root = PACKAGES.glob("*.deb"), tmp_path / "root"
     (root / "var/lib/dpkg").mkdir(parents=True)

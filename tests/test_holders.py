@@ -15,7 +15,9 @@ def assert_holders(report, expected):
     assert found == expected, report["gaps"]
     for holder in report["holders"]:
         assert holder["items_per_second"] == pytest.approx(50 * holder["containers"], rel=0.2)
-    assert "secret" not in json.dumps(report["holders"]), "keys are data, as is a name that no code has"
+    # A keeping line's text is code.
+    without_code = [holder | {"kept_at": None} for holder in report["holders"]]
+    assert "secret" not in json.dumps(without_code), "keys are data, as is a name that no code has"
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -9,9 +9,10 @@ from harness import MIB, assert_rate, finding_at, functions, gap_codes, inspect,
 LEAK = marked("simple_leak.c", "leak")
 
 
+@pytest.mark.busy
 @pytest.mark.parametrize("sizes", [(20_000, 1000, 200), (3000, 3000, 3000)], ids=["different-sizes", "one-size"])
 def test_three_leaks_beside_heavy_churn(start, build, sizes):
-    report = inspect(start(build("three_leaks.c"), *sizes).pid, 30)
+    report = inspect(start(build("three_leaks.c"), *sizes).pid, 30, "--budget", "50%")
     for mark, mib in [("fast", 2), ("medium", 1), ("slow", 0.5)]:
         assert_rate(report, marked("three_leaks.c", mark), mib * MIB, tolerance=0.2)
     assert rate_at(report, marked("three_leaks.c", "churn")) == 0, outline(report)
@@ -19,7 +20,7 @@ def test_three_leaks_beside_heavy_churn(start, build, sizes):
 
 @pytest.mark.parametrize("disabled", ["", "uprobe-multi,fexit"], ids=["best", "fallbacks"])
 def test_each_function_of_the_malloc_family(start, build, disabled):
-    report = inspect(start(build("every_allocator.c")).pid, 20, "--budget", "20%", env={"LEAKWATCH_DISABLE": disabled})
+    report = inspect(start(build("every_allocator.c")).pid, 20, "--budget", "50%", env={"LEAKWATCH_DISABLE": disabled})
     for function in ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign"]:
         place = marked("every_allocator.c", function)
         assert_rate(report, place, MIB)

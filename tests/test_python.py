@@ -70,10 +70,10 @@ def test_a_keeper_that_windows_miss_is_admitted(start):
     report = inspect(job.pid, 15)
     finding = report["findings"][0]
     print(outline(report))
-    if finding["evidence"] == "malloc":
-        assert site(finding) == marked("shapes.py", "seldom")
-    else:
-        assert gap_codes(report) & {"keeper-not-seen", "no-windows"}
+    seldom = marked("shapes.py", "seldom")
+    assert site(finding) == seldom or (finding["confirmed"] is False and gap_codes(report))
+    assert site(report["answer"]["kept_at"]) == seldom
+    assert site({"site": report["answer"]["allocated_at"]}) in [seldom, ("", None)]
 
 
 def test_the_smaller_of_two_leaks_at_ten_to_one(start):

@@ -17,6 +17,7 @@ def write_report(pid, format, path):
     return path
 
 
+@pytest.mark.busy
 def test_the_html_report_in_a_browser(start, tmp_path):
     report = write_report(start(sys.executable, PROGRAMS / "oddly_named.py").pid, "html", tmp_path / "report.html")
     with sync_playwright() as playwright:

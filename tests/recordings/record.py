@@ -35,7 +35,7 @@ def main() -> None:
     subprocess.run(["mount", "--mkdir", "--bind", sysconfig.get_path("purelib"), "/opt/site-packages"], check=True)
     os.environ["PYTHONPATH"], tempfile.tempdir = "/opt/site-packages", "/srv"
     cases = {Path(case["file"]).stem: case for case in json.loads((CASES / "cases.json").read_text())}
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda name: record(name, cases[name]), sys.argv[1:] or cases))
 
 

@@ -106,7 +106,7 @@ pub struct Site {
     pub line: Option<u32>,
     pub function: Option<String>,
     /// The number of the notebook's cell that `file` stands for.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cell: Option<u32>,
 }
 

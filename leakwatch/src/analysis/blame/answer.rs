@@ -103,11 +103,20 @@ impl Evidence<'_> {
                 .all_findings()
                 .filter(|finding| finding.confirmed == Some(true))
         };
+        // The line that stores also allocates the container's own table, which is not the story.
+        let rates = holder
+            .and_then(|holder| holder.bytes_per_second)
+            .into_iter();
+        let scale = rates
+            .chain(largest.map(|finding| finding.bytes_per_second))
+            .min()
+            .unwrap_or(0);
         let is_holders = |finding: &&Finding| {
-            finding
-                .site
-                .as_ref()
-                .is_some_and(|site| sites_of_holder.contains(site))
+            finding.bytes_per_second as f64 >= MIN_SHARE * scale as f64
+                && finding
+                    .site
+                    .as_ref()
+                    .is_some_and(|site| sites_of_holder.contains(site))
         };
         let is_large = |finding: &&Finding| {
             largest.is_some_and(|largest| std::ptr::eq(largest, *finding))

@@ -76,6 +76,10 @@ fn may_keep_more(grower: &Grower, findings: &[Finding]) -> bool {
             .take(3)
             .any(|finding| kinds.contains(&finding.kind))
     };
+    // The libraries list every thread and process, but that is not what keeps one running.
+    if has(&[Kind::Threads, Kind::Processes]) && !grower.track.row.is_users {
+        return false;
+    }
     // No object keeps a segment that nobody maps or has open.
     let mut shared = findings
         .iter()
