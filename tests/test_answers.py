@@ -1,7 +1,9 @@
 """The answer that leads a report: what keeps the memory, and at which line."""
 
 import json
+import signal
 import sys
+import threading
 
 import pytest
 from harness import (
@@ -9,6 +11,8 @@ from harness import (
     MIB,
     NO_DAEMON,
     PROGRAMS,
+    SHAPES,
+    STEADY,
     eventually,
     gap_codes,
     inspect,
@@ -63,6 +67,14 @@ def test_without_a_debug_register_the_holder_comes_with_a_gap(start):
 def test_inspect_waits_for_a_holder_that_grows_once_an_epoch(start):
     report = inspect(start(sys.executable, KEEPERS, "once_an_epoch").pid, None)
     assert site(report["answer"]["kept_at"]) == line("checkpoints"), outline(report)
+
+
+def test_growth_that_stops_before_inspect_is_sure_keeps_its_answer(start):
+    job = start(sys.executable, SHAPES, "steady")
+    threading.Timer(16, job.send_signal, [signal.SIGSTOP]).start()
+    report = inspect(job.pid, None)
+    assert site(report["answer"]["kept_at"]) == STEADY, outline(report)
+    assert report["verdict"] == "growing" or "earlier-findings" in gap_codes(report)
 
 
 def test_start_up_is_no_leak_however_the_job_ends(tmp_path):

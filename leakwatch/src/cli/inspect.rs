@@ -10,7 +10,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::output::Output;
 use super::replay::Evidence;
-use crate::analysis::policy::patience::{self, LONGEST};
+use crate::analysis::policy::patience::{LONGEST, Patience};
 use crate::api::client::Client;
 use crate::api::{Answer, DEFAULT_BUDGET, Query};
 use crate::config::DEFAULT_MIN_GROWTH;
@@ -134,14 +134,19 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
         deliver: Box::new(move |report| drop(sender.send(report))),
     })?;
     let mut progress = Progress::new(pid, seconds.unwrap_or(LONGEST));
+    let mut patience = Patience::default();
     loop {
         engine.step(None);
-        if let Ok(report) = delivered.try_recv() {
+        if let Ok(mut report) = delivered.try_recv() {
+            // A replay knows only the last report.
+            if arguments.evidence.record.is_none() {
+                patience.complete(&mut report);
+            }
             return Ok(report);
         }
         for report in interim.try_iter() {
             progress.tell(&report);
-            finish_early.fetch_or(patience::is_sure(&report), Ordering::Relaxed);
+            finish_early.fetch_or(patience.has_seen_enough(&report), Ordering::Relaxed);
         }
         // Also for a worker that has failed, and sends no more reports.
         finish_early.fetch_or(
