@@ -40,7 +40,7 @@ def states_a_wrong_line(report: dict) -> bool:
 
 
 def slow_leaks() -> Table:
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(len(WORKLOADS)) as pool:
         columns = list(pool.map(reports_on, WORKLOADS))
     rows = {
         "the right holder or line leads": is_right,

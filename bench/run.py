@@ -1,15 +1,13 @@
-"""Runs benchmarks, and prints each as a table of docs/performance.md. All of them take about two hours."""
+"""Runs benchmarks, and prints each as a table. All of them take about two hours."""
 
 import argparse
-import re
 
 import answers
 import host
 import python_heaps
 import slowdown
-from rig import BENCH, markdown
+from rig import markdown
 
-PAGE = BENCH.parent / "docs/performance.md"
 BENCHMARKS = {
     "slowdown": slowdown.slowdown,
     "variants": slowdown.variants,
@@ -27,16 +25,11 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} [default: all]")
-    parser.add_argument("--write", action="store_true", help="also replace the tables in docs/performance.md")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     for name in args.names or BENCHMARKS:
-        block = f"<!-- {name} -->\n{markdown(BENCHMARKS[name]())}"
-        print(block, flush=True)
-        if args.write:
-            before, after = re.split(rf"<!-- {name} -->\n(?:\|.*\n)*", PAGE.read_text())
-            PAGE.write_text(before + block + after)
+        print(name, markdown(BENCHMARKS[name]()), sep="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ enum Task {
     },
     /// Regenerate the CPython struct offsets from each version's headers
     PythonOffsets,
-    /// Run benchmarks, and print the tables of docs/performance.md
+    /// Run benchmarks, and print the figures of docs/performance.md
     Bench {
-        /// Passed to bench/run.py: names of benchmarks, and --write
+        /// Passed to bench/run.py: names of benchmarks
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
