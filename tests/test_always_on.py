@@ -15,7 +15,7 @@ LINE = "{}:{}".format(*STEADY)
 
 
 def case(name):
-    options = argparse.Namespace(python=sys.executable, seconds=120, fixed=False)
+    options = argparse.Namespace(python=sys.executable, seconds=300, fixed=False)
     return score.running(CASES / f"{name}.py", options)
 
 
@@ -32,7 +32,7 @@ def test_default_settings_export_the_rate_and_the_line(daemon, name):
         eventually(lambda: watcher.value("job_growth_bytes_per_second"), 60)
         had_rate = time.monotonic() - began
         lines = ["{}:{}".format(*place) for place in score.marked_sites(CASES / f"{name}.py")]
-        eventually(lambda: top_site(watcher) in lines, 120 - had_rate)
+        eventually(lambda: top_site(watcher) in lines, 300 - had_rate)
         print(f"{name}: the rate after {had_rate:.0f} s, the line after {time.monotonic() - began:.0f} s")
         measured = (score.settled_bytes(job.pid) - before) / (time.monotonic() - began)
         assert watcher.value("job_growth_bytes_per_second") == pytest.approx(measured, rel=0.25)

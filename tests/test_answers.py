@@ -48,7 +48,7 @@ def test_a_queues_consumer_is_not_its_keeper(start):
 def test_every_view_leads_with_the_users_call_into_a_library(start, daemon):
     job = start(sys.executable, KEEPERS, "through_a_library")
     watcher, kept_at = daemon("--pid", job.pid), "{}:{}".format(*line("cached"))
-    [answer] = eventually(lambda: [a for a in watcher.series("job_answer_info") if a.labels["kept_at"]], 120)
+    [answer] = eventually(lambda: [a for a in watcher.series("job_answer_info") if a.labels["kept_at"]], 110)
     assert answer.labels["kept_at"].endswith(kept_at) and "cached" in answer.labels["holder"]
     assert kept_at in leakwatch("top", "--socket", watcher.socket).stdout
     head = "\n".join(leakwatch("inspect", job.pid, "--socket", watcher.socket).stdout.splitlines()[:12])

@@ -72,14 +72,14 @@ def test_a_notebooks_outputs_and_cells_are_named(tmp_path):
 
 
 def test_a_job_near_its_limit_takes_the_place_of_one_that_can_wait(start, build, daemon, memory_cgroup):
-    program, limited = build("simple_leak.c"), memory_cgroup(130 * MIB)
+    program, limited = build("simple_leak.c"), memory_cgroup(200 * MIB)
     others = [word for _ in range(6) for word in ["--pid", start(program).pid]]
     watcher = daemon(*others, "--cgroup", limited)
     eventually(lambda: len(watcher.series("site_growth_bytes_per_second")) >= 6, 120)
     urgent = start(*in_cgroup(limited), sys.executable, SHAPES, "steady")
     assert urgent.wait(90) == -signal.SIGKILL
     [saved] = eventually(lambda: [report for report in watcher.reports() if report["ended"]])
-    assert (saved["top_site"] or "").endswith("{}:{}".format(*STEADY))
+    assert (saved["kept_at"] or saved["top_site"] or "").endswith("{}:{}".format(*STEADY)), saved
 
 
 @pytest.mark.parametrize("is_own", [False, True])

@@ -84,9 +84,12 @@ fn answer(out: &mut String, report: &Report, style: Style) {
 }
 
 fn other_holders(out: &mut String, report: &Report, style: Style) {
+    // Workers that run the same code have the same holder, and the list of processes names them all.
+    let mut told = std::collections::BTreeSet::new();
     for other in report
         .holders
         .iter()
+        .filter(|holder| style.full || told.insert(&holder.path))
         .take(if style.full {
             usize::MAX
         } else {
