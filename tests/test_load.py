@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from harness import SHAPES, eventually, gap_codes, inspect, leakwatch
 
-MEMORY_CAP_MIB = 256
+MEMORY_CAP_MIB, WORKER_CAP_MIB = 256, 64
 pytestmark = pytest.mark.busy
 
 
@@ -79,7 +79,8 @@ def test_a_hundred_queries_at_once_are_answered_or_clearly_refused(start, daemon
     with ThreadPoolExecutor(100) as pool:
         answers = [pool.submit(ask, number) for number in range(100)]
         while not all(answer.done() for answer in answers):
-            assert watcher.value("store_up") == 1 and anonymous_mib(watcher) < MEMORY_CAP_MIB
+            # Eight observations and the daemon's own investigation may all name their stacks at once.
+            assert watcher.value("store_up") == 1 and anonymous_mib(watcher) < 9 * WORKER_CAP_MIB
             time.sleep(0.2)
     at_once, observing = ([answer.result() for answer in answers[start::2]] for start in (0, 1))
     assert all(done.returncode == 0 for done in at_once)
