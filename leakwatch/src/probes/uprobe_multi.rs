@@ -61,10 +61,10 @@ unsafe fn load_program(attributes: &LoadAttributes) -> io::Result<OwnedFd> {
             size_of_val(attributes),
         )
     };
-    // SAFETY: the descriptor is new.
     if result < 0 {
         Err(io::Error::last_os_error())
     } else {
+        // SAFETY: the descriptor is new.
         Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
     }
 }

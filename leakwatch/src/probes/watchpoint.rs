@@ -18,10 +18,10 @@ const BPF_PROG_GET_FD_BY_ID: i32 = 13;
 /// # Safety
 /// `result` must be that of a system call that returns a new descriptor.
 unsafe fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
-    // SAFETY: up to the caller.
     if result < 0 {
         Err(io::Error::last_os_error())
     } else {
+        // SAFETY: up to the caller.
         Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
     }
 }
