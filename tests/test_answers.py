@@ -82,5 +82,5 @@ def test_start_up_is_no_leak_however_the_job_ends(tmp_path):
     report = json.loads((tmp_path / "r").read_text())
     assert report["ended"]["signal"] == 9 and report["growth_bytes_per_second"] == pytest.approx(2 * MIB, rel=0.25)
     assert site(report["findings"][0]) == line("after_start_up"), outline(report)
-    assert line("made") not in map(site, report["findings"])
+    assert line("made") not in map(site, report["findings"]) and "start-up-left-out" in gap_codes(report)
     assert [holder["path"] for holder in report["holders"]] == ["after_start_up: kept"]

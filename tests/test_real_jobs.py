@@ -44,7 +44,8 @@ def test_top_and_inspect_give_one_verdict_and_the_daemon_finds_the_holder(start,
         return inspect(job.pid, None, socket=watcher.socket)
 
     [holder] = eventually(lambda: report()["holders"], 120)
-    assert holder["path"] == "__main__.kept"
+    assert holder["path"] == "__main__.kept" and "--for" not in str(report()["gaps"])
+    eventually(lambda: "__main__.kept" in leakwatch("top", "--socket", watcher.socket).stdout)
     job.send_signal(signal.SIGSTOP)
     eventually(lambda: "steady" in leakwatch("top", "--socket", watcher.socket).stdout, 120)
     assert (report()["verdict"], report()["limit"]["seconds_left"]) == ("steady", None)

@@ -55,6 +55,9 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
 
 /// Builds the release binary and returns its path.
 pub fn build_leakwatch() -> Result<PathBuf> {
-    run(&mut cargo("build --release --locked --package leakwatch"))?;
+    // With the example that writes the manual, whose dependencies would else rebuild the library.
+    run(&mut cargo(
+        "build --release --locked --package leakwatch --bins --examples",
+    ))?;
     Ok(target_directory().join("release/leakwatch"))
 }
