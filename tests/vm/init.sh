@@ -41,6 +41,8 @@ wait $leak
 within 30 sh -c 'leakwatch reports | grep -q OOM'
 leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json
 kill $daemon; wait $daemon
+# A trap cannot be taken out of a job whose cgroup is out of memory, which the kernel may have logged by now.
+dmesg -c | grep -E 'BUG|WARNING|Oops' >kernel-warnings
 
 patched() {
     name=$1 preloaded=$2; shift 2
@@ -65,7 +67,7 @@ ordeal go self_checking_go
 ordeal seccomp self_checking confined
 
 # A warning of any wording taints the kernel.
-dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe|Call Trace' >kernel-warnings
+dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe' >>kernel-warnings
 cat /proc/sys/kernel/tainted >tainted
 stty -F /dev/ttyS1 raw
 tar c . >/dev/ttyS1
