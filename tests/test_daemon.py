@@ -13,7 +13,7 @@ def test_metrics_follow_a_process_that_started_earlier(start, build, daemon):
     job, bystander = start(build("mappings.c")), start(sys.executable, SHAPES, "steady")
     watcher = daemon("--pid", job.pid, "--nvml-library", "/nonexistent.so")
     first = eventually(lambda: watcher.value("process_memory_bytes", pid=job.pid, name="mappings", type="anonymous"))
-    eventually(lambda: watcher.value("job_memory_bytes") > first + 30 * MIB)
+    eventually(lambda: (watcher.value("job_memory_bytes") or 0) > first + 30 * MIB)
     calls = {s.labels["syscall"]: s.value for s in watcher.series("process_syscalls_total", pid=job.pid)}
     # Each step makes one mremap, two munmap and six mmap calls, failed ones included.
     assert calls["mremap"] > 8 and calls["brk"] == 0
@@ -84,7 +84,7 @@ def test_shutdown_answers_whoever_waits_and_cleans_up(start, daemon):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(inspect, job.pid, "1h", socket=watcher.socket)
         first = eventually(lambda: watcher.value("job_memory_bytes"))
-        eventually(lambda: watcher.value("job_memory_bytes") > first + 20 * MIB)
+        eventually(lambda: (watcher.value("job_memory_bytes") or 0) > first + 20 * MIB)
         watcher.process.send_signal(signal.SIGTERM)
         assert_rate(waiting.result(), STEADY, 4 * MIB)
     assert watcher.process.wait(15) == 0

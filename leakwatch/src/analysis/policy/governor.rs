@@ -41,6 +41,8 @@ const WINDOW_STALL: std::ops::Range<Seconds> = 0.08..0.16;
 /// The credit with which the device probes are attached, and the most that they may save up.
 const GPU_PROBE_CREDIT: std::ops::Range<Seconds> = 0.08..0.3;
 const RECORDING_SHARE: f64 = 0.55;
+/// With no deadline, a first window is lent only if the budget repays it in this time.
+const LONGEST_LOAN: Seconds = 30.0;
 const MAX_RECORDING: Seconds = 2.0;
 const MAX_FOLLOWING: Seconds = 1.0;
 const FIRST_INTERVAL_BYTES: u32 = 4096;
@@ -124,7 +126,7 @@ impl Governor {
             interval_bytes: [FIRST_INTERVAL_BYTES; SIZE_OCTAVES],
             next_stall: 0.0,
             not_before: now,
-            lends_from: now + 2.0,
+            lends_from: now + if deadline.is_some() { 2.0 } else { 3.0 },
             windows: 0,
             gpu_probes_credit: deadline.map_or(GPU_PROBE_CREDIT.start, |deadline| {
                 GPU_PROBE_CREDIT
@@ -254,7 +256,9 @@ impl Governor {
             && stall + tail <= job_time * self.spendable / 2.0;
         let is_paid = self.credit >= (stall + tail).min(MAX_CREDIT);
         (self.now >= self.not_before
-            && (is_paid || (is_lent && self.deadline.is_some()))
+            && (is_paid
+                || (is_lent
+                    && (self.deadline.is_some() || stall + tail <= LONGEST_LOAN * self.spendable)))
             && left >= 0.3)
             .then(|| {
                 let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
