@@ -56,7 +56,7 @@ def slow_leaks() -> Table:
 
 def watchpoints() -> Table:
     table = [["`inspect` (budget 1.05)", "slowdown", "keeping line found"]]
-    for title, workload in [("`tree`", "tree"), ("a list that gains a million items a second", "appending")]:
+    for title, workload in [*((f"`{name}`", name) for name in WORKLOADS), ("a list that is appended to", "appending")]:
         with twins(workload) as pair:
             rounds = Rounds(pair, under_inspect)
         found = sum("kept_at" in lines(report) for report in rounds.reports)

@@ -1,10 +1,12 @@
 """A training loop that works in slices: loop.py WORKLOAD
 
 For each line `SECONDS LEAKS` on standard input it trains for that long, and prints the cost of a
-step in seconds and its slowest step's wall time. The cost is CPU time plus the time slept on purpose.
+step in seconds, then its slowest and its mean step's wall time.
+The cost is CPU time plus the time slept on purpose.
 """
 
 import gc
+import mmap
 import random
 import sys
 import time
@@ -62,12 +64,18 @@ def appender() -> Callable[[], None]:
     return append
 
 
+def fault() -> None:
+    with mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE) as area:
+        area[:: mmap.PAGESIZE] = bytes(len(area) // mmap.PAGESIZE)
+
+
 def main(workload: str) -> None:
     _samples = many_objects(5_000_000 if workload == "objects" else 0)
     train, sleep = {
         "sleeping": lambda: (trainer("tree", repeats=40), 1.8),
         "threads": lambda: (in_threads(8), 0.0),
         "appending": lambda: (appender(), 0.0),
+        "faulting": lambda: (fault, 0.0),
         "objects": lambda: (trainer("mlp"), 0.0),
     }.get(workload, lambda: (trainer(workload), 0.0))()
     leaked_at = 0.0
@@ -86,7 +94,8 @@ def main(workload: str) -> None:
             if sleep:
                 time.sleep(sleep)
             steps, slowest = steps + 1, max(slowest, time.monotonic() - before)
-        print("slice", (time.process_time() - cpu) / steps + sleep, slowest, flush=True)
+        cost, wall = (time.process_time() - cpu) / steps + sleep, (time.monotonic() - began) / steps
+        print("slice", cost, slowest, wall, flush=True)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,12 @@ def mib(pid: int, field: str, file: str = "status") -> float:
     return int(found[1]) / 1024 if found else 0.0
 
 
+def family(pid: int) -> list[int]:
+    """With its children."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [pid, *(int(child) for children in lists for child in children.read_text().split())]
+
+
 def cpu_seconds(pid: int) -> float:
     return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 

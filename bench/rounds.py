@@ -27,9 +27,10 @@ MAX_STRETCH = 240
 class Stretch:
     ratios: list[float] = field(default_factory=list)
     slowest: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    observed_share: float = 1.0
 
     def against(self, untraced: Sequence[float]) -> float:
-        return statistics.mean(self.ratios) / statistics.mean(untraced)
+        return 1 + (statistics.mean(self.ratios) / statistics.mean(untraced) - 1) / self.observed_share
 
 
 class Twins:
@@ -41,7 +42,7 @@ class Twins:
         while len(stretch.ratios) * SLICE < seconds or not until():
             for twin in self.both:
                 tell(twin, SLICE - 0.1, int(leaks))
-            (plain, traced), slowest = zip(*(hear(twin, "slice") for twin in self.both), strict=True)
+            (plain, traced), slowest, _ = zip(*(hear(twin, "slice") for twin in self.both), strict=True)
             stretch.ratios.append(traced / plain)
             stretch.slowest = list(map(max, stretch.slowest, slowest))
             if any(mib(twin.pid, "RssAnon") > 7000 for twin in self.both):

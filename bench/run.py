@@ -4,7 +4,9 @@ import argparse
 
 import answers
 import host
+import looks
 import python_heaps
+import recorder
 import slowdown
 from rig import markdown
 
@@ -13,6 +15,9 @@ BENCHMARKS = {
     "variants": slowdown.variants,
     "slow-leaks": answers.slow_leaks,
     "watchpoints": answers.watchpoints,
+    "recorder": recorder.recorder,
+    "storm": recorder.storm,
+    "explain": looks.explain,
     "bystander": host.bystander,
     "crowd": host.crowd,
     "big-job": host.big_job,

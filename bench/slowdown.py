@@ -9,10 +9,11 @@ import struct
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rig import BENCH, Table, daemon, inspect, inspector
-from rounds import Rounds, Stretch, Twins, judged, twins
+from rounds import SLICE, Rounds, Stretch, Twins, judged, twins
 
 WORKLOADS = ["tree", "mlp", "cnn", "transformer"]
 LEAK_LINE = next(n for n, text in enumerate((BENCH / "loop.py").read_text().splitlines(), 1) if "# the leak" in text)
@@ -63,8 +64,12 @@ def under_a_daemon(pair: Twins) -> tuple[dict[str, Stretch], dict]:
 
 
 def under_inspect(pair: Twins, seconds: int = 20) -> tuple[dict[str, Stretch], dict]:
-    with inspector(pair.pid, seconds) as tracer:
-        return {"inspect": pair.run(seconds)}, json.loads(tracer.communicate()[0])
+    """The loop goes on until the report is there, and all that it lost is put down to the seconds observed."""
+    with inspector(pair.pid, seconds) as tracer, ThreadPoolExecutor(1) as reader:
+        output = reader.submit(tracer.communicate)
+        stretch = pair.run(seconds, until=output.done)
+    stretch.observed_share = seconds / (len(stretch.ratios) * SLICE)
+    return {"inspect": stretch}, json.loads(output.result()[0])
 
 
 def daemon_cells(workload: str, default_heap: bool = False) -> dict[str, str]:

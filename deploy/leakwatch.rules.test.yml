@@ -91,3 +91,15 @@ tests:
               summary: "main: model.H grows, kept at model.py:45: tree on a runs out of memory in 10m 0s, growing at model.py:43"
           - exp_labels: {instance: a, job_id: tooth, severity: critical}
             exp_annotations: {summary: "tooth on a runs out of memory soon, growing at a line that is not known yet"}
+
+  - name: a peak near the limit warns, though the job is level again
+    interval: 1m
+    input_series:
+      - {series: 'leakwatch_job_peak_limit_ratio{instance="a",job_id="checkpoints"}', values: "0.5 0.94 0.94"}
+      - {series: 'leakwatch_job_peak_limit_ratio{instance="a",job_id="roomy"}', values: "0.6x2"}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: PeakNearLimit
+        exp_alerts:
+          - exp_labels: {instance: a, job_id: checkpoints, severity: warning}
+            exp_annotations: {summary: "checkpoints on a has peaked at 94% of its memory limit. `leakwatch inspect` names the lines"}

@@ -27,6 +27,14 @@ groups:
             {{ with printf `leakwatch_job_seconds_to_limit{%s}` $job | query }}in {{ . | first | value | humanizeDuration }}{{ else }}soon{{ end }}, growing at
             {{ with printf `leakwatch_job_answer_info{%s,site!=""}` $job | query -}}
             {{ . | first | label "site" }}{{ else }}a line that is not known yet{{ end }}
+      # A peak never falls, so this holds until the job ends.
+      - alert: PeakNearLimit
+        expr: leakwatch_job_peak_limit_ratio >= 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job_id }} on {{ $labels.instance }} has peaked at {{ $value | humanizePercentage }} of its memory limit.
+            `leakwatch inspect` names the lines
       - alert: JobOomKilled
         expr: leakwatch_job_oom_kill_timestamp_seconds
         labels: {severity: critical}

@@ -45,6 +45,22 @@ def test_a_queues_consumer_is_not_its_keeper(start):
     assert list(keeping_lines(report).values()) == [[line("put")]], report["gaps"]
 
 
+def test_the_kernel_switches_off_a_watchpoint_on_a_hot_list(start):
+    report = inspect(start(sys.executable, KEEPERS, "hot").pid, 8)
+    assert site(report["answer"]["kept_at"]) == line("hot"), outline(report)
+    assert not {"stacks-lost", "events-lost"} & gap_codes(report)
+    assert report["overhead"]["estimated_ratio"] < 0.06
+
+
+def test_a_site_in_a_librarys_model_names_the_function_and_the_module(start):
+    job = start(sys.executable, KEEPERS, "in_a_model", env={"MALLOC_MMAP_THRESHOLD_": "262144"})
+    first = inspect(job.pid, 8)["findings"][0]
+    assert (first["library_function"], first["module_path"]) == (
+        "Linear.forward",
+        "TransformerEncoder.layers.*.linear1",
+    )
+
+
 def test_every_view_leads_with_the_users_call_into_a_library(start, daemon):
     job = start(sys.executable, KEEPERS, "through_a_library")
     watcher, kept_at = daemon("--pid", job.pid), "{}:{}".format(*line("cached"))
@@ -69,10 +85,11 @@ def test_inspect_waits_for_a_holder_that_grows_once_an_epoch(start):
     assert site(report["answer"]["kept_at"]) == line("checkpoints"), outline(report)
 
 
-def test_growth_that_stops_before_inspect_is_sure_keeps_its_answer(start):
+def test_growth_that_stops_before_inspect_is_sure_keeps_its_answer(start, tmp_path):
     job = start(sys.executable, SHAPES, "steady")
     threading.Timer(16, job.send_signal, [signal.SIGSTOP]).start()
-    report = inspect(job.pid, None)
+    report = inspect(job.pid, None, "--record", tmp_path / "r")
+    assert json.loads(leakwatch("replay", tmp_path / "r", "--format", "json").stdout) == report
     assert site(report["answer"]["kept_at"]) == STEADY, outline(report)
     assert report["verdict"] == "growing" or "earlier-findings" in gap_codes(report)
 

@@ -27,8 +27,6 @@ def test_each_function_of_the_malloc_family(start, build, disabled):
         assert (finding_at(report, place)["evidence"], finding_at(report, place)["block_bytes"]) == ("malloc", 8192)
 
 
-# In a crowd, a job can be preempted inside mremap for a whole check, which then finds its pages gone.
-@pytest.mark.busy
 def test_mappings_count_by_their_resident_pages(start, build):
     report = inspect(start(build("mappings.c")).pid, 15)
     for mark in ["trimmed", "fixed", "sparse", "populated", "remapped", "read", "huge"]:

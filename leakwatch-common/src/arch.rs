@@ -20,6 +20,15 @@ pub mod syscall {
     /// What a thread's registers show when it entered the kernel by an exception.
     pub const NONE: u64 = u64::MAX;
 
+    /// Whether the kernel can give the caller pages without going back to it in between.
+    pub const fn adds_pages(number: u64) -> bool {
+        // read, pread64, readv, madvise, recvfrom, recvmsg, mlock, preadv, preadv2
+        matches!(
+            number,
+            NONE | MMAP | MREMAP | 0 | 17 | 19 | 28 | 45 | 47 | 149 | 295 | 327
+        )
+    }
+
     /// Which argument of a call is a descriptor that it fills with data.
     pub const fn written_descriptor(number: u64) -> Option<usize> {
         match number {
@@ -57,6 +66,8 @@ pub struct Registers {
 
 impl Registers {
     pub const SYSCALL_NUMBER_OFFSET: u64 = offset_of!(Self, orig_ax) as u64;
+    /// Of a system call's first two.
+    pub const ARGUMENT_OFFSETS: [usize; 2] = [offset_of!(Self, di), offset_of!(Self, si)];
     /// Of the instruction, stack and frame pointers.
     pub const POINTER_OFFSETS: [usize; 3] = [
         offset_of!(Self, ip),
@@ -78,6 +89,10 @@ impl Registers {
 
     pub const fn syscall_number(&self) -> u64 {
         self.orig_ax
+    }
+
+    pub const fn is_in_kernel(&self) -> bool {
+        self.cs & 3 == 0
     }
 
     /// False for 32-bit code, whose system calls are numbered differently.

@@ -71,6 +71,10 @@ record! {
         pub stepped_hits: u64,
         pub return_hits: u64,
         pub stacks: u64,
+        /// Over all devices: now, and at the highest, with when that was.
+        pub allocated: u64,
+        pub highest: u64,
+        pub highest_nanoseconds: u64,
         /// By a hash of caller and size.
         pub recent: [RecentCalls; CALLER_BUCKETS],
         pub devices: [DeviceUse; MAX_DEVICES],

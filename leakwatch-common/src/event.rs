@@ -13,6 +13,14 @@ pub mod kind {
     /// `inode`, `device`: shared memory that was mapped or written; inode 0 if it is anonymous.
     pub const SHARED_FILE: u32 = 5;
 
+    /// `size`: the process's anonymous and swapped bytes; `old_size`: its shared ones. `address`, `weight`: where the
+    /// mapping that it seems to fill begins, and how long that is, or zeros.
+    pub const LEVEL: u32 = 6;
+    /// As [`LEVEL`], with the range that it has just unmapped.
+    pub const LEVEL_AFTER_UNMAP: u32 = 7;
+    /// `size`: the bytes asked for; `old_size`, `weight`: those allocated and reserved; `device`.
+    pub const DEVICE_FULL: u32 = 8;
+
     /// `address`, `size`, `flags`, `protection`; `inode` and `device` for a shared tmpfs file.
     pub const MAP: u32 = 16;
     /// `address`, `size`.
@@ -78,6 +86,8 @@ record! {
     pub struct PythonFrame {
         pub code: u64,
         pub instruction: u64,
+        /// A method's `self`.
+        pub first_variable: u64,
         /// Tells this code object from a later one at the same address; 0 if it was unreadable.
         pub identity: u32,
         /// The byte at [`crate::PythonLayout::frame_marker`].

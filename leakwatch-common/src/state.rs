@@ -1,10 +1,13 @@
 //! What the two sides keep in maps and globals.
 
-/// The kernel's default `pid_max`. Each place takes 128 bytes of kernel memory, used or not: 4 MiB in all.
+/// The kernel's default `pid_max`. Each place takes 192 bytes of kernel memory, used or not: 6 MiB in all.
 pub const MAX_PROCESSES: u32 = 32_768;
 pub const MAX_SAMPLED_PROCESSES: u32 = 8_192;
 pub const MAX_TRACKED_BLOCKS: u32 = 65_536;
-pub const LIFECYCLE_RING_BYTES: u32 = 2 << 20;
+/// Half of it may hold the flight recorder's samples, about 55 of them.
+pub const LIFECYCLE_RING_BYTES: u32 = 4 << 20;
+/// The flight recorder takes stacks in processes of this size or more. An idle interpreter is smaller.
+pub const MIN_RECORDED_BYTES: u64 = 32 << 20;
 pub const SAMPLE_RING_BYTES: u32 = 32 << 20;
 
 record! {
@@ -21,6 +24,10 @@ record! {
         pub task_exit_code: u32,
         pub task_files: u32,
         pub task_thread_pointer: u32,
+        pub task_memory: u32,
+        /// Of the first of the address space's page counts, and from each to the next.
+        pub memory_counts: u32,
+        pub memory_count_stride: u32,
         pub signal_live: u32,
         pub pid_level: u32,
         pub pid_numbers: u32,
@@ -48,6 +55,24 @@ record! {
         pub program_break: u64,
         /// As the host numbers it; 0 until the process forks or maps something.
         pub host_pid: u64,
+        pub flight: Flight,
+    }
+}
+
+record! {
+    /// The flight recorder's notes on one process. Levels are bytes, and times nanoseconds.
+    pub struct Flight {
+        pub reported_level: u64,
+        pub highest_level: u64,
+        /// The latest mapping that can hold its own memory, and its level then.
+        pub mapping: u64,
+        pub mapping_bytes: u64,
+        pub level_before_mapping: u64,
+        pub sampled_at: u64,
+        /// The time until which its stacks have used up their ration.
+        pub rationed_until: u64,
+        /// How many large unmappings are still reported since the last stack.
+        pub unmaps_owed: u64,
     }
 }
 
@@ -75,7 +100,7 @@ record! {
         pub code_name: u32,
         /// Where the characters of an ASCII string begin.
         pub string_data: u32,
-        pub padding: u32,
+        pub frame_locals: u32,
     }
 }
 

@@ -64,6 +64,10 @@ pub fn on_device_call(context: ProbeContext) -> u32 {
     match tag & device_call::MASK {
         device_call::REPORT if fifth as u8 == TORCH_CUDA => {
             let grown = note_totals(gpu_probes, (fifth >> 8) as usize, third, fourth);
+            if gpu_probes.allocated > gpu_probes.highest {
+                gpu_probes.highest = gpu_probes.allocated;
+                gpu_probes.highest_nanoseconds = block.nanoseconds;
+            }
             release(&mut block);
             if second as i64 > 0 {
                 sample(gpu_probes, &mut block);
@@ -146,6 +150,30 @@ pub fn on_device_back(context: RetProbeContext) -> u32 {
     0
 }
 
+/// `(size, allocated, reserved, device)`, just before PyTorch raises its out-of-memory error.
+#[uprobe]
+pub fn on_device_full(context: ProbeContext) -> u32 {
+    let pid = kernel::current_pid();
+    let registers = registers(&context);
+    let ([size, old_size, weight], [device, _]) =
+        (registers.call_arguments(), registers.further_arguments());
+    if device as u8 == TORCH_CUDA && maps::watched(pid).is_some() {
+        let device = u32::from((device >> 8) as u8);
+        output::send_flight_stack(
+            output::Sender::DeviceFull,
+            &Event {
+                size,
+                old_size,
+                weight,
+                device,
+                ..event(kind::DEVICE_FULL, pid)
+            },
+            true,
+        );
+    }
+    0
+}
+
 /// Returns by how much the cache has grown.
 #[inline(always)]
 fn note_totals(
@@ -167,6 +195,9 @@ fn note_totals(
     } else {
         allocated
     };
+    gpu_probes.allocated = gpu_probes
+        .allocated
+        .wrapping_add(allocated.wrapping_sub(totals.allocated));
     *totals = DeviceUse {
         allocated,
         reserved,

@@ -65,14 +65,53 @@ pub fn user_registers() -> Option<Registers> {
 /// Three of [`user_registers`], without the room that all take on the 512-byte stack.
 #[inline(always)]
 pub fn user_pointers() -> [u64; 3] {
-    // SAFETY: the helpers check their arguments.
-    let saved = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
     let [instruction, stack, frame] = Registers::POINTER_OFFSETS;
     [
-        read(saved, instruction as u32),
-        read(saved, stack as u32),
-        read(saved, frame as u32),
+        user_register(instruction),
+        user_register(stack),
+        user_register(frame),
     ]
+}
+
+/// One of [`user_registers`].
+#[inline(always)]
+fn user_register(offset: usize) -> u64 {
+    // SAFETY: the helpers check their arguments.
+    read(
+        unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64,
+        offset as u32,
+    )
+}
+
+#[inline(always)]
+pub fn syscall_in_progress() -> u64 {
+    user_register(Registers::SYSCALL_NUMBER_OFFSET as usize)
+}
+
+#[inline(always)]
+pub fn first_syscall_arguments() -> [u64; 2] {
+    let [first, second] = Registers::ARGUMENT_OFFSETS;
+    [user_register(first), user_register(second)]
+}
+
+/// The current process's anonymous and swapped bytes, and its shared ones. `None` once it has given up its memory.
+#[inline(always)]
+pub fn resident_bytes() -> Option<(u64, u64)> {
+    /// From `linux/mm_types_task.h`.
+    const ANONYMOUS: u32 = 1;
+    const SWAPPED: u32 = 2;
+    const SHARED: u32 = 3;
+    let memory: u64 = read(current_task(), layout!(task_memory));
+    // Each CPU keeps a few pages to itself, so a count can be below zero.
+    let bytes = |index: u32| {
+        read::<i64>(
+            memory,
+            layout!(memory_counts) + index * layout!(memory_count_stride),
+        )
+        .max(0) as u64
+            * leakwatch_common::arch::PAGE_SIZE
+    };
+    (memory != 0).then(|| (bytes(ANONYMOUS) + bytes(SWAPPED), bytes(SHARED)))
 }
 
 /// The current process's id in the daemon's PID namespace, or 0 if it has none there.

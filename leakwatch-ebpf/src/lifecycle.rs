@@ -10,7 +10,7 @@ use aya_log_ebpf::debug;
 use leakwatch_common::{Event, Watched, kind};
 
 use crate::kernel::{self, layout, read};
-use crate::maps::{self, SAMPLED, WATCHED};
+use crate::maps::{self, INTERPRETERS, SAMPLED, WATCHED};
 use crate::output::{self, event};
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
@@ -28,11 +28,10 @@ pub fn on_fork(context: RawTracePointContext) -> u32 {
     };
     if thread == read::<u32>(task, layout!(task_tgid)) {
         let child = kernel::pid_of(task);
+        // SAFETY: it is made of integers.
         let fresh = Watched {
-            calls: [0; 4],
-            copied_bytes: 0,
-            program_break: 0,
             host_pid: thread.into(),
+            ..unsafe { core::mem::zeroed() }
         };
         if WATCHED.insert(child, &fresh, 0).is_err() {
             maps::count(|counters| counters.processes_lost += 1);
@@ -43,6 +42,9 @@ pub fn on_fork(context: RawTracePointContext) -> u32 {
             && SAMPLED.insert(child, &**sampling, 0).is_err()
         {
             maps::count(|counters| counters.processes_lost += 1);
+        }
+        if let Some(python) = maps::interpreter(pid) {
+            let _ = INTERPRETERS.insert(child, python, 0);
         }
         start.child = child;
         start.kind = kind::FORK;
@@ -62,6 +64,9 @@ pub fn on_exec(_: RawTracePointContext) -> u32 {
         return 0;
     };
     process.program_break = 0;
+    // SAFETY: it is made of integers.
+    process.flight = unsafe { core::mem::zeroed() };
+    let _ = INTERPRETERS.remove(pid);
     if let Some(sampling) = maps::sampled(pid) {
         sampling.python.thread_list = 0;
     }
@@ -84,6 +89,7 @@ pub fn on_exit(_: RawTracePointContext) -> u32 {
     // Several last threads may get here at once: the one that removes the entry reports.
     } else if WATCHED.remove(pid).is_ok() {
         let _ = SAMPLED.remove(pid);
+        let _ = INTERPRETERS.remove(pid);
         let flags = read(task, layout!(task_exit_code));
         output::send_lifecycle(&Event {
             flags,

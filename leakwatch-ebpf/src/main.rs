@@ -9,6 +9,7 @@
 
 mod allocator;
 mod device;
+mod flight;
 mod kernel;
 mod lifecycle;
 mod mappings;

@@ -7,7 +7,7 @@ use leakwatch_common::arch::{PAGE_SIZE, Registers, syscall};
 use leakwatch_common::{Event, Watched, kind};
 
 use crate::output::{self, event};
-use crate::{kernel, maps};
+use crate::{flight, kernel, maps};
 
 const MAP_SHARED: u64 = 0x01;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -70,6 +70,7 @@ fn returned(number: u64, result: u64) {
     let mut change = event(kind::UNMAP, pid);
     let wants_stack = match number {
         syscall::BRK => {
+            flight::note_mapping(&mut process.flight, 0, 0);
             if !lowered_break(process, result, &mut change) {
                 return;
             }
@@ -88,6 +89,20 @@ fn returned(number: u64, result: u64) {
             true
         }
     };
+    if wants_stack {
+        flight::note_mapping(&mut process.flight, change.address, change.size);
+    } else if number != syscall::MMAP {
+        flight::note_unmapping(
+            &mut process.flight,
+            pid,
+            change.address,
+            if number == syscall::BRK {
+                0
+            } else {
+                change.size
+            },
+        );
+    }
     match maps::sampled(pid) {
         Some(sampling) if wants_stack => output::send_with_stack_by_chance(&change, sampling),
         Some(_) => output::send(&change),

@@ -13,6 +13,10 @@ const THREAD_SLOTS: u32 = 8192;
 pub static WATCHED: HashMap<u32, Watched> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 #[map]
 pub static SAMPLED: HashMap<u32, Sampling> = HashMap::with_max_entries(MAX_SAMPLED_PROCESSES, 0);
+/// How the flight recorder walks a process's frames, whether or not that is sampled.
+#[map]
+pub static INTERPRETERS: HashMap<u32, PythonLayout> =
+    HashMap::with_max_entries(MAX_SAMPLED_PROCESSES, 0);
 #[map]
 pub static BLOCKS: HashMap<BlockKey, u8> = HashMap::with_max_entries(MAX_TRACKED_BLOCKS, 0);
 #[map]
@@ -21,6 +25,8 @@ static GPU_PROBES: HashMap<u32, GpuProbeState> = HashMap::with_max_entries(MAX_G
 pub static WINDOW: Array<Window> = Array::with_max_entries(1, 0);
 #[map]
 static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static FLIGHT_EVENTS: PerCpuArray<Event> = PerCpuArray::with_max_entries(3, 0);
 #[map]
 static THREADS: Array<Thread> = Array::with_max_entries(THREAD_SLOTS, 0);
 #[map]
@@ -95,6 +101,20 @@ pub fn watched(pid: u32) -> Option<&'static mut Watched> {
 pub fn sampled(pid: u32) -> Option<&'static mut Sampling> {
     // SAFETY: RCU keeps the value's memory valid until the program ends.
     SAMPLED.get_ptr_mut(pid).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn flight_event(sender: u32) -> Option<&'static mut Event> {
+    // SAFETY: the value is this CPU's and this program's own, and lives as long as the map.
+    FLIGHT_EVENTS
+        .get_ptr_mut(sender)
+        .map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn interpreter(pid: u32) -> Option<&'static PythonLayout> {
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    INTERPRETERS.get_ptr(pid).map(|value| unsafe { &*value })
 }
 
 #[inline(always)]

@@ -62,6 +62,71 @@ pub fn send_lifecycle(event: &Event) {
     }
 }
 
+/// Half of the ring is kept for forks and exits, which cannot be done without.
+#[inline(always)]
+fn has_room_for_flight() -> bool {
+    backlog(&LIFECYCLE) < u64::from(LIFECYCLE_RING_BYTES / 2)
+}
+
+#[inline(always)]
+pub fn send_level(event: &Event) {
+    if has_room_for_flight() {
+        send_lifecycle(event);
+    } else {
+        maps::count(|counters| counters.samples_lost += 1);
+    }
+}
+
+/// Each program has a place of its own in a map, since one can interrupt another.
+#[derive(Clone, Copy)]
+pub enum Sender {
+    Tick,
+    Signal,
+    DeviceFull,
+}
+
+/// The event goes by way of a map, of which the verifier knows nothing. Linux 6.1 would otherwise verify the walk of
+/// the frames anew for each way in which the event can be filled, and take minutes.
+#[inline(always)]
+pub fn send_flight_stack(sender: Sender, event: &Event, is_urgent: bool) {
+    if let Some(place) = maps::flight_event(sender as u32) {
+        *place = *event;
+        place.flags = is_urgent.into();
+        send_placed(sender as u32);
+    }
+}
+
+#[inline(never)]
+fn send_placed(sender: u32) {
+    let Some(event) = maps::flight_event(sender) else {
+        return;
+    };
+    if has_room_for_flight()
+        && let Some(mut entry) = LIFECYCLE.reserve::<WithStack>(0)
+    {
+        // SAFETY: the reservation is ours, and any bit pattern is a valid record.
+        let record = unsafe { entry.assume_init_mut() };
+        record.event = *event;
+        copy_native_stack(&mut record.stack, None);
+        (
+            record.stack.python_depth,
+            record.stack.python_cut,
+            record.stack.python_borrowed,
+        ) = (0, 0, 0);
+        if let Some(python) = maps::interpreter(event.pid) {
+            python::walk(python, &mut record.stack);
+        }
+        entry.submit(if event.flags != 0 {
+            BPF_RB_FORCE_WAKEUP.into()
+        } else {
+            wakeup(&LIFECYCLE, LIFECYCLE_RING_BYTES)
+        });
+    } else {
+        maps::count(|counters| counters.stacks_lost += 1);
+        send_lifecycle(event);
+    }
+}
+
 #[inline(always)]
 pub fn send(event: &Event) {
     if SAMPLES
@@ -90,7 +155,7 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
         // SAFETY: the reservation is ours, and any bit pattern is a valid record.
         let record = unsafe { entry.assume_init_mut() };
         record.event = *event;
-        copy_native_stack(&mut record.stack, event);
+        copy_native_stack(&mut record.stack, Some(event));
         python::walk(&sampling.python, &mut record.stack);
         entry.submit(wakeup(&SAMPLES, SAMPLE_RING_BYTES));
     } else {
@@ -100,7 +165,7 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
 }
 
 #[inline(always)]
-fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
+fn copy_native_stack(stack: &mut StackCapture, event: Option<&Event>) {
     stack.pages = 0;
     stack.replaced_slot = 0;
     stack.returned_from = 0;
@@ -109,10 +174,14 @@ fn copy_native_stack(stack: &mut StackCapture, event: &Event) {
         stack.stack_pointer,
         stack.frame_pointer,
     ] = kernel::user_pointers();
-    match maps::thread() {
-        _ if event.kind == kind::DEVICE_ALLOCATE => stack.returned_from = event.old_address,
-        Some(thread) if event.kind == kind::ALLOCATE => stack.returned_from = thread.call_function,
-        Some(thread) if thread.call_window != 0 => {
+    match (maps::thread(), event) {
+        (_, Some(event)) if event.kind == kind::DEVICE_ALLOCATE => {
+            stack.returned_from = event.old_address
+        }
+        (Some(thread), Some(event)) if event.kind == kind::ALLOCATE => {
+            stack.returned_from = thread.call_function
+        }
+        (Some(thread), _) if thread.call_window != 0 => {
             stack.replaced_slot = thread.call_return_slot;
             stack.replaced_return = thread.call_return_address;
         }

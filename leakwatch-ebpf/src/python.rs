@@ -121,6 +121,7 @@ pub fn walk(python: &PythonLayout, stack: &mut StackCapture) {
         *slot = PythonFrame {
             code,
             instruction: word(frame, python.frame_instruction),
+            first_variable: word(frame, python.frame_locals) & !POINTER_TAG,
             identity: code_identity(
                 word(code, python.code_filename),
                 word(code, python.code_line_table),

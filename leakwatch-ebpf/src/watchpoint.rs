@@ -1,9 +1,6 @@
 //! A write to a word that a hardware watchpoint is on.
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::bpf_perf_event_data;
-use aya_ebpf::macros::perf_event;
-use aya_ebpf::programs::PerfEventContext;
 use leakwatch_common::{Event, kind};
 
 use crate::output::{self, event};
@@ -12,14 +9,15 @@ use crate::{kernel, maps};
 /// Lets perf handle the hit too, which counts it towards the limit that switches the watchpoint off.
 const COUNT_THE_HIT: u32 = 1;
 
-#[perf_event]
-pub fn on_store(context: PerfEventContext) -> u32 {
+/// Declared by hand, since aya's `#[perf_event]` returns 0 whatever the function does.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "perf_event")]
+fn on_store(context: &bpf_perf_event_data) -> u32 {
     let pid = kernel::current_pid();
     let Some(sampling) = maps::sampled(pid) else {
         return COUNT_THE_HIT;
     };
-    // SAFETY: this is the context of a perf-event program.
-    let address = unsafe { (*context.as_ptr().cast::<bpf_perf_event_data>()).addr };
+    let address = context.addr;
     let size = kernel::read_user(address, 0);
     output::send_with_stack(
         &Event {

@@ -74,6 +74,10 @@ fn probe_family(family: Family, status: &Result<String, String>) -> Check {
             "CONFIG_FTRACE_SYSCALLS",
         ),
         Family::Pages => ("growth is measured but not attributed", "CONFIG_BPF_EVENTS"),
+        Family::FlightRecorder => (
+            "peaks have no lines, and short ones are missed",
+            "CONFIG_PERF_EVENTS",
+        ),
         Family::Malloc => (
             "heap growth is blamed by first touch only",
             "CONFIG_UPROBE_EVENTS",
@@ -220,12 +224,7 @@ fn gpus(library: Option<&Path>) -> Check {
             "NVML is turned off. For GPU totals and limits, leave out --nvml-library",
         );
     }
-    let wait = |monitor: GpuMonitor| loop {
-        match monitor.answer() {
-            Some(answer) => break answer.map_err(|cause| cause.to_string()),
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
-    };
+    let wait = |monitor: GpuMonitor| monitor.first_answer().map_err(|cause| cause.to_string());
     match GpuMonitor::start(library.map(Path::to_owned))
         .map_err(|error| error.to_string())
         .and_then(wait)

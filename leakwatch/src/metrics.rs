@@ -192,6 +192,14 @@ fn add_jobs(families: &mut Families, jobs: &[JobView]) {
     families.add_for_jobs("job_memory_bytes", help, jobs, |job| {
         Some(job.summary.memory_bytes? as f64)
     });
+    let help = "The highest memory of a job since it was first watched, between readings too.";
+    families.add_for_jobs("job_peak_memory_bytes", help, jobs, |job| {
+        Some(job.summary.peak_bytes? as f64)
+    });
+    let help = "A job's peak as a share of its cgroup's limit, or of the host's memory.";
+    families.add_for_jobs("job_peak_limit_ratio", help, jobs, |job| {
+        job.summary.peak_limit_ratio
+    });
     let help = "How fast the floor of a job's memory rises; 0 while no growth shows.";
     families.add_for_jobs("job_growth_bytes_per_second", help, jobs, |job| {
         Some(job.summary.growth_bytes_per_second? as f64)

@@ -15,6 +15,11 @@ pub struct JobSummary {
     #[serde(default)]
     pub verdict: Option<Verdict>,
     pub memory_bytes: Option<u64>,
+    #[serde(default)]
+    pub peak_bytes: Option<u64>,
+    /// The peak's share of its tightest limit.
+    #[serde(default)]
+    pub peak_limit_ratio: Option<f64>,
     /// 0 while the trend test sees none.
     pub growth_bytes_per_second: Option<i64>,
     pub leak_suspected: bool,
@@ -72,6 +77,10 @@ pub struct ReportSummary {
     pub gpu_growth_bytes_per_second: Option<i64>,
     pub leak_suspected: bool,
     pub ended: Option<Ending>,
+    #[serde(default)]
+    pub peak_bytes: Option<u64>,
+    #[serde(default)]
+    pub death: Option<crate::report::DeathCause>,
     pub top_site: Option<String>,
     #[serde(default)]
     pub holder: Option<String>,
@@ -96,6 +105,8 @@ impl ReportSummary {
                 .and_then(|gpu| gpu.growth_bytes_per_second),
             leak_suspected: report.is_suspected(),
             ended: report.ended,
+            peak_bytes: report.peak.as_ref().map(|peak| peak.bytes),
+            death: report.death.as_ref().map(|death| death.cause),
             top_site: report.top_site(),
             holder: report
                 .answer

@@ -55,6 +55,26 @@ def once_an_epoch():
             checkpoints.append(state)  # @checkpoints
 
 
+def hot():
+    labels = []
+    for _ in paced(100):
+        for _ in range(10_000):
+            labels.append(7)  # @hot
+
+
+def in_a_model():
+    import torch
+
+    torch.set_num_threads(1)
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 4096, dropout=0.0)
+    model, kept = torch.nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).requires_grad_(False), []
+    for layer in model.layers:
+        layer.linear1.register_forward_hook(lambda module, inputs, output: kept.append(output))
+    print("ready", flush=True)
+    for _ in paced(5):
+        model(torch.ones(32, 1, 64))
+
+
 def after_start_up():
     """Loads a table that is far larger than all that it leaks, and is killed early."""
     table, kept = [], []
@@ -66,5 +86,6 @@ def after_start_up():
 
 
 if __name__ == "__main__":
-    print("ready", flush=True)
+    if sys.argv[1] != "in_a_model":
+        print("ready", flush=True)
     globals()[sys.argv[1]]()

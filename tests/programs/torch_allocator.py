@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 from shapes import MIB, paced
@@ -44,7 +45,21 @@ def forward(gpu, layers):
         yield block
 
 
-def main(mode, layers):
+def run_out(gpu, is_fragmented):
+    full = library["_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"]
+    full.argtypes = report.argtypes[1:]
+    logits = []
+    for _ in range(8):
+        logits.append(gpu.allocate(100 * MIB))
+        report(*logits[-1])  # @logits
+    for block in logits[1:] if is_fragmented else []:
+        gpu.free(block)
+    full(512 * MIB, gpu.allocated, gpu.reserved, gpu.device)  # @full
+    time.sleep(0.5)
+    sys.exit("CUDA out of memory")
+
+
+def main(mode, layers, last_step=50):
     gpu, cpu, prefetched = Allocator(CUDA | 1 << 8), Allocator(CPU), collections.deque()
     print("ready", flush=True)
     for step in paced(10):
@@ -57,6 +72,8 @@ def main(mode, layers):
         if mode == "fragments":
             activations.append(gpu.allocate(5 * MIB + 512 * step))
             report(*activations[-1])  # @ragged
+        if mode in ("overflows", "splinters") and step == int(last_step):
+            run_out(gpu, mode == "splinters")
         for block in activations + ([prefetched.popleft()] if len(prefetched) > 3 else []):
             gpu.free(block)
 

@@ -40,6 +40,13 @@ echo $(($(cat /sys/fs/cgroup/job/memory.current) + 40000000)) >/sys/fs/cgroup/jo
 wait $leak
 within 30 sh -c 'leakwatch reports | grep -q OOM'
 leakwatch reports "$(leakwatch reports | awk '/OOM/ { print $1 }')" --format json >python.json
+
+mkdir /sys/fs/cgroup/spike; echo 160M >/sys/fs/cgroup/spike/memory.max
+sh -c 'echo $$ >/sys/fs/cgroup/spike/cgroup.procs; exec python3 -S /programs/guest_spike.py' >spike.began &
+spike=$!
+wait $spike
+within 30 sh -c "leakwatch reports | grep -q -- -$spike-"
+leakwatch reports "$(leakwatch reports | awk "/-$spike-/ { print \$1 }")" --format json >spike.json
 kill $daemon; wait $daemon
 # A trap cannot be taken out of a job whose cgroup is out of memory, which the kernel may have logged by now.
 dmesg -c | grep -E 'BUG|WARNING|Oops' >kernel-warnings
@@ -51,7 +58,7 @@ patched() {
     job=$!
     exec 3>/tmp/$name
     sleep 2
-    leakwatch inspect $job --for 8 --budget 100% --format json >patched.$name.json 3>&-
+    leakwatch inspect $job --for 14 --budget 100% --format json >patched.$name.json 3>&-
     exec 3>&-
     wait $job; echo $? >patched.$name.status
 }

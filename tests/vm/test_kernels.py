@@ -28,7 +28,7 @@ def initial_filesystem(root):
     build_jobs(programs)
     build_patched(programs)
     subprocess.run(["cc", "-O2", "-g", PROGRAMS / "simple_leak.c", "-o", programs / "simple_leak"], check=True)
-    for source in [LEAKWATCH, PROGRAMS / "ordeal.sh", HERE / "guest_leak.py"]:
+    for source in [LEAKWATCH, PROGRAMS / "ordeal.sh", HERE / "guest_leak.py", HERE / "guest_spike.py"]:
         shutil.copy(source, programs / ("leakwatch" if source == LEAKWATCH else source.name))
     install(root, HERE / "init.sh", "/init")
     install(root, shutil.which("busybox"), "/bin/busybox")
@@ -66,7 +66,7 @@ def guest(request, tmp_path_factory):
 
 def test_every_program_loads(guest):
     print(guest["release"], guest["doctor"])
-    assert len(re.findall(r"^ok +\S+ probes", guest["doctor"], re.M)) == 5 and "BROKEN" not in guest["doctor"]
+    assert len(re.findall(r"^ok +\S+ probes", guest["doctor"], re.M)) == 6 and "BROKEN" not in guest["doctor"]
     assert re.search(r"^ok +watchpoints", guest["doctor"], re.M)
 
 
@@ -97,6 +97,13 @@ def test_a_python_job_is_oom_killed_in_a_version_2_cgroup(guest):
     report = json.loads(guest["python.json"])
     assert report["ended"]["oom_killed"] and report["limit"]["kind"] == "cgroup"
     assert "@leak" in report["findings"][0]["source"]
+
+
+def test_a_level_job_spikes_into_an_oom_kill_and_its_report_names_the_line(guest):
+    report = json.loads(guest["spike.json"])
+    print(f"killed {report['ended']['unix_seconds'] - float(guest['spike.began']):.1f} s into the spike")
+    assert report["death"]["cause"] == "oom-kill" and report["peak"]["limit"]["kind"] == "cgroup"
+    assert "@spike" in report["peak"]["findings"][0]["source"] and "guest_spike.py" in report["death"]["explanation"]
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -31,6 +31,10 @@ enum Task {
     },
     /// Regenerate the CPython struct offsets from each version's headers
     PythonOffsets,
+    /// Regenerate the layouts of PyTorch's objects from each release's headers
+    TorchLayouts,
+    /// Test `explain` on the oldest and a middle release of PyTorch too
+    TorchReleases,
     /// Run benchmarks, and print the figures of docs/performance.md
     Bench {
         /// Passed to bench/run.py: names of benchmarks
@@ -72,6 +76,8 @@ fn main() -> Result<()> {
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::PythonOffsets => suite::python_offsets(&[]),
+        Task::TorchLayouts => suite::torch_layouts(),
+        Task::TorchReleases => suite::torch_releases(),
         Task::Bench { arguments } => suite::bench(&arguments),
         Task::Vm { windows, kills } => suite::vm(windows, kills),
         Task::Record { names } => suite::record(&names),

@@ -104,6 +104,21 @@ pub fn python_offsets(arguments: &[&str]) -> Result<()> {
         .args(&interpreters))
 }
 
+pub fn torch_layouts() -> Result<()> {
+    tools::debian_packages(&["g++"])?;
+    run(Command::new(tools::python_environment()?.join("python")).arg("xtask/torch_layouts.py"))
+}
+
+pub fn torch_releases() -> Result<()> {
+    for python in tools::older_torches()? {
+        let tests = ["-m", "pytest", "tests/test_explain.py", "-m", "torch"];
+        run(test_python()?
+            .env("LEAKWATCH_TORCH_PYTHON", python)
+            .args(tests))?;
+    }
+    Ok(())
+}
+
 pub fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     ["leakwatch-ebpf", "fuzz"]

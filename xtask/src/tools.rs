@@ -94,6 +94,30 @@ pub fn interpreters() -> Result<Vec<PathBuf>> {
     PYTHON_VERSIONS.iter().map(install).collect()
 }
 
+/// The interpreters of environments with older releases of PyTorch, about 5 GB each.
+pub fn older_torches() -> Result<Vec<PathBuf>> {
+    interpreters()?;
+    let install = |(torch, python, numpy): (&str, &str, &str)| {
+        let environment = cache().join(format!("torch-{torch}"));
+        run(
+            Command::new(cache().join(format!("python-{python}/bin/python")))
+                .args(["-m", "venv"])
+                .arg(&environment),
+        )?;
+        run(Command::new(environment.join("bin/pip")).args([
+            "install",
+            "--quiet",
+            &format!("torch=={torch}.0"),
+            numpy,
+        ]))?;
+        Ok(environment.join("bin/python"))
+    };
+    [("2.1", "3.8", "numpy<2"), ("2.8", "3.13", "numpy")]
+        .into_iter()
+        .map(install)
+        .collect()
+}
+
 /// Unpacks Debian's newest build of each guest kernel as `kernel-VERSION` in the cache.
 pub fn guest_kernels() -> Result<()> {
     let missing: Vec<_> = ["6.1", "6.12"]

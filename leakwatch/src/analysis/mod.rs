@@ -4,6 +4,7 @@ pub mod autograd;
 pub mod blame;
 mod contribution;
 pub mod evidence;
+pub mod holdings;
 pub mod investigation;
 mod limits;
 pub mod policy;

@@ -53,6 +53,8 @@ pub struct NamedStack {
     pub truncated: bool,
     pub searched: bool,
     pub site: Option<Site>,
+    /// In a PyTorch model.
+    pub module_path: Option<String>,
 }
 
 pub fn site_of(names: &Names, stack: Option<StackId>) -> Option<&Site> {
@@ -141,6 +143,7 @@ impl NamedStack {
             truncated,
             searched: false,
             site,
+            module_path: None,
         }
     }
 

@@ -5,7 +5,7 @@ pub mod client;
 use serde::{Deserialize, Serialize};
 
 use crate::observation::{Pid, Seconds, Uid};
-use crate::report::Report;
+use crate::report::{Holdings, Report};
 use crate::store::{Database, StoreError};
 use crate::summary::{JobSummary, ReportSummary};
 
@@ -26,6 +26,10 @@ pub enum Query {
         #[serde(default)]
         own_code: Vec<std::path::PathBuf>,
     },
+    Explain {
+        pid: Pid,
+        own_code: Vec<std::path::PathBuf>,
+    },
     Jobs,
     Saved {
         id: Option<String>,
@@ -38,6 +42,7 @@ pub enum Query {
 #[serde(rename_all = "kebab-case")]
 pub enum Answer {
     Report(Box<Report>),
+    Holdings(Box<Holdings>),
     Jobs(Vec<JobSummary>),
     Saved(Vec<ReportSummary>),
     Pong { version: String, pid: Pid },

@@ -93,7 +93,7 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
             since_unix_seconds: since,
             budget,
             min_growth,
-            own_code: arguments.evidence.own_code.clone(),
+            own_code: arguments.evidence.own_code.folders.clone(),
         },
         keep_waiting,
     )?;
@@ -122,7 +122,7 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
         seconds,
         is_awaited: true,
         is_from_start: false,
-        own_code: arguments.evidence.own_code.clone(),
+        own_code: arguments.evidence.own_code.folders.clone(),
     };
     let ((sender, delivered), (progress, interim)) = (mpsc::channel(), mpsc::channel());
     engine.inspect(Inspection {
@@ -137,11 +137,7 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
     let mut patience = Patience::default();
     loop {
         engine.step(None);
-        if let Ok(mut report) = delivered.try_recv() {
-            // A replay knows only the last report.
-            if arguments.evidence.record.is_none() {
-                patience.complete(&mut report);
-            }
+        if let Ok(report) = delivered.try_recv() {
             return Ok(report);
         }
         for report in interim.try_iter() {

@@ -1,6 +1,7 @@
 //! The command line: parses it, and sets up whatever does the work.
 
 mod daemon;
+mod explain;
 mod inspect;
 mod output;
 mod replay;
@@ -29,6 +30,8 @@ struct Cli {
 enum Command {
     /// Report on a running process and its descendants
     Inspect(inspect::Arguments),
+    /// Say what a running process and its descendants hold now, from one look
+    Explain(explain::Arguments),
     /// Start a command, and report when it ends or is killed
     Run(run::Arguments),
     /// Make a report again from a recording, without root
@@ -65,6 +68,13 @@ struct Nvml {
     library: Option<PathBuf>,
 }
 
+#[derive(Args)]
+struct OwnCode {
+    /// Take the code below this folder for your own, even if it is installed as a library (repeatable)
+    #[arg(long = "own-code", value_name = "PATH", value_parser = |path: &str| std::path::absolute(path))]
+    folders: Vec<PathBuf>,
+}
+
 const MISMATCH: &str =
     "the daemon answered something else than was asked: use the same version of leakwatch as it";
 
@@ -95,6 +105,7 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Inspect(arguments) => inspect::run(arguments)?,
+        Command::Explain(arguments) => explain::run(arguments)?,
         Command::Run(arguments) => return run::run(arguments),
         Command::Replay(arguments) => replay::run(arguments)?,
         Command::Worker => crate::worker::main()?,

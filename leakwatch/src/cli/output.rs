@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::process::{Gid, Uid};
 
 use crate::render::{self, Style};
-use crate::report::Report;
+use crate::report::{Holdings, Report};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -32,6 +32,9 @@ pub struct Output {
     /// In a text report, show every finding, and every frame of its heaviest stack
     #[arg(long)]
     full: bool,
+    /// In a pprof or folded profile, show what made the peak in place of what grows
+    #[arg(long)]
+    peak: bool,
 }
 
 impl Output {
@@ -58,23 +61,38 @@ impl Output {
 
     fn render(&self, report: &Report, on_terminal: bool) -> Result<Vec<u8>> {
         Ok(match self.format {
-            Format::Text => render::text(
-                report,
-                Style {
-                    color: on_terminal && render::wants_color(),
-                    full: self.full,
-                },
-            )
-            .into(),
+            Format::Text => render::text(report, self.style(on_terminal)).into(),
             Format::Json => render::json(report)?.into(),
             Format::Html => render::html(report)?.into(),
+            Format::Pprof if self.peak => render::pprof(&report.at_its_peak())?,
+            Format::Folded if self.peak => render::folded(&report.at_its_peak()).into(),
             Format::Pprof => render::pprof(report)?,
             Format::Folded => render::folded(report).into(),
         })
     }
 
     pub fn write(&self, report: &Report) -> Result<()> {
-        self.write_bytes(&self.render(report, self.file.is_none() && io::stdout().is_terminal())?)
+        self.write_bytes(&self.render(report, self.is_on_terminal())?)
+    }
+
+    pub fn write_holdings(&self, holdings: &Holdings) -> Result<()> {
+        let text = match self.format {
+            Format::Json => render::json(holdings)?,
+            Format::Html => render::holdings_html(holdings),
+            _ => render::holdings_text(holdings, self.style(self.is_on_terminal())),
+        };
+        self.write_bytes(text.as_bytes())
+    }
+
+    fn is_on_terminal(&self) -> bool {
+        self.file.is_none() && io::stdout().is_terminal()
+    }
+
+    fn style(&self, on_terminal: bool) -> Style {
+        Style {
+            color: on_terminal && render::wants_color(),
+            full: self.full,
+        }
     }
 
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {

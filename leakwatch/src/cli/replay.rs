@@ -35,9 +35,8 @@ pub struct Evidence {
     /// Also save what was seen, for `leakwatch replay`
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
-    /// Take the code below this folder for your own, even if it is installed as a library (repeatable)
-    #[arg(long, value_name = "PATH", value_parser = |path: &str| std::path::absolute(path))]
-    pub own_code: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(super) own_code: super::OwnCode,
 }
 
 impl Evidence {

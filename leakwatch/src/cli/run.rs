@@ -69,7 +69,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             seconds: None,
             is_awaited: true,
             is_from_start: true,
-            own_code: arguments.evidence.own_code.clone(),
+            own_code: arguments.evidence.own_code.folders.clone(),
         };
         let (finish_early, deliver) = (
             finish_early.clone(),

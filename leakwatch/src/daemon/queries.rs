@@ -50,12 +50,29 @@ fn carry_out(
         finish_early,
         reply,
     } = request;
+    let for_look = reply.clone();
     let deliver = Box::new(move |report| drop(reply.try_send(Answer::Report(Box::new(report)))));
     Ok(Some(match query {
         Query::Ping => Answer::Pong {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
         },
+        Query::Explain {
+            pid,
+            own_code: declared,
+        } => {
+            let answer = |outcome| match outcome {
+                Ok(holdings) => Answer::Holdings(Box::new(holdings)),
+                Err(cause) => Answer::Error(format!("the look failed: {cause}")),
+            };
+            engine.explain(
+                pid,
+                viewer,
+                [own_code, &declared].concat(),
+                Box::new(move |outcome| drop(for_look.try_send(answer(outcome)))),
+            )?;
+            return Ok(None);
+        }
         Query::Jobs => Answer::Jobs(engine.summaries(viewer)),
         Query::Saved { .. } => Answer::Error("saved reports are not the engine's to give".into()),
         Query::Inspect {

@@ -186,7 +186,7 @@ async fn answer(
         Query::Inspect {
             seconds: Some(_),
             ..
-        }
+        } | Query::Explain { .. }
     ) {
         None
     } else {

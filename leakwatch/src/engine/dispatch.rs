@@ -189,13 +189,12 @@ impl Dispatch<'_> {
         }
     }
 
+    fn investigation(&mut self, id: SetId) -> Option<&mut Supervisor> {
+        self.roster.sets.get_mut(&id)?.investigation.as_mut()
+    }
+
     fn listen(&mut self, id: SetId, outcome: &mut Outcome) {
-        let Some(investigation) = self
-            .roster
-            .sets
-            .get_mut(&id)
-            .and_then(|set| set.investigation.as_mut())
-        else {
+        let Some(investigation) = self.investigation(id) else {
             return;
         };
         investigation.flush();
@@ -220,19 +219,15 @@ impl Dispatch<'_> {
                 }
             }
         }
-        let Some(investigation) = self
-            .roster
-            .sets
-            .get_mut(&id)
-            .and_then(|set| set.investigation.as_mut())
-        else {
+        let Some(investigation) = self.investigation(id) else {
             return;
         };
         investigation.flush();
+        let is_over = investigation.phase == Phase::Over;
         if !investigation.holds_scan_turn() {
             self.tracing.scan_turn.take_if(|holder| *holder == id);
         }
-        if investigation.phase == Phase::Over && !was_over {
+        if is_over && !was_over {
             self.release(id);
         }
     }
@@ -270,6 +265,13 @@ impl Dispatch<'_> {
                 .sets
                 .values()
                 .any(|set| set.meter.is_rolling_up(now));
+        let out_of_memory_probes = std::mem::take(&mut orders.out_of_memory_probes);
+        self.tracing.watch_out_of_memory(
+            id,
+            worker,
+            out_of_memory_probes,
+            &mut self.roster.processes,
+        );
         self.tracing
             .carry_out(id, worker, orders, &self.roster.processes, may_attach);
     }

@@ -36,10 +36,11 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
 
 fn of_sampling(set: &ProcessSet, processes: &ProcessTable, probes: &Probes) -> Vec<Gap> {
     let Some(investigation) = &set.investigation else {
-        return vec![Gap::new(
-            GapCode::NotSampled,
-            "The job is not being sampled at present: add --for 20s to sample it.",
-        )];
+        let message = match set.usage.ending {
+            Some(_) => "The job's growth was not being sampled when it ended.",
+            None => "The job is not being sampled at present: add --for 20s to sample it.",
+        };
+        return vec![Gap::new(GapCode::NotSampled, message)];
     };
     let (now, before, dropped) = (
         probes.counters(),

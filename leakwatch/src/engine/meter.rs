@@ -75,6 +75,10 @@ impl Meter {
         self.surveys = Pacer::default();
     }
 
+    pub fn read_by(&mut self, time: Seconds) {
+        self.readings.hasten(time);
+    }
+
     /// A process has joined or left.
     pub fn note_change(&mut self) {
         self.last_change = clock::now();

@@ -4,13 +4,18 @@
 
 mod background;
 mod dispatch;
+mod flight;
 mod gaps;
 mod gpus;
+mod inspections;
 mod link;
+mod looks;
 mod meter;
 mod monitor;
 mod process_set;
 mod processes;
+mod questions;
+mod recorders;
 mod requests;
 mod roster;
 mod rules;
@@ -19,19 +24,21 @@ mod supervisor;
 mod survey;
 mod tracing;
 
-use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::dispatch::Dispatch;
 use self::gpus::Gpus;
+use self::inspections::Inspections;
+pub use self::looks::Look;
+use self::looks::{Asker, Looks, Outcome};
 use self::monitor::Monitor;
 pub use self::monitor::Policy;
 use self::processes::SetId;
+use self::questions::Questions;
 pub use self::requests::{EngineError, Inspection, Question};
 pub use self::roster::Scope;
 use self::roster::{Grouping, Roster};
@@ -40,7 +47,7 @@ pub use self::snapshot::{JobView, Snapshot};
 use self::supervisor::Phase;
 pub use self::supervisor::Terms;
 use self::tracing::Tracing;
-use crate::analysis::blame::job_report::FRESH;
+
 use crate::analysis::policy::job::History;
 use crate::gpu::GpuMonitor;
 use crate::observation::{Measurement, Pid, ROOT, Seconds, Uid, may_see};
@@ -55,10 +62,7 @@ use crate::{clock, health};
 const BUSY_NAP: Seconds = 0.02;
 const IDLE_NAP: std::ops::Range<Seconds> = 0.1..0.5;
 const LIMIT_INTERVAL: Seconds = 1.0;
-/// How long a question waits for fresh findings before it gets the last ones.
-const QUESTION_PATIENCE: Seconds = 3.0;
-/// Of an inspection that shows what it knows as it goes.
-const PROGRESS_INTERVAL: Seconds = 4.0;
+
 /// How long workers get for their last reports when the daemon stops.
 const SHUTDOWN_PATIENCE: Seconds = 20.0;
 
@@ -70,10 +74,9 @@ pub struct Engine {
     roster: Roster,
     /// `None` where the engine only inspects.
     monitor: Option<Monitor>,
-    /// Each with the latest report of its worker.
-    inspections: BTreeMap<SetId, (Inspection, Option<Report>)>,
-    /// Each with its job, and when it is answered at the latest.
-    questions: Vec<(SetId, Seconds, Question)>,
+    inspections: Inspections,
+    questions: Questions,
+    looks: Looks,
     worker_failures: u64,
     is_sampling: bool,
 }
@@ -105,10 +108,15 @@ impl Engine {
         }
         raise_descriptor_limit();
         let (mut probes, tracer) = Probes::load()?;
-        let grouping = monitor.as_ref().map(|Monitor { policy, .. }| Grouping {
-            rules: policy.rules.clone(),
-            budget: policy.budget,
-        });
+        let grouping = monitor.as_ref().map(
+            |Monitor {
+                 policy, own_code, ..
+             }| Grouping {
+                own_code: own_code.clone(),
+                rules: policy.rules.clone(),
+                budget: policy.budget,
+            },
+        );
         let roster = Roster::new(scope, grouping, &mut probes);
         health::release_freed_memory();
         Ok(Self {
@@ -117,8 +125,9 @@ impl Engine {
             gpus: Gpus::new(gpus),
             roster,
             monitor,
-            inspections: BTreeMap::new(),
-            questions: Vec::new(),
+            inspections: Inspections::default(),
+            questions: Questions::default(),
+            looks: Looks::default(),
             worker_failures: 0,
             is_sampling: false,
         })
@@ -167,12 +176,7 @@ impl Engine {
 
     pub fn inspect(&mut self, mut inspection: Inspection) -> Result<(), EngineError> {
         let (pid, terms) = (inspection.pid, inspection.terms.clone());
-        let viewers: Vec<_> = self
-            .inspections
-            .values()
-            .map(|(other, _)| other.terms.viewer)
-            .collect();
-        requests::check_room(terms.viewer, &viewers)?;
+        self.inspections.check_room(terms.viewer)?;
         self.require(pid, terms.viewer)?;
         self.probes
             .begin_sampling()
@@ -184,7 +188,7 @@ impl Engine {
         self.dispatch()
             .start(id, terms, inspection.recording.take())
             .map_err(EngineError::Sampling)?;
-        self.inspections.insert(id, (inspection, None));
+        self.inspections.add(id, inspection);
         self.is_sampling = true;
         Ok(())
     }
@@ -200,97 +204,42 @@ impl Engine {
 
     /// Answers from the job's history and findings, once those are fresh.
     pub fn ask(&mut self, question: Question) -> Result<(), EngineError> {
-        let (pid, viewer) = (question.pid, question.viewer);
-        self.require(pid, viewer)?;
-        let Roster {
-            processes, sets, ..
-        } = &mut self.roster;
-        // A shell is a job of its own, but whoever names it means what it has started.
-        let tree = if processes
-            .get(pid)
-            .is_some_and(|tracked| tracked.starts_jobs)
-        {
-            processes.tree(pid)
-        } else {
-            vec![pid]
-        };
-        let rank = |id: &SetId| {
-            let set = sets.get(id)?;
-            set.job.as_ref().map(|job| {
-                (
-                    may_see(viewer, job.owner),
-                    job.fastest_rate().map(|rate| rate as u64),
-                    set.usage.held(),
-                )
-            })
-        };
-        let foremost = tree
-            .into_iter()
-            .filter_map(|pid| processes.get(pid)?.job)
-            .max_by_key(rank);
-        let (id, set) = foremost
-            .and_then(|id| Some((id, sets.get_mut(&id)?)))
-            .ok_or(EngineError::OutOfScope(pid))?;
-        let job = set
-            .job
-            .as_ref()
-            .filter(|job| may_see(viewer, job.owner))
-            .ok_or(EngineError::JobNotYours(pid))?;
-        let is_stale = job
-            .findings
-            .as_ref()
-            .is_none_or(|(made, _)| clock::now() - made > FRESH / 3.0);
-        let will_be_fresh = is_stale
-            && set
-                .investigation
-                .as_mut()
-                .is_some_and(|found| found.ask_for_report());
-        self.questions.push((
-            id,
-            if will_be_fresh {
-                clock::now() + QUESTION_PATIENCE
-            } else {
-                0.0
-            },
-            question,
-        ));
+        self.require(question.pid, question.viewer)?;
+        self.questions.add(question, &mut self.roster)?;
         self.answer_questions();
         Ok(())
     }
 
-    fn answer_questions(&mut self) {
-        let Some(monitor) = &self.monitor else { return };
-        let Roster {
-            sets, processes, ..
-        } = &mut self.roster;
-        let is_waiting = |id: &SetId| {
-            sets.get(id)
-                .and_then(|set| set.investigation.as_ref())
-                .is_some_and(|found| found.is_report_out())
+    /// Says what a process and its descendants hold now.
+    pub fn explain(
+        &mut self,
+        pid: Pid,
+        viewer: Uid,
+        own_code: Vec<PathBuf>,
+        deliver: Box<dyn FnOnce(Outcome) + Send>,
+    ) -> Result<(), EngineError> {
+        self.require(pid, viewer)?;
+        let processes = &self.roster.processes;
+        self.looks.add(
+            processes.look_request(pid, processes.tree(pid), viewer, own_code),
+            Asker::Person(deliver),
+        )
+    }
+
+    fn attend_looks(&mut self) {
+        let Some((id, outcome)) = self.looks.attend() else {
+            return;
         };
-        let due: Vec<_> = self
-            .questions
-            .extract_if(.., |(id, latest, _)| {
-                clock::now() >= *latest || !is_waiting(id)
-            })
-            .collect();
-        for (id, _, question) in due {
-            let Some(set) = sets.get_mut(&id) else {
-                continue;
-            };
-            set.read_limits(processes);
-            gaps::refresh(set, processes, &self.probes, &self.gpus.monitor);
-            let Some(of_job) = monitor.report(set, question.min_growth) else {
-                continue;
-            };
-            let mut report = match question.since_unix {
-                Some(since) => of_job.since(since - clock::unix_offset()),
-                None => of_job.latest(),
-            };
-            if set.usage.accounting.members.contains_key(&question.pid) {
-                report.pid = question.pid;
-            }
-            (question.deliver)(report);
+        self.worker_failures += u64::from(outcome.is_err());
+        if let Some((monitor, set)) = self.monitor.as_mut().zip(self.roster.sets.get_mut(&id)) {
+            monitor.note_look(set, outcome);
+        }
+    }
+
+    fn answer_questions(&mut self) {
+        if let Some(monitor) = &self.monitor {
+            self.questions
+                .answer(monitor, &mut self.roster, &self.probes, &self.gpus.monitor);
         }
     }
 
@@ -304,12 +253,16 @@ impl Engine {
             self.roster.rescan(&mut self.probes);
         }
         self.measure();
-        self.attend_inspections();
+        self.inspections.attend(&mut self.roster, &self.probes);
         let outcome = self.dispatch().exchange();
         self.worker_failures += outcome.failures;
         for (id, report) in outcome.reports {
             self.note_report(id, report);
         }
+        self.worker_failures += self
+            .roster
+            .attend_recorders(&mut self.probes, &mut self.tracing);
+        self.attend_looks();
         self.answer_questions();
         self.conclude();
         self.take_turns();
@@ -344,7 +297,12 @@ impl Engine {
             .chain(wake)
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let mut waits: Vec<_> = rings
+            .chain(
+                sets.clone()
+                    .filter_map(|set| Some(set.recorder.as_ref()?.poll_fd())),
+            )
             .chain(sets.filter_map(|set| set.investigation.as_ref()?.poll_fd()))
+            .chain(self.looks.poll_fd())
             .collect();
         // A signal only ends the nap early.
         let _ = rustix::event::poll(
@@ -392,15 +350,19 @@ impl Engine {
                 monitor.note_oom_kill(job_id, id.and_then(|id| sets.get(&id)));
             }
         }
-        for set in sets
-            .values_mut()
-            .filter(|set| set.meter.is_due(now) || set.meter.has_results())
+        let mut unrecorded = Vec::new();
+        for (id, set) in sets
+            .iter_mut()
+            .filter(|(_, set)| set.meter.is_due(now) || set.meter.has_results())
         {
             if set.has_ended() || !set.measure(processes, &self.probes, may_roll_up) {
                 continue;
             }
             if let Some(monitor) = &mut self.monitor {
                 monitor.follow(set, processes);
+            }
+            if set.recorder.is_none() && (set.is_large() || !set.usage.gpu_users.is_empty()) {
+                unrecorded.push(*id);
             }
             let grows = set
                 .job
@@ -417,59 +379,29 @@ impl Engine {
                 10.0 * LIMIT_INTERVAL
             };
             set.limit_checks.hasten(now + interval);
-            if (grows || swings || set.investigation.is_some()) && set.limit_checks.is_due(now) {
+            if (grows || swings || set.is_large() || set.investigation.is_some())
+                && set.limit_checks.is_due(now)
+            {
                 set.limit_checks.done(now, now, 1.0, interval);
                 set.read_limits(processes);
                 gaps::refresh(set, processes, &self.probes, &self.gpus.monitor);
                 if let Some(monitor) = &mut self.monitor {
                     monitor.judge(set);
+                    if let Some(request) = monitor.look_if_near_limit(set, processes) {
+                        // With others waiting, it is tried again once it has grown further.
+                        let _ = self.looks.add(request, Asker::Job(*id));
+                    }
                 }
             }
         }
-    }
-
-    fn attend_inspections(&mut self) {
-        let now = clock::now();
-        for (id, (inspection, _)) in &self.inspections {
-            let Some(set) = self.roster.sets.get_mut(id) else {
-                continue;
-            };
-            let Some(investigation) = set
-                .investigation
-                .as_mut()
-                .filter(|found| found.phase == Phase::Running)
-            else {
-                continue;
-            };
-            if investigation.is_past_deadline(now)
-                || inspection.finish_early.load(Ordering::Relaxed)
-            {
-                investigation.stop();
-                if !set.has_ended() {
-                    set.meter.hasten();
-                    set.measure(&mut self.roster.processes, &self.probes, false);
-                    set.read_limits(&self.roster.processes);
-                }
-            } else if inspection.progress.is_some() && set.reports.is_due(now) {
-                // A report takes longer as the observation does.
-                set.reports.done(
-                    now,
-                    now,
-                    1.0,
-                    PROGRESS_INTERVAL.max((now - investigation.began) / 20.0),
-                );
-                investigation.ask_for_report();
-            }
+        for id in unrecorded {
+            self.roster.start_recorder(id);
         }
     }
 
     fn note_report(&mut self, id: SetId, report: Report) {
-        if let Some((inspection, latest)) = self.inspections.get_mut(&id) {
-            if let Some(progress) = &inspection.progress {
-                // Whoever showed the progress may have stopped listening.
-                let _ = progress.send(report.clone());
-            }
-            *latest = Some(report);
+        if self.inspections.has(id) {
+            self.inspections.note_report(id, report);
         } else if let Some((monitor, set)) =
             self.monitor.as_mut().zip(self.roster.sets.get_mut(&id))
         {
@@ -482,15 +414,15 @@ impl Engine {
         let (now, mut over) = (clock::now(), Vec::new());
         for (id, set) in &mut self.roster.sets {
             let has_ended = set.has_ended();
-            match (&mut set.investigation, self.inspections.get(id)) {
-                (Some(found), _) if found.phase != Phase::Over && has_ended => found.stop(),
-                (Some(found), _) if found.phase != Phase::Over => {}
+            match &mut set.investigation {
+                Some(found) if found.phase != Phase::Over && has_ended => found.stop(),
+                Some(found) if found.phase != Phase::Over => {}
                 // An inspection whose worker failed goes on with the counters.
-                (Some(found), Some((inspection, _))) => {
-                    let is_cut_short = inspection.finish_early.load(Ordering::Relaxed);
-                    over.extend(
-                        (has_ended || is_cut_short || found.is_past_deadline(now)).then_some(*id),
-                    );
+                Some(found) if self.inspections.has(*id) => {
+                    let is_over = has_ended
+                        || self.inspections.is_cut_short(*id)
+                        || found.is_past_deadline(now);
+                    over.extend(is_over.then_some(*id));
                 }
                 _ if has_ended => over.push(*id),
                 _ => {
@@ -501,6 +433,11 @@ impl Engine {
             }
         }
         for id in over {
+            if self.roster.sets.get_mut(&id).is_some_and(|set| {
+                set.recorder.is_some() && monitor::leaves_report(set) && set.ask_recorder()
+            }) {
+                continue;
+            }
             let Some(mut set) = self.roster.remove_set(id, &mut self.probes) else {
                 continue;
             };
@@ -510,17 +447,9 @@ impl Engine {
                 &self.probes,
                 &self.gpus.monitor,
             );
-            match (self.inspections.remove(&id), &mut self.monitor) {
-                (Some((inspection, Some(report))), _) if set.failure.is_none() => {
-                    (inspection.deliver)(report)
-                }
-                (Some((inspection, earlier)), _) => {
-                    (inspection.deliver)(
-                        set.report_without_worker(inspection.terms.min_growth, earlier.as_ref()),
-                    );
-                }
-                (None, Some(monitor)) => monitor.close(set),
-                (None, None) => {}
+            match &mut self.monitor {
+                Some(monitor) if set.job.is_some() => monitor.close(set),
+                _ => self.inspections.deliver(id, set),
             }
         }
     }
@@ -551,9 +480,7 @@ impl Engine {
     /// Gives everyone who waits a report of what was seen so far, and returns the last things to store.
     pub fn shut_down(mut self) -> Vec<Update> {
         let deadline = clock::now() + SHUTDOWN_PATIENCE;
-        for (inspection, _) in self.inspections.values() {
-            inspection.finish_early.store(true, Ordering::Relaxed);
-        }
+        self.inspections.cut_short();
         for job in self
             .roster
             .sets

@@ -15,8 +15,9 @@ use crate::analysis::policy::turns;
 use crate::analysis::watch::Thresholds;
 use crate::clock;
 use crate::observation::{Ending, Seconds};
-use crate::report::Report;
+use crate::report::{Holdings, Report};
 use crate::store::Update;
+use crate::worker::protocol::LookRequest;
 
 /// An investigation is begun anew after this long, or this many of the job's cycles: that bounds
 /// its memory, and forgets warm-up.
@@ -61,6 +62,16 @@ pub fn moment() -> Moment {
         now: clock::now(),
         unix_offset: clock::unix_offset(),
     }
+}
+
+/// Of a job that has ended.
+pub fn leaves_report(set: &ProcessSet) -> bool {
+    let usage = &set.usage;
+    set.job.as_ref().is_some_and(|job| {
+        job.findings.is_some() || job.holdings.is_some() || job.is_suspected(usage)
+    }) || usage.oom_victim.is_some()
+        || usage.fatal_signal.is_some()
+        || set.has_spiked()
 }
 
 impl Monitor {
@@ -111,7 +122,7 @@ impl Monitor {
         };
         job.follow(&mut set.usage, &self.policy.thresholds);
         // Findings were sampled for one user's eyes, so the owner is settled once there are some.
-        if set.investigation.is_none() && job.findings.is_none() {
+        if set.investigation.is_none() && job.findings.is_none() && !job.was_looked_at() {
             job.owner = processes
                 .largest(set.usage.pids())
                 .map_or(job.owner, |tracked| tracked.owner);
@@ -155,6 +166,33 @@ impl Monitor {
         {
             set.reports.done(at.now, at.now, 1.0, REPORT_INTERVAL.end);
             self.save_suspect(set);
+        }
+    }
+
+    pub fn look_if_near_limit(
+        &self,
+        set: &mut ProcessSet,
+        processes: &ProcessTable,
+    ) -> Option<LookRequest> {
+        let (job, usage) = (set.job.as_mut()?, &set.usage);
+        job.wants_look(usage, clock::now()).then(|| {
+            processes.look_request(
+                usage.root,
+                usage.pids().collect(),
+                job.owner,
+                self.own_code.clone(),
+            )
+        })
+    }
+
+    pub fn note_look(&mut self, set: &mut ProcessSet, outcome: Result<Holdings, String>) {
+        match (outcome, &mut set.job) {
+            (Ok(holdings), Some(job)) => {
+                job.holdings = Some(holdings);
+                self.save_suspect(set);
+            }
+            (Err(cause), _) => log::warn!("the look at job {} failed: {cause}", set.usage.job_id),
+            (_, None) => {}
         }
     }
 
@@ -239,9 +277,10 @@ impl Monitor {
 
     /// For a suspect with no new findings. It never takes the place of a saved report that has some.
     fn save_suspect(&mut self, set: &ProcessSet) {
+        // The report of a job that has ended is final, so a look that comes in after that must not save one.
         let Some(suspect) = self
             .report(set, None)
-            .filter(|of| of.job.is_suspected(&set.usage))
+            .filter(|of| of.job.is_suspected(&set.usage) && set.usage.ending.is_none())
         else {
             return;
         };
@@ -281,8 +320,7 @@ impl Monitor {
             return;
         };
         let (job, job_id) = (ended.job, &set.usage.job_id);
-        if job.findings.is_some() || job.is_suspected(&set.usage) || set.usage.oom_victim.is_some()
-        {
+        if leaves_report(&set) {
             let report = Arc::new(ended.latest());
             for kill in self
                 .oom_kills

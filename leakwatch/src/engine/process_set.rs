@@ -1,5 +1,6 @@
 //! A set of processes that is measured and reported on as one: a job, or an inspected tree.
 
+use super::flight::FlightRecorder;
 use super::meter::{Meter, Pace};
 use super::processes::{ProcessTable, Tracked};
 use super::supervisor::{Phase, Supervisor};
@@ -11,12 +12,16 @@ use crate::analysis::policy::governor::Pacer;
 use crate::analysis::policy::job::Job;
 use crate::clock;
 use crate::observation::{Ending, Fact, Gap, Measurement, Pid, Seconds, Setup};
+use crate::observation::{Uid, may_see};
 use crate::probes::Probes;
+use crate::probes::events;
 use crate::report::Report;
 use crate::target::limits;
 
 /// A job that outlives its root for this long goes on with another.
 const SUCCESSION: Seconds = 10.0;
+/// From here on a job is worth more than its counters, even while it is level.
+const LARGE_BYTES: u64 = 64 << 20;
 
 pub struct ProcessSet {
     pub usage: Usage,
@@ -26,6 +31,13 @@ pub struct ProcessSet {
     /// Of watching it while it is not investigated.
     budget: f64,
     pub investigation: Option<Supervisor>,
+    /// Only a job has one: an inspection's worker keeps its own peak.
+    pub recorder: Option<FlightRecorder>,
+    /// When it may next ask for one, and when its peak was last judged.
+    pub next_recorder: Seconds,
+    pub peak_judged: Seconds,
+    /// Of its largest process, when its limits were read.
+    pub cgroup: Option<std::path::PathBuf>,
     /// Why the last investigation gave no report.
     pub failure: Option<Gap>,
     /// Probes saw it use a GPU, whatever NVML says.
@@ -43,6 +55,10 @@ impl ProcessSet {
             job,
             budget,
             investigation: None,
+            recorder: None,
+            next_recorder: 0.0,
+            peak_judged: 0.0,
+            cgroup: None,
             failure: None,
             uses_gpu: false,
             limit_checks: Pacer::default(),
@@ -57,7 +73,68 @@ impl ProcessSet {
         if let (Measurement::Blocked(seconds), Some(job)) = (&measurement, &mut self.job) {
             job.note_stall(*seconds);
         }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.note(time, measurement.clone());
+        }
         self.record(time, Fact::Measured(measurement));
+    }
+
+    /// `record` has the stack, which goes only to those who may see a process of `owner`.
+    pub fn note_flight(
+        &mut self,
+        time: Seconds,
+        measurement: &Measurement,
+        record: &[u8],
+        owner: Uid,
+    ) {
+        self.usage.apply(time, measurement);
+        self.meter.read_by(time + 1.0);
+        let for_eyes_of = |viewer| {
+            if may_see(viewer, owner) {
+                record
+            } else {
+                events::bare(record)
+            }
+        };
+        if let Some(recorder) = &mut self.recorder {
+            recorder.route(for_eyes_of(recorder.viewer));
+        }
+        if let Some(investigation) = &mut self.investigation {
+            investigation.route(for_eyes_of(investigation.terms.viewer));
+        }
+    }
+
+    pub fn begin_recording(&mut self, mut recorder: FlightRecorder, processes: &ProcessTable) {
+        // It must know how long the job has been level, or it would take a pause in the climb for its start.
+        let time = self.usage.peaks.began.unwrap_or(clock::now());
+        for measurement in self
+            .known(processes, &[])
+            .into_iter()
+            .chain([Measurement::Total])
+        {
+            recorder.note(time, measurement);
+        }
+        self.recorder = Some(recorder);
+        if self.usage.ceilings.is_empty() {
+            self.read_limits(processes);
+        }
+    }
+
+    /// On the host, or into an out-of-memory error on a GPU.
+    pub fn has_spiked(&self) -> bool {
+        self.usage.gpu_full.is_some()
+            || crate::analysis::blame::peak::of(&self.usage, 0.0).is_some_and(|peak| peak.is_spike)
+    }
+
+    /// Returns whether newer names are to come.
+    pub fn ask_recorder(&mut self) -> bool {
+        let state = (
+            self.usage.peaks.top().map_or(0, |top| top.bytes),
+            self.usage.gpu_full.map_or(0, |(.., count)| count),
+        );
+        self.recorder
+            .as_mut()
+            .is_some_and(|recorder| recorder.ask(state))
     }
 
     pub fn record(&mut self, time: Seconds, fact: Fact) {
@@ -112,6 +189,10 @@ impl ProcessSet {
     pub fn leave(&mut self, pid: Pid, ending: Option<Ending>, time: Seconds) {
         self.note(time, Measurement::Leave { pid, ending });
         self.meter.note_change();
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.usage.held() >= Some(LARGE_BYTES)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -182,9 +263,10 @@ impl ProcessSet {
         let largest = processes.largest(self.usage.pids());
         let ceilings = largest.map(|tracked| (limits::ceilings(&tracked.process), tracked));
         // A process that has just ended has lost its own limits, but not the host's.
-        if let Some((ceilings, _)) =
+        if let Some((ceilings, tracked)) =
             ceilings.filter(|(_, tracked)| tracked.process.counters().is_ok())
         {
+            self.cgroup = tracked.process.memory_cgroup();
             self.note(clock::now(), Measurement::Limits(ceilings));
         }
     }
@@ -215,7 +297,15 @@ impl ProcessSet {
             min_growth: terms.min_growth,
             page_seed: probes.page_seed,
         });
-        let mut known = Vec::new();
+        let rejoining = investigation.execs_while_preparing.clone();
+        for measurement in self.known(processes, &rejoining) {
+            self.record(time, Fact::Measured(measurement));
+        }
+    }
+
+    /// The measurements from which a new worker can carry on.
+    fn known(&self, processes: &ProcessTable, rejoining: &[Pid]) -> Vec<Measurement> {
+        let (usage, mut known) = (&self.usage, Vec::new());
         for joiner in processes.joiners(usage.pids()) {
             let (pid, member) = (joiner.pid, &usage.accounting.members[&joiner.pid]);
             let joiner = crate::observation::Joiner {
@@ -223,7 +313,7 @@ impl ProcessSet {
                 ..joiner
             };
             // The second tells the worker to forget what it had opened.
-            let times = 1 + usize::from(investigation.execs_while_preparing.contains(&pid));
+            let times = 1 + usize::from(rejoining.contains(&pid));
             known.extend(std::iter::repeat_n(Measurement::Join(joiner), times));
             known.push(Measurement::Role {
                 pid,
@@ -246,9 +336,7 @@ impl ProcessSet {
             pid: usage.root,
             ending: Some(ending),
         }));
-        for measurement in known {
-            investigation.record(time, Fact::Measured(measurement));
-        }
+        known
     }
 
     /// For an inspection whose worker failed: what the counters say, with any findings that it had given.

@@ -1,6 +1,7 @@
 //! The table of watched processes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use leakwatch_common::Sampling;
@@ -12,6 +13,7 @@ use crate::clock;
 use crate::observation::{Counters, Joiner, Pid, Role, Seconds, Uid, may_see};
 use crate::probes::Probes;
 use crate::target::{Process, Stat};
+use crate::worker::protocol::LookRequest;
 
 /// A process whose counters stand still is read less and less often, down to this.
 const MAX_READING_INTERVAL: Seconds = 8.0;
@@ -50,6 +52,8 @@ pub struct Tracked {
     pub demands: BTreeMap<SetId, Sampling>,
     /// The kernel's table was full.
     pub is_unsampled: bool,
+    is_outdated: bool,
+    pub out_of_memory_probe: Option<crate::probes::OutOfMemoryProbe>,
     read_at: Seconds,
     interval: Seconds,
 }
@@ -79,6 +83,8 @@ impl Tracked {
             describe_at: 0.0,
             demands: BTreeMap::new(),
             is_unsampled: false,
+            is_outdated: false,
+            out_of_memory_probe: None,
             read_at: 0.0,
             interval: 1.0,
         };
@@ -94,6 +100,7 @@ impl Tracked {
             .unwrap_or_else(|_| self.stat.name.clone());
         self.owner = self.process.owner();
         self.describe_at = 0.0;
+        self.out_of_memory_probe = None;
         self.enclosure =
             jobs::enclosure_of(self.process.cgroups().iter().map(|(_, path)| path.as_str()));
     }
@@ -144,6 +151,9 @@ impl Tracked {
                     one.python
                 },
             });
+        if let Some(sampling) = wanted.filter(|sampling| sampling.python.thread_list != 0) {
+            probes.set_interpreter(self.process.pid(), sampling.python);
+        }
         self.is_unsampled = !probes.set_sampling(self.process.pid(), wanted) && wanted.is_some();
     }
 
@@ -151,16 +161,22 @@ impl Tracked {
         may_see(viewer, self.owner)
     }
 
+    /// The flight recorder has seen it move, so its counters must not be passed on as they are.
+    pub fn outdate(&mut self) {
+        self.is_outdated = true;
+    }
+
     pub fn reading_interval(&self) -> Seconds {
         self.interval
     }
 
     pub fn is_reading_due(&self, now: Seconds) -> bool {
-        now - self.read_at >= self.interval * 0.9
+        self.is_outdated || now - self.read_at >= self.interval * 0.9
     }
 
     /// `None` once the process has given up its memory.
     pub fn read(&mut self, probes: &Probes) -> Option<Counters> {
+        self.is_outdated = false;
         let elapsed = clock::now() - std::mem::replace(&mut self.read_at, clock::now());
         let (counters, kernel) = (
             self.process.counters().ok()?,
@@ -265,6 +281,34 @@ impl ProcessTable {
             .collect();
         joiners.sort_by_key(|joiner| (joiner.start_ticks, joiner.pid));
         joiners
+    }
+
+    /// For a look at `root` and those of `pids`.
+    pub fn look_request(
+        &self,
+        root: Pid,
+        pids: Vec<Pid>,
+        viewer: Uid,
+        own_code: Vec<PathBuf>,
+    ) -> LookRequest {
+        let on_gpus = |pid: &Pid| {
+            Some((
+                *pid,
+                self.get(*pid)?
+                    .gpus
+                    .iter()
+                    .filter_map(|(_, bytes)| *bytes)
+                    .reduce(u64::saturating_add)?,
+            ))
+        };
+        let mut members = self.joiners(pids.iter().copied());
+        members.sort_by_key(|member| member.pid != root);
+        LookRequest {
+            viewer,
+            members,
+            own_code,
+            gpu_bytes: pids.iter().filter_map(on_gpus).collect(),
+        }
     }
 
     pub fn largest(&self, pids: impl Iterator<Item = Pid>) -> Option<&Tracked> {

@@ -28,6 +28,8 @@ pub enum EngineError {
         "{0} inspections are already running, which is the most allowed: try again when one has ended"
     )]
     Busy(usize),
+    #[error("the daemon is explaining other jobs: try again shortly")]
+    TooManyLooks,
     #[error("process {0} is not yours: ask its owner, or run this with sudo")]
     NotYours(Pid),
     #[error(

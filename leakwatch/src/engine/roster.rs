@@ -39,6 +39,7 @@ pub enum Scope {
 pub struct Grouping {
     pub rules: Rules,
     pub budget: f64,
+    pub own_code: Vec<PathBuf>,
 }
 
 pub struct Roster {
@@ -51,7 +52,7 @@ pub struct Roster {
     /// All events until then have been handled.
     pub heard_until: Seconds,
     pub rescans: Pacer,
-    grouping: Option<Grouping>,
+    pub(super) grouping: Option<Grouping>,
     last_set: SetId,
     /// Read from the ring, but later than the last activity that was routed.
     pending: VecDeque<Event<Lifecycle>>,
@@ -162,6 +163,7 @@ impl Roster {
                     self.on_exit(pid, Some(wait_status), time, probes)
                 }
                 Lifecycle::OomKill => self.on_oom_kill(pid, time),
+                Lifecycle::Flight(record) => self.on_flight(&record),
                 Lifecycle::SharedMemory { file } => {
                     if let Some(tracked) = self.processes.get_mut(pid) {
                         tracked.uses_shared_memory = true;
@@ -479,6 +481,10 @@ impl Roster {
         }
         let (job, name) = (tracked.job, tracked.stat.name.clone());
         self.oom_kills.push((tracked.job_id.clone(), job));
+        let culprit = job.and_then(|id| self.culprit(self.sets.get(&id)?, time));
+        if let Some(victim) = job.and_then(|id| self.sets.get_mut(&id)?.job.as_mut()) {
+            victim.culprit = culprit;
+        }
         // A pod's or a batch script's first process outlives the training, whose end is the one that matters.
         if let Some(set) = job.and_then(|id| self.sets.get_mut(&id))
             && self

@@ -200,6 +200,7 @@ fn summary(set: &ProcessSet) -> Option<JobSummary> {
     let (pid, member) = members
         .get_key_value(&usage.root)
         .or(members.first_key_value())?;
+    let peak = usage.peaks.top().map(|top| top.bytes);
     let findings = job.current_findings(now);
     let answer = findings.and_then(|report| report.answer.as_ref());
     Some(JobSummary {
@@ -209,6 +210,10 @@ fn summary(set: &ProcessSet) -> Option<JobSummary> {
         processes: members.len(),
         verdict: None,
         memory_bytes: usage.held(),
+        peak_bytes: peak,
+        peak_limit_ratio: peak
+            .and_then(|bytes| crate::analysis::blame::peak::limit_at(usage, bytes))
+            .map(|limit| limit.ratio),
         growth_bytes_per_second: job.growth.map(|growth| growth.rate as i64).or(no_growth),
         leak_suspected: job.history.suspicion.is_some(),
         limit_alert: job.is_alerting,

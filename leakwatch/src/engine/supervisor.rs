@@ -324,6 +324,7 @@ impl Supervisor {
                     news.push(self.give_up(format!("its report makes no sense: {error}")))
                 }
             },
+            Reply::Holdings(_) | Reply::Peak(_) => {}
             Reply::Failed(cause) => news.push(self.give_up(cause)),
         }
     }

@@ -13,6 +13,7 @@ struct OpenGpuProbes {
     /// What each investigation lets them cost in all. The largest holds.
     allowances: BTreeMap<SetId, Seconds>,
     last_reading: Seconds,
+    highest: u64,
     has_told_refusal: bool,
 }
 
@@ -141,12 +142,34 @@ impl Tracing {
                     probes,
                     allowances: BTreeMap::new(),
                     last_reading: 0.0,
+                    highest: 0,
                     has_told_refusal: false,
                 };
                 self.gpu_probes.insert(pid, open);
             }
         }
         self.allow(id, &orders.gpu_allowances);
+    }
+
+    /// One for each process, which then serves all its sets.
+    pub fn watch_out_of_memory(
+        &self,
+        id: SetId,
+        worker: Pid,
+        orders: Vec<(Pid, ProbeOrder)>,
+        processes: &mut ProcessTable,
+    ) {
+        for (pid, order) in orders {
+            if let Some(tracked) = processes.get_mut(pid).filter(|tracked| {
+                tracked.sets.contains(&id) && tracked.out_of_memory_probe.is_none()
+            }) && let (Some(prober), Ok(library)) =
+                (&self.tracer.gpu_prober, order.accept(worker))
+            {
+                tracked.out_of_memory_probe = prober
+                    .watch_out_of_memory(tracked.process.clone(), library)
+                    .ok();
+            }
+        }
     }
 
     /// What has happened, with the process that it happened to and the set that asked for it, if one did.
@@ -181,6 +204,18 @@ impl Tracing {
             {
                 open.last_reading = reading.time;
                 facts.push((pid, None, Fact::GpuProbes(reading)));
+                let (time, allocated) = open.probes.highest();
+                if std::mem::replace(&mut open.highest, allocated) < allocated {
+                    facts.push((
+                        pid,
+                        None,
+                        Fact::GpuHighest {
+                            pid,
+                            time,
+                            allocated,
+                        },
+                    ));
+                }
             }
             if let Some(refusal) = open
                 .probes

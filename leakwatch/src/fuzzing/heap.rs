@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::observation::HeapScan;
+use crate::analysis::holdings;
+use crate::observation::{HeapScan, Look, NativeUse, ProcessLook};
 use crate::python::heap::{Freshness, Heap, Objects, Specimen};
-use crate::target::{CachedMemory, Memory, Readable};
+use crate::target::{CachedMemory, CountedPages, Memory, Readable};
 
 const PROGRAM: &str = "
 import _collections
@@ -21,6 +22,9 @@ def main():
     closure, plain.buffer = lambda: plain, bytearray(5000)
     try: raise ValueError(plain)
     except ValueError as error: plain.error = error
+    garbage = [{'key': b'x' * 2**21}]
+    garbage.append(garbage)
+    del garbage
     wait()
 main()
 ";
@@ -72,6 +76,14 @@ impl Objects for Altered {
 
     /// The interpreter is idle, so no copy gets old.
     fn require(&mut self, _: Freshness) {}
+
+    fn is_counted(&mut self, address: u64) -> bool {
+        self.memory.is_counted(address)
+    }
+
+    fn is_shared(&self, address: u64) -> bool {
+        self.memory.is_shared(address)
+    }
 }
 
 fn scan(heap: &Heap, memory: &mut Altered, asked: &[u64]) -> HeapScan {
@@ -93,6 +105,7 @@ impl Interpreter {
             read: BTreeSet::new(),
             stretches: None,
         };
+        memory.memory.counted = Some(CountedPages::default());
         let rows = scan(&python.heap, &mut memory, &[]).rows;
         assert!(
             rows.iter()
@@ -134,6 +147,20 @@ pub fn object_graph(bytes: &[u8]) {
                 };
                 memory.words.insert(address(place), value);
             }
+            let python = Some(heap.inventory(memory, Specimen::request(&[]).is_users, &|| false));
+            let (bytes, native) = (8 << 20, Some(NativeUse::default()));
+            let process = ProcessLook {
+                bytes,
+                proportional_bytes: bytes,
+                python,
+                native,
+                ..ProcessLook::default()
+            };
+            let held = holdings::of(Look {
+                processes: vec![process],
+                ..Look::default()
+            });
+            assert_eq!(held.parts.values().sum::<u64>(), bytes);
             let scan = scan(heap, memory, &addresses[..addresses.len().min(64)]);
             for (index, row) in (0..).zip(&scan.rows) {
                 assert!(

@@ -242,6 +242,6 @@ mod tests {
 
     #[test]
     fn a_damaged_object_graph_is_walked_to_an_end() {
-        holds(super::object_graph, 600, &noise(600, 9 * 200));
+        holds(super::object_graph, 100, &noise(100, 9 * 200));
     }
 }

@@ -78,6 +78,16 @@ impl GpuMonitor {
         }
     }
 
+    /// Waits for it.
+    pub fn first_answer(&self) -> Result<Arc<Reading>, Silence> {
+        loop {
+            match self.answer() {
+                Some(answer) => return answer,
+                None => std::thread::sleep(Duration::from_millis(2)),
+            }
+        }
+    }
+
     pub fn latest(&self) -> Option<Arc<Reading>> {
         self.answer()?.ok()
     }

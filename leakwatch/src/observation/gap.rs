@@ -45,6 +45,11 @@ pub enum GapCode {
     HistoryTooShort,
     SampledInPart,
     EndNotSeen,
+    ObjectsSampled,
+    UnknownTensorLayout,
+    ProcessesNotRead,
+    ChangedWhileRead,
+    PeakNotExplained,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -54,6 +54,17 @@ pub struct GpuProbeReading {
     pub totals: Vec<(u32, u64, u64)>,
 }
 
+/// PyTorch's allocator has found no room on a device.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct GpuFull {
+    pub pid: Pid,
+    pub device: u32,
+    pub asked: u64,
+    pub allocated: u64,
+    pub reserved: u64,
+    pub stack: Option<super::StackId>,
+}
+
 /// A device, or a MIG instance of one, as NVML sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpu {

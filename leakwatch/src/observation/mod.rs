@@ -3,6 +3,7 @@
 mod frame;
 mod gap;
 mod gpu;
+mod look;
 mod plan;
 mod python;
 mod record;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::frame::*;
 pub use self::gap::*;
 pub use self::gpu::*;
+pub use self::look::*;
 pub use self::plan::*;
 pub use self::python::*;
 pub use self::record::*;
@@ -67,6 +69,8 @@ pub enum Lifecycle {
     SharedMemory {
         file: Option<FileId>,
     },
+    /// A record of the flight recorder's, as the kernel sent it.
+    Flight(Box<[u8]>),
 }
 
 /// Reported for sampled processes.
@@ -137,6 +141,22 @@ pub struct Counters {
     pub address_space: u64,
     /// Copied on write while sampled, in all.
     pub copied: u64,
+}
+
+/// How high one process's memory stands at a moment between two readings of its counters.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Level {
+    pub pid: Pid,
+    /// Anonymous and swapped.
+    pub private: u64,
+    pub shared: u64,
+    /// The mapping that it seems to be filling. `None` for a heap, or if that is not known.
+    pub filled: Option<Range<u64>>,
+    pub unmapped: Option<Range<u64>>,
+    /// Of a thread that was being given a page just then.
+    pub stack: Option<StackId>,
+    /// The stack has no Python frames, though the process runs Python: a pool's thread works for another.
+    pub is_helpers: bool,
 }
 
 /// What a walk of one process's page tables finds of its anonymous and swapped memory.
@@ -236,6 +256,18 @@ pub enum LimitKind {
     AddressSpace,
     Commit,
     SharedMemory,
+}
+
+impl LimitKind {
+    pub fn phrase(self) -> &'static str {
+        match self {
+            Self::Cgroup => "its cgroup's limit",
+            Self::Host => "the host's memory",
+            Self::AddressSpace => "its address-space limit",
+            Self::Commit => "the host's commit limit",
+            Self::SharedMemory => "/dev/shm",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -117,6 +117,19 @@ pub enum Fact {
     /// Nothing more is observed. Only names follow.
     Stop,
     End,
+    /// The module of a PyTorch model in which a named stack runs.
+    ModulePath {
+        stack: StackId,
+        path: String,
+    },
+    /// The user is shown what is known so far.
+    Shown,
+    /// The most that a process's tensors have taken since its GPU probes were attached, and when.
+    GpuHighest {
+        pid: Pid,
+        time: Seconds,
+        allocated: u64,
+    },
 }
 
 /// What is known of any watched job, investigated or not.
@@ -159,6 +172,8 @@ pub enum Measurement {
     Gaps(Vec<Gap>),
     /// Time for which a read could hold up the job's mmap calls.
     Blocked(Seconds),
+    Level(super::Level),
+    GpuFull(super::GpuFull),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -25,10 +25,17 @@ pub(super) enum Handler {
     MallocReturn,
     DeviceCall,
     DeviceReturn,
+    DeviceFull,
 }
 
 /// In the order of [`Handler`].
-const HANDLERS: [&str; 4] = ["on_call", "on_return", "on_device_call", "on_device_back"];
+const HANDLERS: [&str; 5] = [
+    "on_call",
+    "on_return",
+    "on_device_call",
+    "on_device_back",
+    "on_device_full",
+];
 
 /// None of these throws, so a return probe on them cannot break unwinding.
 const FUNCTIONS: [(&str, u64); 7] = [

@@ -5,7 +5,8 @@ use std::mem::offset_of;
 use leakwatch_common::{Event as Record, PAGE_COPIED, StackCapture, kind};
 
 use crate::observation::{
-    Activity, DeviceActivity, Event, FileId, Lifecycle, MapPurpose, PAGE_SIZE, Space,
+    Activity, DeviceActivity, Event, FileId, GpuFull, Level, Lifecycle, MapPurpose, Measurement,
+    PAGE_SIZE, Space,
 };
 
 fn head(bytes: &[u8]) -> Option<(Record, &[u8])> {
@@ -42,12 +43,63 @@ pub fn lifecycle(bytes: &[u8]) -> Option<Event<Lifecycle>> {
             wait_status: record.flags as i32,
         },
         kind::OOM_KILL => Lifecycle::OomKill,
+        kind::LEVEL | kind::LEVEL_AFTER_UNMAP | kind::DEVICE_FULL => {
+            Lifecycle::Flight(trimmed(bytes).into())
+        }
         kind::SHARED_FILE => Lifecycle::SharedMemory {
             file: file(&record),
         },
         _ => return None,
     };
     Some(event(&record, what))
+}
+
+/// A record of the flight recorder's, as yet without its stack.
+pub fn flight(bytes: &[u8]) -> Option<Event<Measurement>> {
+    let (record, _) = head(bytes)?;
+    let Record {
+        pid,
+        address,
+        size,
+        old_size,
+        weight,
+        ..
+    } = record;
+    let range = (weight != 0).then(|| address..address.saturating_add(weight));
+    let level = |filled, unmapped| {
+        Measurement::Level(Level {
+            pid,
+            private: size,
+            shared: old_size,
+            filled,
+            unmapped,
+            stack: None,
+            is_helpers: false,
+        })
+    };
+    let what = match record.kind {
+        kind::LEVEL => level(range, None),
+        kind::LEVEL_AFTER_UNMAP => level(None, range),
+        kind::DEVICE_FULL => Measurement::GpuFull(GpuFull {
+            pid,
+            device: record.device,
+            asked: size,
+            allocated: old_size,
+            reserved: weight,
+            stack: None,
+        }),
+        _ => return None,
+    };
+    Some(event(&record, what))
+}
+
+/// Returns whether the record has one.
+pub fn copy_stack(bytes: &[u8], stack: &mut StackCapture) -> bool {
+    let captured = &bytes[bare(bytes).len()..];
+    let room = bytemuck::bytes_of_mut(stack)
+        .get_mut(..captured.len())
+        .filter(|_| captured.len() >= offset_of!(StackCapture, memory));
+    room.map(|room| room.copy_from_slice(captured)).is_some()
 }
 
 /// Without its stack.
@@ -73,9 +125,8 @@ pub fn envelope(bytes: &[u8]) -> Option<Event<bool>> {
     Some(event(&record, record.kind == kind::DEVICE_ALLOCATE))
 }
 
-/// The stack is copied to `stack`, and the flag says whether there was one.
-pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activity>, bool)> {
-    let (record, captured) = head(bytes)?;
+pub fn activity(bytes: &[u8]) -> Option<Event<Activity>> {
+    let (record, _) = head(bytes)?;
     let Record {
         address,
         size,
@@ -135,13 +186,7 @@ pub fn activity(bytes: &[u8], stack: &mut StackCapture) -> Option<(Event<Activit
         kind::DEVICE_UNMAP => Activity::Device(DeviceActivity::Unmap { range }),
         _ => return None,
     };
-    let has_stack = captured.len() >= offset_of!(StackCapture, memory);
-    if has_stack {
-        bytemuck::bytes_of_mut(stack)
-            .get_mut(..captured.len())?
-            .copy_from_slice(captured);
-    }
-    Some((event(&record, what), has_stack))
+    Some(event(&record, what))
 }
 
 fn space(record: &Record) -> Option<Space> {

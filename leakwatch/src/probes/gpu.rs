@@ -85,6 +85,23 @@ pub fn locate_gpu_probes(library: Arc<Binary>) -> Option<Located> {
     Located::place(library, &entries, 5)
 }
 
+/// PyTorch's CUDA allocator calls this once it has given up, with the size, its totals and the device.
+pub fn locate_out_of_memory(library: Arc<Binary>) -> Option<Located> {
+    const NAMES: [&str; 2] = [
+        "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
+        "_ZN3c1027reportOutOfMemoryToProfilerElllNS_6DeviceE",
+    ];
+    let entry = NAMES
+        .into_iter()
+        .find_map(|name| Some((name, library.exported(name)?, 0)))?;
+    Located::place(library, &[entry], 4)
+}
+
+/// It costs nothing until it is hit, so it stays until it is dropped.
+pub struct OutOfMemoryProbe {
+    _keeps_thread: std::sync::mpsc::Sender<()>,
+}
+
 /// What the GPU probes of all processes share.
 pub struct GpuProber {
     pub(super) method: Method,
@@ -94,6 +111,32 @@ pub struct GpuProber {
 impl GpuProber {
     fn states(&self) -> MutexGuard<'_, HashMap<MapData, Pid, Plain<GpuProbeState>>> {
         self.states.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// On a thread of its own, since a job can hold up the attaching.
+    pub fn watch_out_of_memory(
+        self: &Arc<Self>,
+        process: Arc<Process>,
+        library: ProbeSet,
+    ) -> std::io::Result<OutOfMemoryProbe> {
+        let ((sender, dropped), prober) = (std::sync::mpsc::channel(), self.clone());
+        let keep = move || match prober.method.attach(
+            library.file.as_raw_fd(),
+            &library.points,
+            process.pid(),
+            Handler::DeviceFull,
+        ) {
+            // The pid could have passed to another process just before.
+            Ok(_links) if process.is_alive() => _ = dropped.recv(),
+            Ok(_) => {}
+            Err(error) => log::debug!("no probe on CUDA's out-of-memory errors: {error:#}"),
+        };
+        std::thread::Builder::new()
+            .name("gpu_probes".into())
+            .spawn(keep)?;
+        Ok(OutOfMemoryProbe {
+            _keeps_thread: sender,
+        })
     }
 
     pub fn open(
@@ -106,6 +149,7 @@ impl GpuProber {
         let shared = Arc::new(Shared {
             allowance: AtomicU64::new(allowance.to_bits()),
             latest: Mutex::default(),
+            highest: Mutex::default(),
             blind_to_driver: OnceLock::new(),
         });
         let session = Session {
@@ -129,6 +173,7 @@ struct Shared {
     /// The bits of how much stall the set of GPU probes may cause in all.
     allowance: AtomicU64,
     latest: Mutex<Option<GpuProbeReading>>,
+    highest: Mutex<(Seconds, u64)>,
     blind_to_driver: OnceLock<Refusal>,
 }
 
@@ -145,6 +190,15 @@ impl GpuProbes {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .clone()
+    }
+
+    /// When its tensors took the most, and how much that was.
+    pub fn highest(&self) -> (Seconds, u64) {
+        *self
+            .shared
+            .highest
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn allow(&self, total_stall: Seconds) {
@@ -263,6 +317,12 @@ impl Session {
         let Ok(Plain(state)) = self.gpu_prober.states().get(&reading.pid, 0) else {
             return false;
         };
+        *self
+            .shared
+            .highest
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) =
+            (state.highest_nanoseconds as f64 / 1e9, state.highest);
         reading.time = clock::now();
         reading.stall =
             self.calibration

@@ -23,6 +23,14 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
             candidates.find_map(|candidate| offset_in(&btf, &as_struct(&btf, candidate)?, path));
         found.ok_or_else(|| ProbeError::MissingField(format!("{name}.{}", path.join("."))))
     };
+    // Since Linux 6.2 each count is a `percpu_counter`, of which four lie in a row.
+    let (within_count, memory_count_stride) = match offset("mm_rss_stat", &["count"]) {
+        Ok(within) => (within, size_of::<i64>() as u32),
+        Err(_) => (
+            offset("percpu_counter", &["count"])?,
+            offset("percpu_counter", &["counters"])? + size_of::<u64>() as u32,
+        ),
+    };
     let layout = KernelLayout {
         pid_namespace: nested_pid_namespace().unwrap_or(0),
         page_seed: fastrand::u32(..),
@@ -34,6 +42,9 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
         task_exit_code: offset("task_struct", &["exit_code"])?,
         task_files: offset("task_struct", &["files"])?,
         task_thread_pointer: offset("task_struct", &THREAD_POINTER_FIELD)?,
+        task_memory: offset("task_struct", &["mm"])?,
+        memory_counts: offset("mm_struct", &["rss_stat"])? + within_count,
+        memory_count_stride,
         signal_live: offset("signal_struct", &["live"])?,
         pid_level: offset("pid", &["level"])?,
         pid_numbers: offset("pid", &["numbers"])?,

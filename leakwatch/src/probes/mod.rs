@@ -8,8 +8,10 @@ mod helper;
 mod kernel_layout;
 #[cfg(test)]
 mod object_tests;
+mod perf;
 mod point;
 mod refusal;
+mod timers;
 mod uprobe_multi;
 mod uprobe_perf;
 mod watchpoint;
@@ -31,7 +33,9 @@ use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, Watched};
 use self::attach::Method;
 pub use self::attach::{Located, ProbeOrder};
 use self::gpu::GpuProber;
-pub use self::gpu::{GpuProbes, is_gpu_library, locate_gpu_probes};
+pub use self::gpu::{
+    GpuProbes, OutOfMemoryProbe, is_gpu_library, locate_gpu_probes, locate_out_of_memory,
+};
 pub use self::refusal::Refusal;
 pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};
@@ -43,7 +47,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
 ));
 
 /// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
-/// `watchpoints`.
+/// `watchpoints`, `flight-recorder`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
 fn is_disabled(feature: &str) -> bool {
@@ -77,6 +81,7 @@ pub enum Family {
     Mappings,
     Pages,
     Malloc,
+    FlightRecorder,
 }
 
 impl Family {
@@ -87,6 +92,7 @@ impl Family {
             Self::Mappings => "mappings",
             Self::Pages => "pages",
             Self::Malloc => "malloc",
+            Self::FlightRecorder => "flight",
         }
     }
 }
@@ -127,6 +133,7 @@ pub struct Probes {
     programs: Ebpf,
     watched: HashMap<MapData, Pid, Plain<Watched>>,
     sampled: HashMap<MapData, Pid, Plain<Sampling>>,
+    interpreters: HashMap<MapData, Pid, Plain<leakwatch_common::PythonLayout>>,
     blocks: HashMap<MapData, Plain<BlockKey>, u8>,
     counters: CounterMap,
     lifecycle: RingBuf<MapData>,
@@ -134,6 +141,7 @@ pub struct Probes {
     session: Option<SamplingSession>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     permanent_links: Vec<RawTracePointLink>,
+    timers: Vec<perf::PerfEvent>,
     pub statuses: BTreeMap<Family, Status>,
     pub page_seed: u32,
     /// Whether our pids are not the host's.
@@ -208,6 +216,7 @@ impl Probes {
         let mut probes = Self {
             watched: take("WATCHED")?.try_into()?,
             sampled: take("SAMPLED")?.try_into()?,
+            interpreters: take("INTERPRETERS")?.try_into()?,
             blocks: take("BLOCKS")?.try_into()?,
             counters: CounterMap(Arc::new(take("COUNTERS")?.try_into()?)),
             lifecycle: take("LIFECYCLE")?.try_into()?,
@@ -216,6 +225,7 @@ impl Probes {
             session: None,
             logger,
             permanent_links: Vec::new(),
+            timers: Vec::new(),
             statuses: BTreeMap::from([(Family::Malloc, malloc_status)]),
             page_seed: layout.page_seed,
             is_in_namespace: layout.pid_namespace != 0,
@@ -243,15 +253,18 @@ impl Probes {
                     .map(|()| "the sys_exit tracepoint")
             });
         let pages = self.attach(&PAGE_PROBES).map(|_| TRACEPOINTS);
+        let flight = self.start_flight_recorder().map(|()| "a timer on each CPU");
         let families = [
             Family::Lifecycle,
             Family::OomKill,
             Family::Mappings,
             Family::Pages,
+            Family::FlightRecorder,
         ];
-        for (family, result) in families
-            .into_iter()
-            .zip([Ok(TRACEPOINTS), oom, mappings, pages])
+        for (family, result) in
+            families
+                .into_iter()
+                .zip([Ok(TRACEPOINTS), oom, mappings, pages, flight])
         {
             self.statuses.insert(
                 family,
@@ -259,6 +272,28 @@ impl Probes {
             );
         }
         Ok(())
+    }
+
+    fn perf_program(&mut self, name: &str, feature: &str) -> anyhow::Result<&mut PerfEvent> {
+        anyhow::ensure!(!is_disabled(feature), "turned off in {DISABLE_VARIABLE}");
+        let program: &mut PerfEvent = self
+            .programs
+            .program_mut(name)
+            .context("no such program")?
+            .try_into()?;
+        if program.fd().is_err() {
+            program.load()?;
+        }
+        Ok(program)
+    }
+
+    fn start_flight_recorder(&mut self) -> anyhow::Result<()> {
+        self.timers = timers::start(
+            self.perf_program("on_tick", "flight-recorder")?
+                .fd()?
+                .as_fd(),
+        )?;
+        self.keep_attached(&[("on_signal", "signal_deliver")])
     }
 
     fn keep_attached(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<()> {
@@ -333,6 +368,13 @@ impl Probes {
         }
     }
 
+    /// For the flight recorder. The kernel passes it on to forks, and forgets it at an exec or an exit.
+    pub fn set_interpreter(&mut self, pid: Pid, python: leakwatch_common::PythonLayout) {
+        if self.interpreters.insert(pid, Plain(python), 0).is_ok() && self.watched(pid).is_none() {
+            let _ = self.interpreters.remove(&pid);
+        }
+    }
+
     /// A malloc block has no `space`.
     pub fn forget_block(&mut self, pid: Pid, (space, address): (Option<Space>, u64)) {
         let _ = self.blocks.remove(&Plain(BlockKey {
@@ -347,21 +389,7 @@ impl Probes {
 
     /// The id of the program that runs when a watchpoint is hit, which is loaded when first needed.
     pub fn watchpoint_program(&mut self) -> Result<u32, String> {
-        let mut load = || -> anyhow::Result<_> {
-            anyhow::ensure!(
-                !is_disabled("watchpoints"),
-                "turned off in {DISABLE_VARIABLE}"
-            );
-            let program: &mut PerfEvent = self
-                .programs
-                .program_mut("on_store")
-                .context("no such program")?
-                .try_into()?;
-            if program.fd().is_err() {
-                program.load()?;
-            }
-            Ok(program.info()?.id())
-        };
+        let mut load = || anyhow::Ok(self.perf_program("on_store", "watchpoints")?.info()?.id());
         load().map_err(|error| summary(&error))
     }
 

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
@@ -53,19 +53,13 @@ struct LinkAttributes {
 /// The pointers in `attributes` must be valid.
 unsafe fn load_program(attributes: &LoadAttributes) -> io::Result<OwnedFd> {
     // SAFETY: up to the caller.
-    let result = unsafe {
-        libc::syscall(
+    unsafe {
+        super::perf::descriptor(libc::syscall(
             libc::SYS_bpf,
             BPF_PROG_LOAD,
             std::ptr::from_ref(attributes),
             size_of_val(attributes),
-        )
-    };
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        // SAFETY: the descriptor is new.
-        Ok(unsafe { OwnedFd::from_raw_fd(result as i32) })
+        ))
     }
 }
 

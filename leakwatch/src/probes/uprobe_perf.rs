@@ -11,11 +11,11 @@ use aya::programs::{ProgramFd, UProbe};
 use aya_obj::generated::{bpf_attach_type, perf_event_attr};
 
 use super::helper::Link;
+use super::perf::FLAG_CLOSE_ON_EXEC;
 use super::point::Point;
 use crate::observation::Pid;
 
 const EVENT_SOURCE: &str = "/sys/bus/event_source/devices/uprobe/type";
-const FLAG_CLOSE_ON_EXEC: usize = 8;
 
 #[repr(C)]
 struct LinkAttributes {

@@ -31,6 +31,8 @@ pub struct PythonLocation {
 
 pub struct PythonCall {
     pub location: PythonLocation,
+    /// The address of a method's `self`.
+    pub first_variable: u64,
     pub called_from_native: bool,
 }
 
@@ -110,7 +112,7 @@ impl Interpreter {
             code_line_table: offsets.code_line_table,
             code_name: offsets.code_name,
             string_data: offsets.string_ascii_data,
-            padding: 0,
+            frame_locals: offsets.frame_locals,
         };
         Some(Self {
             offsets,
@@ -147,6 +149,7 @@ impl Interpreter {
                 self.offsets.minor <= 10 || (self.offsets.minor == 11 && frame.marker != 0);
             stack.frames.push(PythonCall {
                 location: self.locate(frame, memories),
+                first_variable: frame.first_variable,
                 called_from_native,
             });
         }

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::section::Section;
 use super::{Style, count, pids, printable, wrap};
 use crate::analysis::site::is_plumbing;
 use crate::report::{Evidence, Finding, Frame, Kind, Language, Report, Site, Stack};
@@ -10,10 +11,11 @@ use crate::units;
 const INDENT: &str = "      ";
 const MAX_CALLERS: usize = 3;
 
-fn heading(finding: &Finding, share: f64) -> String {
+fn heading(finding: &Finding, section: &Section) -> String {
     format!(
-        "{share:>3}%  {}",
-        units::rate(finding.bytes_per_second as f64)
+        "{:>3}%  {}",
+        section.percent([finding]),
+        section.amount(finding)
     )
 }
 
@@ -44,7 +46,7 @@ pub fn place(finding: &Finding) -> String {
         })
 }
 
-pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
+pub fn brief(out: &mut String, finding: &Finding, section: &Section, style: Style) {
     if out
         .lines()
         .next_back()
@@ -62,7 +64,7 @@ pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
     let _ = writeln!(
         out,
         "{}  {}{site}{}",
-        heading(finding, share),
+        heading(finding, section),
         finding.title,
         caveat(finding)
     );
@@ -70,16 +72,15 @@ pub fn brief(out: &mut String, finding: &Finding, share: f64, style: Style) {
 
 pub fn detailed(
     out: &mut String,
-    report: &Report,
     finding: &Finding,
-    share: f64,
+    section: &Section,
     with_advice: bool,
     style: Style,
 ) {
     let _ = writeln!(
         out,
         "{}",
-        style.bold(&format!("{}  {}", heading(finding, share), finding.title))
+        style.bold(&format!("{}  {}", heading(finding, section), finding.title))
     );
     let _ = writeln!(out, "{INDENT}{}", style.paint("1;36", &place(finding)));
     if let Some(source) = &finding.source {
@@ -93,7 +94,7 @@ pub fn detailed(
     {
         let _ = writeln!(out, "{INDENT}{}", style.dim(&printable(&line)));
     }
-    wrap(out, INDENT, &evidence(finding, report).join("; "));
+    wrap(out, INDENT, &evidence(finding, section.report).join("; "));
     if with_advice {
         wrap(out, &format!("{INDENT}Fix: "), &finding.advice);
     }
@@ -221,6 +222,12 @@ pub fn evidence(finding: &Finding, report: &Report) -> Vec<String> {
             .as_ref()
             .map(|function| format!("allocated by {function}")),
     );
+    parts.extend(
+        finding
+            .module_path
+            .as_ref()
+            .map(|path| format!("in the module {path}")),
+    );
     if finding.confirmed == Some(false) {
         parts.push("this line touched the pages first, but may only have made temporaries".into());
     }
@@ -271,7 +278,13 @@ pub fn evidence(finding: &Finding, report: &Report) -> Vec<String> {
     if finding.pids != [report.pid] || finding.kind == Kind::CopyOnWrite {
         parts.push(format!("in {}", pids(&finding.pids, report)));
     }
+    let is_of_peak = report
+        .peak
+        .iter()
+        .flat_map(|peak| &peak.findings)
+        .any(|other| std::ptr::eq(other, finding));
     let method = match finding.evidence {
+        _ if is_of_peak => "stacks of the flight recorder",
         Evidence::Malloc => "traced malloc calls",
         Evidence::FirstTouch => "first touches of pages",
         Evidence::Mapping => "pages of its mappings",

@@ -1,16 +1,19 @@
 //! Views of a report, and the tables of jobs and saved reports.
 
 mod finding;
+mod holdings;
 mod html;
 mod pprof;
 mod profile;
+mod section;
 mod sentences;
 mod summary;
 pub mod table;
 
 use std::fmt::Write;
 
-pub use self::html::html;
+pub use self::holdings::text as holdings_text;
+pub use self::html::{holdings_html, html};
 pub use self::pprof::pprof;
 pub use self::profile::folded;
 pub use self::sentences::known_so_far;

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{count, pids};
-use crate::observation::LimitKind;
 use crate::report::{
-    Answer, Cause, Cycle, Ending, Finding, Holder, Line, MemoryByType, Payload, ProcessGrowth,
-    Report, Suspicion, Verdict,
+    Answer, Cause, Cycle, Ending, Holder, Line, MemoryByType, Payload, ProcessGrowth, Report,
+    Suspicion, Verdict,
 };
 use crate::units;
 
@@ -110,13 +109,7 @@ pub fn situation(report: &Report) -> Vec<String> {
         .limit
         .and_then(|limit| Some((limit, limit.seconds_left?)))
     {
-        let what = match limit.kind {
-            LimitKind::Cgroup => "its cgroup's limit",
-            LimitKind::Host => "the host's memory",
-            LimitKind::AddressSpace => "its address-space limit",
-            LimitKind::Commit => "the host's commit limit",
-            LimitKind::SharedMemory => "/dev/shm",
-        };
+        let what = limit.kind.phrase();
         lines.push(format!(
             "At this rate it uses up {what} ({}) in {}.",
             size(limit.bytes),
@@ -174,6 +167,18 @@ fn gpu(report: &Report) -> Vec<String> {
         "Host memory {host}; GPU memory {}.",
         course(gpu.verdict, gpu.growth_bytes_per_second, gpu.cycle)
     )];
+    if let Some(error) = &gpu.out_of_memory {
+        lines.push(error.explanation.clone());
+        lines.extend(error.requested_at.as_ref().map(|line| {
+            format!(
+                "It was asked for at {}{}",
+                line.site,
+                line.source
+                    .as_ref()
+                    .map_or(".".into(), |text| format!(": {text}"))
+            )
+        }));
+    }
     let figures = [
         (gpu.bytes.allocated, "in tensors"),
         (gpu.bytes.reserved, "reserved by PyTorch"),
@@ -225,61 +230,6 @@ pub fn how_it_ended(ending: &Ending) -> String {
             ..
         } => format!("exited with status {code}"),
         _ => "ended".into(),
-    }
-}
-
-/// The findings of one kind of memory.
-pub struct Section<'a> {
-    pub findings: &'a [Finding],
-    pub is_gpu: bool,
-    pub report: &'a Report,
-    growth: f64,
-}
-
-impl<'a> Section<'a> {
-    pub fn all_of(report: &'a Report) -> impl Iterator<Item = Self> {
-        let section = |verdict, rate: Option<i64>, findings: &'a [Finding], is_gpu| {
-            (verdict == Verdict::Growing || !findings.is_empty()).then_some(Self {
-                findings,
-                is_gpu,
-                report,
-                growth: rate?.max(1) as f64,
-            })
-        };
-        let gpu = report.gpu.as_ref().and_then(|gpu| {
-            section(
-                gpu.verdict,
-                gpu.growth_bytes_per_second,
-                &gpu.findings,
-                true,
-            )
-        });
-        section(
-            report.verdict,
-            report.growth_bytes_per_second,
-            &report.findings,
-            false,
-        )
-        .into_iter()
-        .chain(gpu)
-    }
-
-    pub fn percent(&self, rate: u64) -> f64 {
-        (100.0 * rate as f64 / self.growth).round().min(100.0)
-    }
-
-    pub fn heading(&self) -> String {
-        let explained = self.percent(
-            self.findings
-                .iter()
-                .map(|finding| finding.bytes_per_second)
-                .sum(),
-        );
-        let whose = if self.is_gpu { "the GPU's" } else { "the" };
-        format!(
-            "{} {explained}% of {whose} growth.",
-            count(self.findings.len(), "finding explains", "findings explain")
-        )
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::fmt::Write;
 
-use super::sentences::{self, Section};
-use super::{Style, finding, printable, wrap};
+use super::section::Section;
+use super::sentences;
+use super::{Style, finding, holdings, printable, wrap};
 use crate::report::{Holder, Line, Report, Verdict};
+use crate::units;
 
 /// Further findings get a line each.
 const DETAILED_FINDINGS: usize = 3;
@@ -18,8 +20,13 @@ pub fn text(report: &Report, style: Style) -> String {
         Verdict::Steady => "1;32",
         Verdict::Undecided => "1;33",
     };
-    let mut out = format!(
-        "{}: {}\n",
+    let mut out = String::new();
+    if let Some(death) = &report.death {
+        wrap(&mut out, "", &death.explanation);
+    }
+    let _ = writeln!(
+        out,
+        "{}: {}",
         style.paint(color, &headline),
         printable(&sentences::subject(report))
     );
@@ -28,9 +35,17 @@ pub fn text(report: &Report, style: Style) -> String {
         wrap(&mut out, "", &line);
     }
     other_holders(&mut out, report, style);
-    for (index, section) in Section::all_of(report).enumerate() {
+    for (index, section) in Section::all_of(report, style.full).into_iter().enumerate() {
         out.push_str(if index > 0 { "\n" } else { "" });
         findings(&mut out, &section, style);
+    }
+    if let Some(held) = &report.holdings {
+        let (bytes, time) = (
+            holdings::size(held.memory_bytes),
+            units::date(held.unix_seconds),
+        );
+        let _ = writeln!(out, "\nNear its limit, at {time}, it held {bytes}:");
+        holdings::owners(&mut out, held, LISTED_HOLDERS, style);
     }
     for (index, (rate, name)) in sentences::process_groups(report).into_iter().enumerate() {
         let _ = writeln!(
@@ -108,7 +123,7 @@ fn other_holders(out: &mut String, report: &Report, style: Style) {
 }
 
 fn findings(out: &mut String, section: &Section, style: Style) {
-    let _ = writeln!(out, "{}", section.heading());
+    wrap(out, "", &section.heading());
     let all = section.findings;
     let listed = if style.full {
         all.len()
@@ -116,7 +131,7 @@ fn findings(out: &mut String, section: &Section, style: Style) {
         LISTED_FINDINGS.min(all.len())
     };
     for (index, found) in all[..listed].iter().enumerate() {
-        let share = section.percent(found.bytes_per_second);
+        let share = section.percent([found]);
         let is_new_advice = all[..index]
             .iter()
             .all(|earlier| earlier.title != found.title)
@@ -127,9 +142,9 @@ fn findings(out: &mut String, section: &Section, style: Style) {
                 .is_none_or(|answer| answer.fix != found.advice);
         if style.full || index == 0 || (index < DETAILED_FINDINGS && share >= 5.0) {
             out.push('\n');
-            finding::detailed(out, section.report, found, share, is_new_advice, style);
+            finding::detailed(out, found, section, is_new_advice, style);
         } else {
-            finding::brief(out, found, share, style);
+            finding::brief(out, found, section, style);
         }
     }
     if listed < all.len() {

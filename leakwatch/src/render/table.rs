@@ -162,7 +162,7 @@ pub fn jobs(jobs: &[JobSummary]) -> String {
 
 pub fn saved_reports(reports: &[ReportSummary]) -> String {
     if reports.is_empty() {
-        return "No reports are saved: the daemon saves one for each job that grows or is OOM-killed.\n".into();
+        return "No reports are saved: the daemon saves one for each job that grows, spikes or dies for lack of memory.\n".into();
     }
     let fate = |report: &ReportSummary| {
         let ending = report
@@ -188,6 +188,9 @@ pub fn saved_reports(reports: &[ReportSummary]) -> String {
         Column::text("FATE", 0, fate),
         Column::number("MEMORY", 0, |report| {
             Some(units::bytes(report.memory_bytes? as f64))
+        }),
+        Column::number("PEAK", 0, |report| {
+            Some(units::bytes(report.peak_bytes? as f64))
         }),
         Column::number("GROWTH", 0, |report| growth(report.growth_bytes_per_second)),
         Column::number("GPU GROWTH", 0, |report| {

@@ -62,6 +62,9 @@ pub struct Finding {
     /// The library's Python function that allocates on the site's behalf.
     #[serde(default)]
     pub library_function: Option<String>,
+    /// The module of a PyTorch model that allocates, with a `*` where several do alike.
+    #[serde(default)]
+    pub module_path: Option<String>,
     /// The text of the site's line.
     pub source: Option<String>,
     /// What the memory is, in a few words.
@@ -77,6 +80,13 @@ pub struct Finding {
     pub started_per_second: Option<f64>,
     pub stacks: Vec<Stack>,
     pub advice: String,
+}
+
+impl Finding {
+    /// With a process whose source it is.
+    pub fn line(&self) -> Option<(&Site, Pid)> {
+        self.site.as_ref().zip(self.pids.first().copied())
+    }
 }
 
 /// The part of a fragmenting heap that was walked.

@@ -16,6 +16,10 @@ pub struct Gpu {
     pub suspicion: Option<Suspicion>,
     pub timeline: Vec<GpuPoint>,
     pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub peak: Option<super::GpuPeak>,
+    #[serde(default)]
+    pub out_of_memory: Option<super::OutOfMemory>,
 }
 
 /// Summed over the job's processes and devices.

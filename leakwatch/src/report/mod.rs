@@ -4,6 +4,8 @@ mod answer;
 mod finding;
 mod gpu;
 mod holders;
+mod holdings;
+mod peak;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,8 @@ pub use self::answer::*;
 pub use self::finding::*;
 pub use self::gpu::*;
 pub use self::holders::*;
+pub use self::holdings::*;
+pub use self::peak::*;
 pub use crate::observation::{Ending, Frame, Gap, GapCode, Language};
 use crate::observation::{LimitKind, Pid, Seconds};
 
@@ -39,6 +43,11 @@ pub struct Report {
     pub suspicion: Option<Suspicion>,
     pub comparison: Option<Comparison>,
     pub ended: Option<Ending>,
+    /// Set if it ended for lack of memory.
+    #[serde(default)]
+    pub death: Option<Death>,
+    #[serde(default)]
+    pub peak: Option<Peak>,
     pub timeline: Vec<TimelinePoint>,
     pub processes: Vec<ProcessGrowth>,
     pub findings: Vec<Finding>,
@@ -46,6 +55,9 @@ pub struct Report {
     /// What it means that there are no holders, or that the collector is off.
     pub holders_note: Option<String>,
     pub python_heaps: Vec<PythonHeap>,
+    /// What the job held when the daemon saw it near its limit.
+    #[serde(default)]
+    pub holdings: Option<Holdings>,
     pub gpu: Option<Gpu>,
     pub overhead: Option<Overhead>,
     pub gaps: Vec<Gap>,
@@ -102,8 +114,64 @@ impl Report {
             .chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
     }
 
-    /// The line that allocates, but never an unconfirmed one.
+    /// Those of the host's peak, then those of the GPU's.
+    pub fn peak_findings(&self) -> impl Iterator<Item = &Finding> {
+        let on_gpu = self
+            .gpu
+            .iter()
+            .flat_map(|gpu| &gpu.peak)
+            .flat_map(|peak| &peak.findings);
+        self.peak
+            .iter()
+            .flat_map(|peak| &peak.findings)
+            .chain(on_gpu)
+    }
+
+    /// All that it shows, each with a process whose source it is.
+    pub fn lines(&self) -> impl Iterator<Item = (&Site, Pid)> {
+        let of_holders = self
+            .holders
+            .iter()
+            .flat_map(|holder| holder.kept_at.iter().map(|line| (&line.site, holder.pid)));
+        let of_error = self
+            .gpu
+            .as_ref()
+            .and_then(|gpu| gpu.out_of_memory.as_ref()?.line());
+        self.all_findings()
+            .chain(self.peak_findings())
+            .filter_map(Finding::line)
+            .chain(of_holders)
+            .chain(of_error)
+    }
+
+    /// With the peaks' findings in place of the growth's, for a profile.
+    pub fn at_its_peak(&self) -> Self {
+        let mut report = self.clone();
+        report.findings = report
+            .peak
+            .iter()
+            .flat_map(|peak| peak.findings.clone())
+            .collect();
+        if let Some(gpu) = &mut report.gpu {
+            gpu.findings = gpu
+                .peak
+                .iter()
+                .flat_map(|peak| peak.findings.clone())
+                .collect();
+        }
+        report
+    }
+
+    /// The line that allocates, or else the one that made a spike, but never an unconfirmed one.
     pub fn top_site(&self) -> Option<String> {
+        let spike = self
+            .peak
+            .as_ref()
+            .filter(|peak| peak.is_spike || self.death.is_some())
+            .and_then(|peak| peak.findings.first());
+        let of_spike = spike
+            .filter(|finding| finding.confirmed != Some(false))
+            .and_then(|found| found.site.as_ref());
         let largest = self.all_findings().find(|finding| finding.site.is_some());
         let confirmed = largest
             .filter(|finding| finding.confirmed != Some(false))
@@ -114,6 +182,7 @@ impl Report {
             .and_then(|answer| answer.allocated_at.as_ref());
         confirmed
             .or(answered.map(|line| &line.site))
+            .or(of_spike)
             .map(Site::to_string)
     }
 

@@ -221,8 +221,11 @@ impl Database {
         report: &Report,
         saved: Seconds,
     ) -> Result<()> {
-        let weight =
-            u8::from(report.is_suspected() || report.ended.is_some_and(|ending| ending.oom_killed));
+        let weight = u8::from(
+            report.is_suspected()
+                || report.death.is_some()
+                || report.ended.is_some_and(|ending| ending.oom_killed),
+        );
         let summary = serde_json::to_string(&ReportSummary::of(report, saved))
             .map_err(|error| StoreError::Other(error.to_string()))?;
         let values = params![
@@ -315,7 +318,7 @@ impl Database {
         Ok(found)
     }
 
-    /// Past the size, reports of jobs that were neither suspected nor OOM-killed go first, oldest
+    /// Past the size, reports of jobs that were not suspected and did not die of memory go first, oldest
     /// first. Those of running jobs stay.
     pub fn prune(&self, retention: Retention) -> Result<()> {
         self.connection.execute(

@@ -1,7 +1,7 @@
 //! Many small reads of a process's memory, at addresses that may be wrong. Only resident pages are
 //! read, so nothing is swapped in, faulted in, or asked of a device.
 
-use super::{Memory, Process, Regions, TargetError};
+use super::{CountedPages, Memory, Process, Regions, TargetError};
 use crate::clock;
 use crate::observation::{PAGE_SIZE, Seconds};
 
@@ -23,6 +23,8 @@ pub struct CachedMemory<'a> {
     process: &'a Process,
     pub memory: Memory,
     pub regions: Regions,
+    /// Where sizes must be exact, and a fork's inherited pages left out.
+    pub counted: Option<CountedPages>,
     contents: Vec<u8>,
     slots: Vec<Slot>,
     /// Of the copies that are made now, and of the oldest that may still be used.
@@ -40,6 +42,7 @@ impl<'a> CachedMemory<'a> {
             process,
             memory: process.memory()?,
             regions: process.regions()?,
+            counted: None,
             contents,
             slots,
             generation: 0,

@@ -15,7 +15,8 @@ pub fn ceilings(process: &Process) -> Vec<Ceiling> {
     process
         .memory_cgroup()
         .iter()
-        .flat_map(|folder| cgroup::ceilings(folder))
+        .flat_map(|folder| cgroup::limits(folder))
+        .map(|(_, ceiling)| ceiling)
         .chain(others.into_iter().flatten())
         .collect()
 }

@@ -18,6 +18,15 @@ const EXCLUSIVE: u64 = 1 << 56;
 /// Reading the entries between two pages this near costs less than a second call.
 const NEAR_PAGES: u64 = 48;
 
+fn state_of(entry: u64) -> PageState {
+    match entry {
+        _ if entry & (PRESENT | SWAPPED) == 0 => PageState::Absent,
+        _ if entry & FILE_OR_SHARED != 0 => PageState::FileOrShared,
+        _ if entry & (SWAPPED | EXCLUSIVE) != 0 => PageState::Own,
+        _ => PageState::Inherited,
+    }
+}
+
 pub struct Memory {
     contents: File,
     page_table: File,
@@ -117,15 +126,18 @@ impl Memory {
         for run in runs.flat_map(|run| run.chunks(256)) {
             let entries = self.entries(&(run[0]..run[run.len() - 1] + 1))?;
             states.extend(run.iter().map(|address| {
-                match entries[(address / PAGE_SIZE - run[0] / PAGE_SIZE) as usize] {
-                    entry if entry & (PRESENT | SWAPPED) == 0 => PageState::Absent,
-                    entry if entry & FILE_OR_SHARED != 0 => PageState::FileOrShared,
-                    entry if entry & (SWAPPED | EXCLUSIVE) != 0 => PageState::Own,
-                    _ => PageState::Inherited,
-                }
+                state_of(entries[(address / PAGE_SIZE - run[0] / PAGE_SIZE) as usize])
             }));
         }
         Ok(states)
+    }
+
+    /// None if the page table cannot be read.
+    pub(super) fn states_in(&self, range: &Range<u64>) -> impl Iterator<Item = PageState> + use<> {
+        self.entries(range)
+            .unwrap_or_default()
+            .into_iter()
+            .map(state_of)
     }
 
     /// For an allocator whose headers are unknown: all that shows is whether the pages are there.

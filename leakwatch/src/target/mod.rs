@@ -2,12 +2,14 @@
 
 mod cached;
 pub mod cgroup;
+mod counted;
 pub mod discovery;
 mod files;
 pub mod glibc;
 pub mod limits;
 mod memory;
 mod memory_source;
+pub mod native;
 pub mod places;
 pub mod proc_text;
 mod process;
@@ -17,6 +19,7 @@ mod role;
 pub mod shared;
 
 pub use self::cached::{CachedMemory, Readable};
+pub use self::counted::CountedPages;
 pub use self::files::{FileError, Filesystem};
 pub use self::memory::Memory;
 pub use self::memory_source::MemorySource;

@@ -1,10 +1,13 @@
-//! The process that does, for one investigation, all that a job can make slow or crash: it reads
+//! The process that does, for one investigation, look or flight recorder, all that a job can make slow or crash: it reads
 //! the job's memory and binaries, unwinds and names stacks, and runs the analysis. The engine
 //! starts it, feeds it, and kills it when it does not answer.
 
 mod checks;
+mod flight;
 mod journal;
+mod look;
 mod merge;
+mod module_paths;
 mod naming;
 mod orders;
 mod own_code;
@@ -22,7 +25,8 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 
-use self::protocol::Reply;
+use self::protocol::{Reply, Request};
+use crate::analysis::holdings;
 use crate::framing;
 
 /// Several times what a scan of the largest Python heap takes.
@@ -33,10 +37,7 @@ pub fn main() -> Result<()> {
     confine()?;
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut replies = socket.try_clone()?;
-    let serve = std::panic::AssertUnwindSafe(|| {
-        session::serve(BufReader::with_capacity(1 << 18, &socket), &socket)
-    });
-    let cause = match std::panic::catch_unwind(serve) {
+    let cause = match std::panic::catch_unwind(|| serve(&socket)) {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => format!("{error:#}"),
         Err(panic) => format!("it panicked: {}", scans::panic_message(&*panic)),
@@ -44,6 +45,21 @@ pub fn main() -> Result<()> {
     // If the engine has gone, nobody is left to tell.
     let _ = replies.write_all(&framing::encode(&Reply::Failed(cause))?);
     Ok(())
+}
+
+fn serve(mut socket: &UnixStream) -> Result<()> {
+    let mut requests = BufReader::with_capacity(1 << 18, socket);
+    match framing::read(&mut requests)? {
+        Request::Prepare(preparation) => session::serve(preparation, requests, socket),
+        Request::RecordFlight { viewer, own_code } => {
+            flight::serve(viewer, own_code, requests, socket)
+        }
+        Request::Look(request) => {
+            let holdings = holdings::of(look::take(&request)?);
+            Ok(socket.write_all(&framing::encode(&Reply::Holdings(Box::new(holdings)))?)?)
+        }
+        _ => anyhow::bail!("the engine did not prepare it"),
+    }
 }
 
 fn confine() -> Result<()> {

@@ -4,26 +4,33 @@ use std::collections::HashSet;
 
 use leakwatch_common::StackCapture;
 
-use super::journal::Journal;
+use super::module_paths::ModulePaths;
 use super::own_code::OwnCode;
 use super::sampled::SampledSet;
 use super::stack_table::StackTable;
+use crate::analysis::site::Names;
 use crate::arch::UnwindCache;
 use crate::health::Stage;
-use crate::observation::{Fact, GapCode, Pid, StackId};
+use crate::observation::{Event, Measurement, Seconds};
+use crate::observation::{Fact, Pid, StackId};
+use crate::probes::events;
 use crate::python::PythonStack;
-use crate::report::{Report, Site};
+use crate::report::Site;
 use crate::stacks::{self, Symbolizer};
+use std::collections::BTreeSet;
 
 const MAX_LINE_CHARACTERS: usize = 160;
 
 pub struct Naming {
     pub own_code: OwnCode,
     table: StackTable,
+    module_paths: ModulePaths,
     symbolizer: Symbolizer,
     cache: UnwindCache,
     /// The lines whose text has been looked for.
     looked_up: HashSet<(String, u32)>,
+    /// Whose view of the files is used.
+    viewed_through: Option<Pid>,
 }
 
 impl Naming {
@@ -32,10 +39,40 @@ impl Naming {
         Self {
             own_code,
             table,
+            module_paths: ModulePaths::default(),
             symbolizer,
             cache: UnwindCache::new(),
             looked_up,
+            viewed_through: None,
         }
+    }
+
+    /// Learns where the job's Pythons are, and takes the view of the files that its largest process has: its
+    /// root may be a launcher outside its container.
+    pub fn follow(&mut self, sampled: &SampledSet, sizes: impl Iterator<Item = (Pid, u64)>) {
+        let prefixes = &mut self.own_code.interpreter_prefixes;
+        for runtime in sampled
+            .by_pid
+            .values()
+            .flat_map(|own| &own.runtime)
+            .flatten()
+        {
+            if !prefixes.contains(&runtime.prefix) {
+                prefixes.insert(runtime.prefix.clone());
+            }
+        }
+        let readable = sizes.filter_map(|(pid, bytes)| Some((bytes, sampled.readable(pid)?.0)));
+        if let Some((_, process)) = readable.max_by_key(|(bytes, _)| *bytes)
+            && Some(process.pid()) != self.viewed_through
+            && let Ok(filesystem) = process.filesystem()
+        {
+            self.own_code.filesystem = Some(filesystem);
+            self.viewed_through = Some(process.pid());
+        }
+    }
+
+    pub fn forget(&mut self, pid: Pid) {
+        self.viewed_through.take_if(|viewer| *viewer == pid);
     }
 
     /// Also says whether a library is being imported there. `None` if the stack is empty, or the table is full.
@@ -61,7 +98,11 @@ impl Naming {
                 &stacks::unwind(&own.space, capture, &mut self.cache),
                 &python,
             )?;
-            Some((id, self.is_import(&python)))
+            Some((id, python))
+        });
+        let interned = interned.map(|(id, python)| {
+            self.module_paths.note(id, &python, &own);
+            (id, self.is_import(&python))
         });
         sampled.by_pid.insert(pid, own);
         interned
@@ -88,39 +129,78 @@ impl Naming {
             })
     }
 
-    pub fn name_stacks(&mut self, journal: &mut Journal) {
+    /// Decodes a record of the flight recorder's, with its stack if it has one.
+    pub fn flight(
+        &mut self,
+        bytes: &[u8],
+        capture: &mut StackCapture,
+        sampled: &mut SampledSet,
+    ) -> Option<(Seconds, Measurement)> {
+        let Event {
+            time,
+            pid,
+            mut what,
+            ..
+        } = events::flight(bytes)?;
+        let stack = events::copy_stack(bytes, capture)
+            .then(|| self.intern(pid, capture, sampled))
+            .flatten()
+            .map(|(stack, _)| stack);
+        match &mut what {
+            Measurement::Level(level) => {
+                level.stack = stack;
+                level.is_helpers = capture.python_depth == 0
+                    && sampled
+                        .by_pid
+                        .get(&pid)
+                        .is_some_and(|own| own.interpreter.is_some());
+            }
+            Measurement::GpuFull(full) => full.stack = stack,
+            _ => {}
+        }
+        Some((time, what))
+    }
+
+    /// The facts that name those of `wanted` that are not known yet.
+    pub fn name_stacks(&mut self, wanted: &BTreeSet<StackId>, known: &Names) -> Vec<Fact> {
         self.symbolizer
             .filesystem
             .clone_from(&self.own_code.filesystem);
-        let mut unnamed = journal.state().ledgers.stacks_to_name();
-        unnamed.retain(|id| !journal.state().names.stacks.contains_key(id));
-        for id in unnamed {
-            for fact in
-                Stage::Symbols.time(|| self.table.name(id, &mut self.symbolizer, &self.own_code))
-            {
-                journal.note(fact);
-            }
-        }
+        let unnamed = wanted.iter().filter(|id| !known.contains_key(id));
+        let mut facts: Vec<_> = unnamed
+            .flat_map(|id| {
+                Stage::Symbols.time(|| self.table.name(*id, &mut self.symbolizer, &self.own_code))
+            })
+            .collect();
+        facts.extend(self.module_paths.news(wanted));
+        facts
     }
 
-    /// Of the lines that the report shows, and of no others.
-    pub fn read_sources(&mut self, report: &Report, journal: &mut Journal, sampled: &SampledSet) {
-        let of_findings = report
-            .all_findings()
-            .filter_map(|finding| finding.site.as_ref().zip(finding.pids.first()));
-        let of_holders = report
-            .holders
-            .iter()
-            .flat_map(|holder| holder.kept_at.iter().map(|line| (&line.site, &holder.pid)));
-        for (Site { file, line, .. }, pid) in of_findings.chain(of_holders) {
-            let Some((file, line)) = file.clone().zip(*line) else {
-                continue;
-            };
-            if self.looked_up.insert((file.clone(), line))
-                && let Some((cell, text)) = self.source(&file, line, *pid, sampled)
+    pub fn stack_count(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Gives back the memory of the stacks and the symbol tables. What has not been named by now never will be.
+    pub fn clear(&mut self) {
+        self.table.clear();
+        self.symbolizer = Symbolizer::default();
+        self.module_paths = ModulePaths::default();
+    }
+
+    /// The facts with the text of those lines that have not been looked for yet.
+    pub fn read_sources<'a>(
+        &mut self,
+        sites: impl Iterator<Item = (&'a Site, Pid)>,
+        sampled: &SampledSet,
+    ) -> Vec<Fact> {
+        let mut facts = Vec::new();
+        for (Site { file, line, .. }, pid) in sites {
+            if let Some((file, line)) = file.clone().zip(*line)
+                && self.looked_up.insert((file.clone(), line))
+                && let Some((cell, text)) = self.source(&file, line, pid, sampled)
             {
                 let text = text.trim().chars().take(MAX_LINE_CHARACTERS).collect();
-                journal.note(Fact::Source {
+                facts.push(Fact::Source {
                     file,
                     line,
                     text,
@@ -128,17 +208,7 @@ impl Naming {
                 });
             }
         }
-        if self
-            .own_code
-            .filesystem
-            .as_ref()
-            .is_some_and(|filesystem| filesystem.has_hung())
-        {
-            journal.note_gap(
-                GapCode::ReadHangs,
-                "A filesystem of the job does not answer, so source lines are missing.",
-            );
-        }
+        facts
     }
 
     fn source(

@@ -7,7 +7,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use super::sampled::Sampled;
+use super::sampled::SampledSet;
 use crate::observation::PageState;
+use crate::observation::Pid;
+use crate::probes::locate_out_of_memory;
 use crate::probes::{Located, ProbeOrder, locate_gpu_probes};
 use crate::stacks::{Allocator, Binary};
 
@@ -21,17 +24,25 @@ pub enum Verdict {
     Unsafe(String),
 }
 
-/// By the address of each `Binary`, which the value keeps alive, and open for the engine.
 #[derive(Default)]
-pub struct Orders(HashMap<usize, Search>);
+pub struct Orders {
+    /// By what is looked for, and the address of each `Binary`, which the value keeps alive, and open for the engine.
+    searches: HashMap<(&'static str, usize), Search>,
+    /// How often each process was considered for the probe on out-of-memory errors.
+    tries: HashMap<Pid, u32>,
+}
 
+/// A process that still has a trap there after this many has another investigation's probe, which serves all.
+const MAX_TRIES: u32 = 50;
+
+type Locate = fn(Arc<Binary>) -> Option<Located>;
 type Search = (Arc<Binary>, Arc<OnceLock<Option<Located>>>);
 
 impl Orders {
     pub fn for_malloc(&mut self, sampled: &Sampled) -> Verdict {
         match &sampled.allocator {
             Some(Allocator::Glibc(library) | Allocator::Other(library)) => {
-                self.judge(sampled, library, Located::allocator)
+                self.judge(sampled, library, ("malloc", Located::allocator))
             }
             _ => Verdict::NotYet,
         }
@@ -41,7 +52,7 @@ impl Orders {
         let has_ucx = has_ucx(sampled);
         let judge = |library: &Arc<Binary>| match library.name().starts_with("libcuda") && has_ucx {
             true => Verdict::Unsafe("the job uses UCX, which may patch libcuda at any time".into()),
-            false => self.judge(sampled, library, locate_gpu_probes),
+            false => self.judge(sampled, library, ("gpu", locate_gpu_probes)),
         };
         sampled
             .gpu_libraries()
@@ -50,15 +61,40 @@ impl Orders {
             .collect()
     }
 
+    /// For those of `users` that run PyTorch, once each.
+    pub fn for_out_of_memory(
+        &mut self,
+        users: &[Pid],
+        sampled: &SampledSet,
+    ) -> Vec<(Pid, ProbeOrder)> {
+        self.tries.retain(|pid, _| sampled.by_pid.contains_key(pid));
+        let order = |pid: &Pid| {
+            let own = sampled.by_pid.get(pid)?;
+            let library = own
+                .gpu_libraries()
+                .find(|module| module.binary.name().starts_with("libc10"))?;
+            *Some(self.tries.entry(*pid).or_default()).filter(|tries| **tries < MAX_TRIES)? += 1;
+            let Verdict::Safe(order) = self.judge(
+                own,
+                &library.binary,
+                ("out of memory", locate_out_of_memory),
+            ) else {
+                return None;
+            };
+            Some((*pid, order))
+        };
+        users.iter().filter_map(order).collect()
+    }
+
     fn judge(
         &mut self,
         sampled: &Sampled,
         library: &Arc<Binary>,
-        locate: fn(Arc<Binary>) -> Option<Located>,
+        (what, locate): (&'static str, Locate),
     ) -> Verdict {
         let (_, found) = self
-            .0
-            .entry(Arc::as_ptr(library) as usize)
+            .searches
+            .entry((what, Arc::as_ptr(library) as usize))
             .or_insert_with(|| {
                 let found = Arc::new(OnceLock::new());
                 let (result, binary) = (found.clone(), library.clone());

@@ -1,5 +1,6 @@
 //! What the engine and a worker say to each other. Both are the same binary.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::health::Health;
 use crate::observation::{Joiner, Pid, Record, Seconds, Setup, Space, Uid, WindowPlan};
 use crate::probes::ProbeOrder;
+use crate::report::Holdings;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -22,6 +24,23 @@ pub enum Request {
     Report {
         is_last: bool,
     },
+    /// In place of all the others. Answered by [`Reply::Holdings`].
+    Look(LookRequest),
+    /// In place of `Prepare` and `Begin`. Records and activity follow, and `Report` is answered by [`Reply::Peak`].
+    RecordFlight {
+        viewer: Uid,
+        own_code: Vec<PathBuf>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LookRequest {
+    pub viewer: Uid,
+    /// The root first, and parents before their children.
+    pub members: Vec<Joiner>,
+    pub own_code: Vec<PathBuf>,
+    /// NVML's figures.
+    pub gpu_bytes: BTreeMap<Pid, u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +78,9 @@ pub enum Reply {
         json: serde_bytes::ByteBuf,
         is_last: bool,
     },
+    Holdings(Box<Holdings>),
+    /// As JSON.
+    Peak(serde_bytes::ByteBuf),
     Failed(String),
 }
 
@@ -76,6 +98,7 @@ pub struct Orders {
     pub forget_blocks: Vec<(Pid, Option<Space>, u64)>,
     pub window: Option<(Pid, ProbeOrder, WindowPlan)>,
     pub gpu_probes: Vec<(Pid, Vec<ProbeOrder>)>,
+    pub out_of_memory_probes: Vec<(Pid, ProbeOrder)>,
     /// The stall that each process's GPU probes may cause in all.
     pub gpu_allowances: Vec<(Pid, Seconds)>,
 }

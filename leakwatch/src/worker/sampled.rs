@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use leakwatch_common::Sampling;
+
 use crate::clock;
 use crate::health::Stage;
-use crate::observation::{Joiner, Malloc, Pid, Python, Seconds, Software, Uid, may_see};
+use crate::observation::{
+    Gap, GapCode, Joiner, Malloc, Pid, Python, Seconds, Software, Uid, listed, may_see,
+};
 use crate::probes::is_gpu_library;
 use crate::python::{Interpreter, Runtime, Unsupported};
 use crate::stacks::{AddressSpace, Allocator, Binaries, Module};
@@ -25,7 +29,7 @@ pub struct Sampled {
     pub interpreter: Option<Interpreter>,
     pub allocator: Option<Allocator>,
     /// What the kernel was last told, as bytes.
-    pub published: Vec<u8>,
+    published: Vec<u8>,
     knows_code: bool,
     refreshed: Seconds,
 }
@@ -78,6 +82,34 @@ impl Sampled {
             .filter(|module| is_gpu_library(&module.binary))
     }
 
+    /// What cannot be seen of it because of what it runs.
+    pub fn gaps(&self) -> Vec<Gap> {
+        let mut gaps = Vec::new();
+        if let Some((_, cause)) = self.space.unreadable.first() {
+            let paths = listed(self.space.unreadable.iter().map(|(path, _)| path));
+            gaps.push(Gap::new(
+                GapCode::BinaryUnreadable,
+                format!("There are no lines in {paths}: {cause}."),
+            ));
+        }
+        match &self.allocator {
+Some(Allocator::Other(library)) => {
+let name = library.name();
+let message = format!("The heap of {name} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch.");
+gaps.push(Gap::new(GapCode::HeapNotWalked, message)); }
+Some(Allocator::Static) => gaps.push(Gap::new( GapCode::AllocatorNotTraced, "A statically linked malloc is not traced. Heap growth is blamed on the line that first touched it, which can be a temporary's.", )), _ => {} }
+        gaps.extend(self.unknown_interpreter());
+        gaps
+    }
+
+    pub fn unknown_interpreter(&self) -> Option<Gap> {
+        let Unsupported(name) = self.runtime.as_ref()?.as_ref().err()?;
+        let message = format!(
+            "The job runs {name}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.14 is understood."
+        );
+        Some(Gap::new(GapCode::UnknownInterpreter, message))
+    }
+
     pub fn software(&self) -> Software {
         Software {
             malloc: match self.allocator {
@@ -125,6 +157,32 @@ impl SampledSet {
         sampled.refresh(&mut self.binaries);
         self.by_pid.insert(joiner.pid, sampled);
         true
+    }
+
+    /// The bytes of each [`Sampling`] that the kernel has not been told yet.
+    pub fn changed_sampling(
+        &mut self,
+        page_threshold: u32,
+        stack_chance: u32,
+    ) -> Vec<(Pid, Vec<u8>)> {
+        let mut changed = Vec::new();
+        for (pid, own) in &mut self.by_pid {
+            own.refresh(&mut self.binaries);
+            let python = own
+                .interpreter
+                .as_ref()
+                .map_or(bytemuck::Zeroable::zeroed(), |python| python.layout());
+            let wanted = Sampling {
+                page_threshold,
+                stack_chance,
+                python,
+            };
+            if own.published != bytemuck::bytes_of(&wanted) {
+                own.published = bytemuck::bytes_of(&wanted).to_vec();
+                changed.push((*pid, own.published.clone()));
+            }
+        }
+        changed
     }
 
     pub fn readable(&self, pid: Pid) -> Option<(&Arc<Process>, &Memory)> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{Read, Write};
 
 use anyhow::{Result, bail};
-use leakwatch_common::{Sampling, StackCapture};
+use leakwatch_common::StackCapture;
 
 use super::checks::{self, CpuShare, HeapWalks};
 use super::journal::Journal;
@@ -12,7 +12,7 @@ use super::naming::Naming;
 use super::orders::{self, Verdict};
 use super::own_code::OwnCode;
 use super::protocol::{Orders, Preparation, Reply, Request, Standing, Status, Tick};
-use super::sampled::{Sampled, SampledSet};
+use super::sampled::SampledSet;
 use super::scans::{self, Scans};
 use super::watchpoints::Watchpoints;
 use crate::analysis::evidence::pages::FIRST_PAGE_THRESHOLD;
@@ -22,7 +22,6 @@ use crate::health::{Health, Stage};
 use crate::observation::*;
 use crate::probes::events;
 use crate::report::Report;
-use crate::stacks::Allocator;
 use crate::{clock, framing};
 
 /// For tests: the worker of the job with this root pid panics once it is under way.
@@ -34,15 +33,16 @@ const IMPORT_INTERVAL: Seconds = 0.1;
 /// A program has neither its libc nor its interpreter before it has been read this often.
 const SETTLED_READINGS: usize = 5;
 
-pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
-    let Request::Prepare(preparation) = framing::read(&mut requests)? else {
-        bail!("the engine did not prepare it")
-    };
+pub fn serve(
+    preparation: Preparation,
+    mut requests: impl Read,
+    mut replies: impl Write,
+) -> Result<()> {
     let mut sampled = SampledSet::default();
     for member in &preparation.members {
         sampled.join(member, preparation.viewer);
     }
-    let sampling = changed_sampling(&mut sampled, FIRST_PAGE_THRESHOLD, u32::MAX);
+    let sampling = sampled.changed_sampling(FIRST_PAGE_THRESHOLD, u32::MAX);
     let status = Status {
         orders: Orders {
             sampling,
@@ -66,42 +66,20 @@ pub fn serve(mut requests: impl Read, mut replies: impl Write) -> Result<()> {
                 continue;
             }
             Request::Tick(tick) => Reply::Status(Box::new(session.tick(&tick))),
-            Request::Report { is_last } => Reply::Report {
-                json: serde_json::to_vec(&session.report(is_last))?.into(),
-                is_last,
-            },
-            Request::Prepare(_) | Request::Begin(_) => bail!("the engine began it twice"),
+            Request::Report { is_last } => {
+                let json = serde_json::to_vec(&session.report(is_last))?.into();
+                if !is_last && session.journal.state().setup.is_awaited {
+                    session.journal.note(Fact::Shown);
+                }
+                Reply::Report { json, is_last }
+            }
+            _ => bail!("the engine began it twice"),
         };
         replies.write_all(&framing::encode(&reply)?)?;
         if matches!(reply, Reply::Report { is_last: true, .. }) {
             return Ok(());
         }
     }
-}
-
-fn changed_sampling(
-    sampled: &mut SampledSet,
-    page_threshold: u32,
-    stack_chance: u32,
-) -> Vec<(Pid, Vec<u8>)> {
-    let mut changed = Vec::new();
-    for (pid, own) in &mut sampled.by_pid {
-        own.refresh(&mut sampled.binaries);
-        let python = own
-            .interpreter
-            .as_ref()
-            .map_or(bytemuck::Zeroable::zeroed(), |python| python.layout());
-        let wanted = Sampling {
-            page_threshold,
-            stack_chance,
-            python,
-        };
-        if own.published != bytemuck::bytes_of(&wanted) {
-            own.published = bytemuck::bytes_of(&wanted).to_vec();
-            changed.push((*pid, own.published.clone()));
-        }
-    }
-    changed
 }
 
 struct Session {
@@ -122,8 +100,7 @@ struct Session {
     orders: orders::Orders,
     /// What each process had mapped when its GPU probes went on.
     gpu_libraries: BTreeMap<Pid, (Vec<usize>, bool)>,
-    /// Whose view of the files is used.
-    viewed_through: Pid,
+
     last_import: Seconds,
     saved: Seconds,
 }
@@ -150,7 +127,7 @@ impl Session {
             watchpoints: Watchpoints::new(preparation.watchpoint_program),
             orders: orders::Orders::default(),
             gpu_libraries: BTreeMap::new(),
-            viewed_through: 0,
+
             last_import: 0.0,
         })
     }
@@ -204,21 +181,22 @@ impl Session {
         self.scans.cancel(pid);
         self.watchpoints.forget(pid);
         self.gpu_libraries.remove(&pid);
-        if self.viewed_through == pid {
-            self.viewed_through = 0;
-        }
+        self.naming.forget(pid);
     }
 
     fn file_activity(&mut self, bytes: &[u8]) {
-        let Some((
-            Event {
-                time,
-                pid,
-                thread,
-                mut what,
-            },
-            has_stack,
-        )) = events::activity(bytes, &mut self.capture)
+        if let Some((time, measurement)) =
+            self.naming
+                .flight(bytes, &mut self.capture, &mut self.sampled)
+        {
+            return self.journal.note_at(time, Fact::Measured(measurement));
+        }
+        let Some(Event {
+            time,
+            pid,
+            thread,
+            mut what,
+        }) = events::activity(bytes)
         else {
             return;
         };
@@ -239,7 +217,8 @@ impl Session {
             _ => {}
         }
         self.file_check_before(time);
-        let interned = has_stack.then(|| self.naming.intern(pid, &self.capture, &mut self.sampled));
+        let interned = events::copy_stack(bytes, &mut self.capture)
+            .then(|| self.naming.intern(pid, &self.capture, &mut self.sampled));
         match interned {
             Some(Some((_, true))) if time - self.last_import >= IMPORT_INTERVAL => {
                 self.last_import = time;
@@ -269,11 +248,9 @@ impl Session {
         self.file_check_before(tick.heard_until);
         let governor = &self.journal.state().governor;
         let mut orders = Orders {
-            sampling: changed_sampling(
-                &mut self.sampled,
-                governor.page_threshold,
-                governor.stack_chance,
-            ),
+            sampling: self
+                .sampled
+                .changed_sampling(governor.page_threshold, governor.stack_chance),
             ..Orders::default()
         };
         self.scans.collect(&mut self.journal);
@@ -304,6 +281,7 @@ impl Session {
         }
         if let Some(probed) = &tick.gpu_probed {
             self.order_gpu_probes(probed, &mut orders);
+            orders.out_of_memory_probes = self.orders.for_out_of_memory(probed, &self.sampled);
         }
         orders.forget_blocks = self.journal.take_forgotten();
         let governor = &self.journal.state().governor;
@@ -395,34 +373,16 @@ impl Session {
             if member.is_some() && state.software.get(&pid) != Some(&software) {
                 self.journal.note(Fact::Software { pid, software });
             }
-            if let Some(Ok(runtime)) = &own.runtime
-                && !self
-                    .naming
-                    .own_code
-                    .interpreter_prefixes
-                    .contains(&runtime.prefix)
-            {
-                self.naming
-                    .own_code
-                    .interpreter_prefixes
-                    .insert(runtime.prefix.clone());
-            }
-            for gap in gaps_of(own).into_iter().filter(|_| is_settled) {
+
+            for gap in own.gaps().into_iter().filter(|_| is_settled) {
                 self.journal.note_gap(gap.code, gap.message);
             }
         }
-        // The largest process's view, since a job's root may be a launcher outside its container.
         let members = self.journal.state().usage.accounting.members.iter();
-        let readable = members.filter_map(|(pid, member)| {
-            Some((member.last.anonymous, self.sampled.readable(*pid)?.0))
-        });
-        if let Some((_, process)) = readable.max_by_key(|(bytes, _)| *bytes)
-            && process.pid() != self.viewed_through
-            && let Ok(filesystem) = process.filesystem()
-        {
-            self.naming.own_code.filesystem = Some(filesystem);
-            self.viewed_through = process.pid();
-        }
+        self.naming.follow(
+            &self.sampled,
+            members.map(|(pid, member)| (*pid, member.last.anonymous)),
+        );
     }
 
     fn order_window(
@@ -489,15 +449,31 @@ impl Session {
         if is_last {
             self.file_check_before(Seconds::INFINITY);
             self.scans.collect(&mut self.journal);
-        }
-        if is_last {
             self.journal.note(Fact::Stop);
         }
-        self.naming.name_stacks(&mut self.journal);
+        let state = self.journal.state();
+        let mut wanted = state.ledgers.stacks_to_name();
+        wanted.extend(state.usage.stacks_to_name());
+        for fact in self.naming.name_stacks(&wanted, &state.names.stacks) {
+            self.journal.note(fact);
+        }
         // The first pass says which lines are shown, and so need their text.
         let draft = Stage::Analysis.time(|| self.journal.state().report());
-        self.naming
-            .read_sources(&draft, &mut self.journal, &self.sampled);
+        for fact in self.naming.read_sources(draft.lines(), &self.sampled) {
+            self.journal.note(fact);
+        }
+        if self
+            .naming
+            .own_code
+            .filesystem
+            .as_ref()
+            .is_some_and(|filesystem| filesystem.has_hung())
+        {
+            self.journal.note_gap(
+                GapCode::ReadHangs,
+                "A filesystem of the job does not answer, so source lines are missing.",
+            );
+        }
         if is_last {
             self.journal.end();
         }
@@ -505,38 +481,4 @@ impl Session {
         crate::health::release_freed_memory();
         report
     }
-}
-
-/// What cannot be seen of a process because of what it runs.
-fn gaps_of(sampled: &Sampled) -> Vec<Gap> {
-    let mut gaps = Vec::new();
-    if let Some((_, cause)) = sampled.space.unreadable.first() {
-        let paths = listed(sampled.space.unreadable.iter().map(|(path, _)| path));
-        gaps.push(Gap::new(
-            GapCode::BinaryUnreadable,
-            format!("There are no lines in {paths}: {cause}."),
-        ));
-    }
-    match &sampled.allocator {
-        Some(Allocator::Other(library)) => gaps.push(Gap::new(
-            GapCode::HeapNotWalked,
-            format!(
-                "The heap of {} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch.",
-                library.name()
-            ),
-        )),
-        Some(Allocator::Static) => gaps.push(Gap::new(
-            GapCode::AllocatorNotTraced,
-            "A statically linked malloc is not traced. Heap growth is blamed on the line that first touched it, which can be a temporary's.",
-        )),
-        _ => {}
-    }
-    if let Some(Err(unsupported)) = &sampled.runtime {
-        let message = format!(
-            "The job runs {}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.14 is understood.",
-            unsupported.0
-        );
-        gaps.push(Gap::new(GapCode::UnknownInterpreter, message));
-    }
-    gaps
 }

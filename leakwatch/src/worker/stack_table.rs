@@ -39,6 +39,8 @@ pub struct StackTable {
     python_names: HashMap<u32, Arc<Frame>>,
     /// The number under which each frame was recorded, by its address in the tables above.
     recorded: HashMap<usize, u32>,
+    /// Lower ids were those of earlier tables.
+    first_id: u32,
 }
 
 impl StackTable {
@@ -86,7 +88,19 @@ impl StackTable {
         } else {
             self.stacks.get_index_of(&stack)?
         };
-        Some(StackId(index as u32))
+        Some(StackId(self.first_id.wrapping_add(index as u32)))
+    }
+
+    pub fn len(&self) -> usize {
+        self.stacks.len()
+    }
+
+    /// Forgets all stacks, but does not use their ids again.
+    pub fn clear(&mut self) {
+        *self = Self {
+            first_id: self.first_id.wrapping_add(self.stacks.len() as u32),
+            ..Self::default()
+        };
     }
 
     pub fn is_full(&self) -> bool {
@@ -100,7 +114,10 @@ impl StackTable {
         symbolizer: &mut Symbolizer,
         own_code: &OwnCode,
     ) -> Vec<Fact> {
-        let Some(stack) = self.stacks.get_index(id.0 as usize) else {
+        let Some(stack) = self
+            .stacks
+            .get_index(id.0.wrapping_sub(self.first_id) as usize)
+        else {
             return Vec::new();
         };
         for &index in &stack.native {

@@ -51,10 +51,7 @@ impl Evidence<'_> {
         );
         let gpu = report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings);
         for finding in report.findings.iter_mut().chain(gpu) {
-            if let Some(line) = finding.site.as_ref().map(|site| self.names.line(site)) {
-                finding.site = Some(line.site);
-                finding.source = line.source;
-            }
+            self.names.add_source_to(finding);
         }
     }
 

@@ -60,8 +60,15 @@ impl Circumstances<'_> {
             .iter()
             .flat_map(|usage| usage.past.readings.since(start));
         series.used = used.map(|(time, bytes)| (time, bytes as f64)).collect();
+        if let Some((time, full, _)) = self.usage.gpu_full.filter(|_| series.allocated.is_empty()) {
+            series.allocated.push((time, full.allocated as f64));
+            series.reserved.push((time, full.reserved as f64));
+        }
         let trend = series.trend(self.min_growth);
         report.gpu = series.report(trend.as_ref(), self.unix_offset);
+        if let Some(gpu) = &mut report.gpu {
+            gpu.out_of_memory = super::peak::out_of_memory(self.usage, self.unix_offset);
+        }
         if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.usage.gpu.as_ref()) {
             let rising = trend
                 .as_ref()
@@ -117,12 +124,15 @@ impl Circumstances<'_> {
             suspicion: None,
             comparison: None,
             ended: usage.ending,
+            death: None,
+            peak: super::peak::of(usage, self.unix_offset),
             timeline: timeline(points, self.unix_offset),
             processes: self.processes(),
             findings: Vec::new(),
             holders: Vec::new(),
             holders_note: None,
             python_heaps: Vec::new(),
+            holdings: None,
             gpu: None,
             overhead: None,
             gaps: usage.gaps(),

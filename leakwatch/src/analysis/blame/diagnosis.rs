@@ -157,7 +157,7 @@ pub fn describe(finding: &Finding) -> (String, String) {
         Kind::Tensors => (
             "GPU tensors kept alive",
             "Tensors made here stay referenced, directly or through an autograd graph. Where you store or sum results, use .item() or \
-             .detach().cpu(); run evaluation under torch.no_grad(). Their sizes can be seen from outside, their shapes cannot."
+             .detach().cpu(); run evaluation under torch.no_grad(). `leakwatch explain` shows their shapes."
                 .into(),
         ),
         Kind::Cache => (

@@ -154,6 +154,10 @@ fn finding(
                 .function
                 .clone()
         }),
+        module_path: prevailing(contributions, |contribution| {
+            Some(&names.get(&contribution.stack?)?.module_path)
+        })
+        .and_then(Clone::clone),
         source: None,
         title: String::new(),
         origin: if keeps_graph && is_torch {

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use super::conclusion::{self, Circumstances};
+use super::death;
+use super::peak;
 use crate::analysis::evidence::accounting::Reading;
 use crate::analysis::evidence::gpu::GpuSeries;
 use crate::analysis::evidence::usage::Usage;
 use crate::analysis::policy::job::{Job, Moment};
 use crate::analysis::trend::Trend;
 use crate::observation::Seconds;
+use crate::report::Recorded;
 use crate::report::{Comparison, Gap, GapCode, GpuMemory, GpuPoint, Report, Verdict};
 use crate::units;
 
@@ -31,13 +34,14 @@ pub fn adopt(job: &mut Job, usage: &Usage, mut report: Report, at: Moment) -> bo
             .findings_not_outdated(at.now)
             .is_none_or(|earlier| supersedes(&report, earlier));
     if is_better {
-        JobReport {
+        let of_job = JobReport {
             job,
             usage,
             min_growth: 0,
             at,
-        }
-        .add_history(&mut report);
+        };
+        of_job.add_history(&mut report);
+        of_job.add_peak(&mut report);
         job.findings = Some((
             usage
                 .accounting
@@ -55,6 +59,7 @@ pub fn adopt(job: &mut Job, usage: &Usage, mut report: Report, at: Moment) -> bo
 pub fn of_counters(circumstances: &Circumstances, trend: Option<&Trend>) -> Report {
     let mut report = circumstances.report(trend);
     circumstances.add_gpu(&mut report, &mut GpuSeries::default());
+    report.death = death::of(&report, circumstances.usage, None);
     report
 }
 
@@ -91,6 +96,7 @@ impl JobReport<'_> {
             report.timeline = conclusion::timeline(job.history.readings.points(), offset);
         }
         report.suspicion = job.history.suspicion;
+        report.holdings.clone_from(&job.holdings);
         if let Some((gpu, usage)) = report.gpu.as_mut().zip(self.usage.gpu.as_ref()) {
             let begins = gpu
                 .timeline
@@ -121,6 +127,24 @@ impl JobReport<'_> {
                 limit.seconds_left = None;
             }
         }
+    }
+
+    /// The job's own peak is older and newer than an investigation's, but has no names.
+    fn add_peak(&self, report: &mut Report) {
+        let (job, usage, offset) = (self.job, self.usage, self.at.unix_offset);
+        report.peak = peak::of(usage, offset);
+        if let Some(gpu) = &mut report.gpu {
+            gpu.out_of_memory = peak::out_of_memory(usage, offset);
+        }
+        let investigated = job.findings.as_ref().map(|(_, earlier)| Recorded {
+            peak: earlier.peak.clone(),
+            out_of_memory: None,
+        });
+        for recorded in job.recorded.iter().chain(&investigated) {
+            peak::adopt(report, recorded);
+        }
+        report.death = death::of(report, usage, job.culprit.as_ref());
+        peak::mark(report, usage);
     }
 
     /// The gaps of the investigation go with its findings.
@@ -188,6 +212,7 @@ impl JobReport<'_> {
             }
         };
         self.add_history(&mut report);
+        self.add_peak(&mut report);
         report
     }
 
@@ -200,6 +225,9 @@ impl JobReport<'_> {
             from: from.clone(),
             to: to.clone(),
         });
+        for recorded in &self.job.recorded {
+            peak::adopt(&mut report, recorded);
+        }
         let ago = |time: Seconds| units::duration(self.at.now - time);
         if let Some((first, _)) = readings.first().filter(|(first, _)| *first > since + 1.0) {
             let message = format!("The job's history begins only {} ago.", ago(*first));

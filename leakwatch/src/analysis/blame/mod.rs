@@ -3,9 +3,11 @@
 pub mod answer;
 mod attribution;
 pub mod conclusion;
+pub mod death;
 mod diagnosis;
 mod findings;
 mod heap;
 pub mod holders;
 pub mod job_report;
+pub mod peak;
 pub mod start_up;

@@ -8,6 +8,7 @@ pub mod ledgers;
 pub mod lives;
 pub mod names;
 pub mod pages;
+pub mod peaks;
 pub mod segments;
 pub mod stores;
 pub mod tasks;

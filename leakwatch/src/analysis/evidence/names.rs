@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::analysis::site::{NamedStack, Names};
-use crate::observation::{Frame, StackId};
+use crate::observation::{Fact, Frame, StackId};
 use crate::report::{Line, Site};
 
 #[derive(Default)]
@@ -16,26 +16,54 @@ pub struct NameLedger {
 }
 
 impl NameLedger {
-    pub fn add_frame(&mut self, frame: Frame) {
-        self.frames.push(Arc::new(frame));
-    }
-
-    pub fn add_stack(&mut self, id: StackId, frames: &[u32], truncated: bool, searched: bool) {
-        let frames = frames
-            .iter()
-            .filter_map(|index| self.frames.get(*index as usize).cloned())
-            .collect();
-        self.stacks.insert(
-            id,
-            NamedStack {
+    /// Other facts than names are ignored.
+    pub fn file(&mut self, fact: Fact) {
+        match fact {
+            Fact::Frame(frame) => self.frames.push(Arc::new(frame)),
+            Fact::Stack {
+                id,
+                frames,
+                truncated,
                 searched,
-                ..NamedStack::new(frames, truncated)
-            },
-        );
+            } => {
+                let frames = frames
+                    .iter()
+                    .filter_map(|index| self.frames.get(*index as usize).cloned())
+                    .collect();
+                self.stacks.insert(
+                    id,
+                    NamedStack {
+                        searched,
+                        ..NamedStack::new(frames, truncated)
+                    },
+                );
+            }
+            Fact::Source {
+                file,
+                line,
+                text,
+                cell,
+            } => _ = self.sources.insert((file, line), (text, cell)),
+            Fact::ModulePath { stack, path } => {
+                if let Some(named) = self.stacks.get_mut(&stack) {
+                    named.module_path = Some(path);
+                }
+            }
+            _ => {}
+        }
     }
 
-    pub fn add_source(&mut self, file: String, line: u32, text: String, cell: Option<u32>) {
-        self.sources.insert((file, line), (text, cell));
+    pub fn add_source_to(&self, finding: &mut crate::report::Finding) {
+        if let Some(line) = finding.site.as_ref().map(|site| self.line(site)) {
+            finding.site = Some(line.site);
+            finding.source = line.source;
+        }
+    }
+
+    /// For a new table of stacks, whose frames are numbered anew.
+    pub fn keep_only(&mut self, stacks: &std::collections::BTreeSet<StackId>) {
+        self.frames.clear();
+        self.stacks.retain(|id, _| stacks.contains(id));
     }
 
     pub fn line(&self, site: &Site) -> Line {

@@ -16,6 +16,8 @@ pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
 const MAX_MAPPINGS: usize = 70_000;
 /// How far into a new mapping pages are looked for that came without a fault.
 const MAX_SWEPT_BYTES: u64 = 64 << 30;
+/// With the time for which a job can be preempted inside the call.
+const LONGEST_REMAP: Seconds = 0.5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Mapping {
@@ -43,6 +45,8 @@ pub struct Page {
     pub occupant: Option<Occupant>,
     pub born: Seconds,
     pub died: Option<Seconds>,
+    /// Where a check looked for it in vain.
+    pub missing_from: Option<u64>,
 }
 
 #[derive(Default)]
@@ -194,11 +198,13 @@ impl PageLedger {
 
     /// Pages move along and keep their history; those touched later belong to `mapping`.
     pub fn remap(&mut self, pid: Pid, from: Range<u64>, to: Range<u64>, mut mapping: Mapping) {
+        let kept = from.start..from.end.min(from.start + (to.end - to.start));
+        let missing = self.recall(pid, &kept, mapping.born - LONGEST_REMAP);
         let space = self.spaces.entry(pid).or_default();
         mapping.purpose = space
             .mapping_at(from.start)
             .map_or(mapping.purpose, |old| old.purpose);
-        let moved = space.take_pages(&(from.start..from.end.min(from.start + (to.end - to.start))));
+        let moved = [missing, space.take_pages(&kept)].concat();
         self.unmap(pid, &from, mapping.born);
         self.map(pid, to.clone(), mapping);
         let space = self.spaces.entry(pid).or_default();
@@ -208,6 +214,35 @@ impl PageLedger {
                 .pages
                 .insert((address - from.start + to.start, copied), page);
         }
+    }
+
+    /// `mremap` is heard of as it returns, and a check that came just before found the moved pages gone.
+    fn recall(&mut self, pid: Pid, range: &Range<u64>, since: Seconds) -> Vec<((u64, bool), Page)> {
+        let recent = self
+            .finished
+            .iter()
+            .rposition(|page| page.died < Some(since))
+            .map_or(0, |older| older + 1);
+        let has_moved = |page: &mut Page| {
+            page.pid == pid
+                && page
+                    .missing_from
+                    .is_some_and(|address| range.contains(&address))
+        };
+        let revive = |page: Page| {
+            Some((
+                (page.missing_from?, page.copied),
+                Page {
+                    died: None,
+                    missing_from: None,
+                    ..page
+                },
+            ))
+        };
+        self.finished
+            .extract_if(recent.., has_moved)
+            .filter_map(revive)
+            .collect()
     }
 
     pub fn mapping_at(&self, pid: Pid, address: u64) -> Option<Mapping> {
@@ -323,7 +358,10 @@ impl PageLedger {
                 // Page cache is never growth, and shared memory is counted by its segment.
                 match state {
                     PageState::FileOrShared => drop(space.pages.remove(&key)),
-                    PageState::Absent => gone.extend(space.pages.remove(&key)),
+                    PageState::Absent => {
+                        page.missing_from = Some(address);
+                        gone.extend(space.pages.remove(&key));
+                    }
                     PageState::Own | PageState::Inherited => {}
                 }
             }
@@ -402,6 +440,7 @@ impl Page {
             occupant: None,
             born,
             died: None,
+            missing_from: None,
         }
     }
 }
@@ -452,6 +491,24 @@ mod tests {
                     .map_or(0, |id| id.0)
             })
             .collect()
+    }
+
+    #[test]
+    fn pages_that_a_check_misses_while_they_are_moved_live_on() {
+        let mut ledger = ledger();
+        let absent = (10..20).map(|page| (page * PAGE_SIZE, PageState::Absent, None));
+        ledger.answer(PID, absent, 1.0, 1.0);
+        ledger.remap(
+            PID,
+            pages(10..13),
+            pages(30..40),
+            Mapping {
+                born: 1.1,
+                ..mapping(2)
+            },
+        );
+        assert_eq!(alive(&ledger), [30, 31, 32]);
+        assert_eq!(ledger.all().filter(|page| page.died.is_some()).count(), 7);
     }
 
     #[test]

@@ -4,8 +4,10 @@ use super::gaps;
 use super::state::Investigation;
 use crate::analysis::blame::conclusion::{self, Circumstances};
 use crate::analysis::blame::{answer, holders, start_up};
+use crate::analysis::blame::{death, peak};
+use crate::analysis::policy::patience;
 use crate::analysis::trend::Trend;
-use crate::observation::{Gap, GapCode, Seconds};
+use crate::observation::{Fact, Gap, GapCode, Record, Seconds};
 use crate::report::{Kind, Report, Verdict};
 use crate::units;
 
@@ -25,7 +27,37 @@ impl Investigation {
         start_up::end_of_loading(&points).or(imported)
     }
 
+    pub fn apply(&mut self, record: Record) {
+        if matches!(record.fact, Fact::Shown) {
+            self.answered = Some(self.current())
+                .filter(patience::has_answer)
+                .or(self.answered.take());
+        }
+        self.file(record);
+    }
+
+    /// A last report that shows no growth has what was found while there was some.
     pub fn report(&self) -> Report {
+        let mut report = self.current();
+        if let Some(earlier) = self
+            .answered
+            .as_ref()
+            .filter(|_| self.has_stopped && !report.is_growing())
+        {
+            report.take_findings_from(earlier);
+            report.overhead = Some(self.governor.overhead());
+            let seconds = units::duration(earlier.observed_seconds);
+            let message = format!(
+                "The growth has stopped. The findings are from the first {seconds}, when it grew."
+            );
+            report
+                .gaps
+                .push(Gap::new(GapCode::EarlierFindings, message));
+        }
+        report
+    }
+
+    fn current(&self) -> Report {
         let (usage, ledgers, names) = (&self.usage, &self.ledgers, &self.names.stacks);
         let (all, start_up_ended) = (usage.accounting.series.points(), self.start_up_ended());
         let since = start_up_ended.unwrap_or(Seconds::NEG_INFINITY);
@@ -106,6 +138,16 @@ impl Investigation {
                 self.setup.min_growth,
             ));
         }
+        peak::adopt(
+            &mut report,
+            &peak::named(usage, &self.names, self.setup.unix_offset),
+        );
+        if let Some(gpu) = &mut report.gpu {
+            gpu.peak = peak::on_gpu(&ledgers.devices, &self.names, self.setup.unix_offset)
+                .or(gpu.peak.take());
+        }
+        report.death = death::of(&report, usage, None);
+        peak::mark(&mut report, usage);
         let gaps = gaps::all(self, &report);
         report.gaps.extend(gaps);
         if report

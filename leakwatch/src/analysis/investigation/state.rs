@@ -10,6 +10,7 @@ use crate::analysis::evidence::names::NameLedger;
 use crate::analysis::evidence::usage::Usage;
 use crate::analysis::policy::governor::Governor;
 use crate::observation::*;
+use crate::report::Report;
 
 /// Checks and heap walks are many short reads, each of which can delay only an mmap or brk that
 /// the job makes at that moment. This share of their time is charged as a stall.
@@ -43,6 +44,9 @@ pub struct Investigation {
     pub(super) gpu_untraceable: BTreeMap<Option<Pid>, String>,
     pub(super) failed_heap_walks: u32,
     pub(super) gaps: BTreeSet<Gap>,
+    /// The latest report with an answer that the user was shown, since growth can stop while it is explained.
+    pub(super) answered: Option<Report>,
+    pub(super) has_stopped: bool,
     cpu_share: Option<f64>,
 }
 
@@ -66,6 +70,8 @@ impl Investigation {
             gpu_untraceable: BTreeMap::new(),
             failed_heap_walks: 0,
             gaps: BTreeSet::new(),
+            answered: None,
+            has_stopped: false,
             cpu_share: None,
             setup,
         }
@@ -79,7 +85,7 @@ impl Investigation {
         self.gaps.len() < MAX_GAPS && !self.gaps.contains(gap)
     }
 
-    pub fn apply(&mut self, Record { time, fact }: Record) {
+    pub(super) fn file(&mut self, Record { time, fact }: Record) {
         if let Some(cpu_share) = self
             .cpu_share
             .filter(|_| time > self.governor.now() + 0.005)
@@ -102,19 +108,9 @@ impl Investigation {
                 },
                 stack,
             ),
-            Fact::Frame(frame) => self.names.add_frame(frame),
-            Fact::Stack {
-                id,
-                frames,
-                truncated,
-                searched,
-            } => self.names.add_stack(id, &frames, truncated, searched),
-            Fact::Source {
-                file,
-                line,
-                text,
-                cell,
-            } => self.names.add_source(file, line, text, cell),
+            Fact::Frame(_) | Fact::Stack { .. } | Fact::Source { .. } | Fact::ModulePath { .. } => {
+                self.names.file(fact)
+            }
             Fact::Importing { pid } => {
                 let is_fork = self
                     .usage
@@ -174,8 +170,19 @@ impl Investigation {
             Fact::Stall(seconds) => self.governor.charge(seconds),
             Fact::CpuShare(share) => self.cpu_share = Some(share),
             Fact::Gap(gap) => self.gaps.extend(self.would_take(&gap).then_some(gap)),
+
+            Fact::GpuHighest {
+                pid,
+                time,
+                allocated,
+            } => {
+                let highest = &mut self.ledgers.devices.highest;
+                if time >= self.setup.time && highest.is_none_or(|(.., most)| allocated > most) {
+                    *highest = Some((pid, time, allocated));
+                }
+            }
             Fact::Stop => self.stop(),
-            Fact::End => {}
+            Fact::Shown | Fact::End => {}
         }
     }
 
@@ -325,6 +332,7 @@ impl Investigation {
 
     /// A job that has ended released its memory on the way out, which would hide all its growth.
     fn stop(&mut self) {
+        self.has_stopped = true;
         let Some(moment) = self.usage.rewind_teardown() else {
             return;
         };

@@ -13,7 +13,7 @@ use crate::analysis::series::Series;
 use crate::analysis::trend::Trend;
 use crate::analysis::watch::{Growth, Thresholds, Watch};
 use crate::observation::{Ceiling, LimitKind, Seconds, Uid};
-use crate::report::{GpuLimit, Limit, Reason, Report, Suspicion};
+use crate::report::{GpuLimit, Holdings, Limit, Reason, Report, Suspicion};
 
 const HISTORY_POINTS: usize = 1024;
 /// An investigation goes on for this long after the growth has stopped.
@@ -25,6 +25,10 @@ const GLANCE: (u64, Seconds) = (256 << 20, 600.0);
 const MIN_WATCHED: Seconds = 30.0;
 /// The history that is judged where that test sees no growth.
 const RECENT: Seconds = 120.0;
+/// A job with less time left is looked at, however much room it has.
+const LAST_SECONDS: u64 = 90;
+/// It is looked at again after this long, if it has grown by this factor.
+const NEXT_LOOK: (Seconds, f64) = (20.0, 1.1);
 
 /// Stored, so that a restarted daemon carries on. Its times are monotonic, and hold until a reboot.
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,6 +60,14 @@ pub struct Job {
     pub gpu_limit: Option<GpuLimit>,
     /// The last report that had findings, and when it was made.
     pub findings: Option<(Seconds, Arc<Report>)>,
+    /// From the last look, near its limit.
+    pub holdings: Option<Holdings>,
+    /// The names that its flight recorders gave to its highest peak, and to the latest.
+    pub recorded: Vec<crate::report::Recorded>,
+    /// If the kernel killed one of its processes for another job's memory.
+    pub culprit: Option<crate::report::Culprit>,
+    /// When that look was asked for, and the job's memory on the host and its GPUs then.
+    looked: Option<(Seconds, u64)>,
     pub started: Seconds,
     /// When its last investigation ended, and until when it must then be left alone.
     pub last_turn: Option<(Seconds, Seconds)>,
@@ -84,6 +96,10 @@ impl Job {
             gpu_growth: None,
             gpu_limit: None,
             findings: None,
+            holdings: None,
+            recorded: Vec::new(),
+            culprit: None,
+            looked: None,
             started,
             last_turn: None,
             has_gpu_moved: false,
@@ -246,6 +262,45 @@ impl Job {
             (None, _) => {}
         }
         Some((trend, readings))
+    }
+
+    /// Says so once for each level. A small job on a full host is not what fills it.
+    pub fn wants_look(&mut self, usage: &Usage, now: Seconds) -> bool {
+        let held = usage.held().unwrap_or(0);
+
+        let seconds_left = [
+            self.limit.and_then(|limit| limit.seconds_left),
+            self.gpu_limit.as_ref().and_then(|limit| limit.seconds_left),
+        ];
+        let is_near = usage
+            .ceiling_at(held)
+            .is_some_and(|ceiling| crate::analysis::evidence::usage::is_reached(&ceiling, held))
+            || seconds_left
+                .into_iter()
+                .flatten()
+                .any(|seconds| seconds < LAST_SECONDS);
+        let level = held + usage.gpu.as_ref().and_then(|gpu| gpu.latest).unwrap_or(0);
+        let is_news = self.looked.is_none_or(|(time, then)| {
+            now - time > NEXT_LOOK.0 && level as f64 > then as f64 * NEXT_LOOK.1
+        });
+        if is_near && is_news {
+            self.looked = Some((now, level));
+        }
+        is_near && is_news
+    }
+
+    /// A recorder that started late knows nothing of a higher peak before.
+    pub fn note_recorded(&mut self, recorded: crate::report::Recorded) {
+        let bytes =
+            |recorded: &crate::report::Recorded| recorded.peak.as_ref().map(|peak| peak.bytes);
+        self.recorded.truncate(1);
+        self.recorded
+            .retain(|highest| bytes(highest) > bytes(&recorded));
+        self.recorded.push(recorded);
+    }
+
+    pub fn was_looked_at(&self) -> bool {
+        self.looked.is_some()
     }
 
     pub fn is_restless(&self, now: Seconds) -> bool {

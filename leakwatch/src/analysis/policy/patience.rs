@@ -1,8 +1,7 @@
 //! When an inspection that was given no time has seen enough.
 
-use crate::observation::{Gap, Seconds};
+use crate::observation::Seconds;
 use crate::report::{GapCode, Payload, Report, Verdict};
-use crate::units;
 
 /// Room for a leak that comes once in an epoch of ten minutes to show three times.
 pub const LONGEST: Seconds = 1800.0;
@@ -13,37 +12,22 @@ const STEADY_FOR: Seconds = 180.0;
 /// How long a holder and its line are waited for once the growth is plain, or this many of its steps.
 const HOLDER_PATIENCE: (Seconds, f64) = (60.0, 6.0);
 
-/// Remembers the latest answer, since growth can stop while it is being explained.
+/// The first seconds' answer may be of a cache that is still filling.
+pub fn has_answer(report: &Report) -> bool {
+    report.answer.is_some() && report.observed_seconds >= SHORTEST / 2.0
+}
+
 #[derive(Default)]
 pub struct Patience {
-    answered: Option<Report>,
+    was_answered: bool,
 }
 
 impl Patience {
     pub fn has_seen_enough(&mut self, report: &Report) -> bool {
-        if report.answer.is_some() && report.observed_seconds >= SHORTEST / 2.0 {
-            self.answered = Some(report.clone());
-        }
+        self.was_answered |= has_answer(report);
         let has_stopped =
-            report.verdict == Verdict::Steady && !report.is_growing() && self.answered.is_some();
+            report.verdict == Verdict::Steady && !report.is_growing() && self.was_answered;
         is_sure(report) || (has_stopped && report.observed_seconds >= HOLDER_PATIENCE.0)
-    }
-
-    /// Gives a last report that shows no growth what was found while there was some.
-    pub fn complete(&self, report: &mut Report) {
-        let Some(earlier) = self.answered.as_ref().filter(|_| !report.is_growing()) else {
-            return;
-        };
-        let overhead = report.overhead;
-        report.take_findings_from(earlier);
-        report.overhead = overhead;
-        let seconds = units::duration(earlier.observed_seconds);
-        let message = format!(
-            "The growth has stopped. The findings are from the first {seconds}, when it grew."
-        );
-        report
-            .gaps
-            .push(Gap::new(GapCode::EarlierFindings, message));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::blocks::malloc_bytes;
 use super::graph::Origin;
+use super::notes::Role;
 use super::paths::INTERNAL;
 use super::source::Objects;
 use super::torch::Tensor;
@@ -17,10 +18,22 @@ const MAX_SAVED_LIST_BYTES: u64 = 1 << 20;
 const SHARED_COUNTS_BYTES: u64 = 16;
 
 impl<M: Objects> Walk<'_, M> {
-    pub fn add_tensor(&mut self, object: Origin, address: u64) -> Option<()> {
+    pub fn add_tensor(&mut self, object: Origin, address: u64, is_parameter: bool) -> Option<()> {
         // Hooks, and the holes that its small blocks pin in the heap, cannot be read.
         self.paths.tally(object.path).reached.opaque_objects += 1;
-        let (inner, tensor) = Tensor::of_object(self.memory, self.heap.torch?, address)?;
+        let read = self
+            .heap
+            .torch
+            .and_then(|vtables| Tensor::of_object(self.memory, vtables, address));
+        // A stale pointer can lead to what only looks like a tensor, which says nothing of the layout.
+        let is_real = read.is_some() || (self.notes.is_some() && self.wraps_native_object(address));
+        if let Some(notes) = self.notes.as_mut().filter(|_| is_real) {
+            notes.count_tensor(read.is_some());
+        }
+        let (inner, tensor) = read?;
+        if is_parameter {
+            self.note_role(&tensor, Role::Parameter);
+        }
         let tally = self.paths.tally(object.path);
         if tally
             .largest
@@ -31,9 +44,35 @@ impl<M: Objects> Walk<'_, M> {
         self.add_inner_tensor(object, inner, &tensor, Content::Tensors, true)
     }
 
+    /// A live object with a pointer to something that begins with a vtable.
+    fn wraps_native_object(&mut self, object: u64) -> bool {
+        let Some([references, _, first, second]) = self.memory.field::<[u64; 4]>(object, 0) else {
+            return false;
+        };
+        (1..1 << 32).contains(&references)
+            && [first, second].into_iter().any(|inner| {
+                let vtable = self
+                    .memory
+                    .word(inner, 0)
+                    .filter(|_| self.memory.is_allocatable(inner));
+                vtable.is_some_and(|vtable| {
+                    !self.memory.is_allocatable(vtable) && self.memory.word(vtable, 0).is_some()
+                })
+            })
+    }
+
+    /// A tensor, its storage or an autograd node.
+    pub fn is_torchs(&mut self, address: u64) -> bool {
+        let Some(vtables) = self.heap.torch else {
+            return false;
+        };
+        [Some(vtables.tensor), Some(vtables.storage)].contains(&self.memory.word(address, 0))
+            || self.classes.node_name(self.memory, address).is_some()
+    }
+
     /// Returns whether the address is that of a tensor or of an autograd node.
     pub fn add_torch_pointer(&mut self, from: Origin, address: u64, content: Content) -> bool {
-        if self.heap.torch.is_some() && self.node_classes.is_node(self.memory, address) {
+        if self.heap.torch.is_some() && self.classes.node_name(self.memory, address).is_some() {
             self.add_autograd_node(from, address);
             return true;
         }
@@ -66,29 +105,27 @@ impl<M: Objects> Walk<'_, M> {
         content: Content,
         with_grad: bool,
     ) -> Option<()> {
+        if !with_grad {
+            self.note_role(tensor, Role::Gradient);
+        }
         let inner = self.add_part(from, address)?;
         self.charge_block(inner, content, address);
         self.charge_block(inner, content, tensor.autograd);
-        if let Some(storage) = self.add_part(inner, tensor.storage.address) {
+        let storage = self.add_part(inner, tensor.storage.address);
+        if let Some(storage) = storage {
             self.charge_block(storage, content, tensor.storage.address);
-            let is_view =
-                content == Content::Tensors && tensor.used_bytes <= tensor.storage.bytes / 2;
-            let content = if is_view {
-                Content::TensorViews
-            } else {
-                content
-            };
-            if tensor.storage.is_on_host {
-                self.add_buffer(storage, content, tensor.storage.data, tensor.storage.bytes);
-            } else {
-                self.charge(storage, content, tensor.storage.bytes);
-                self.paths.tally(storage.path).reached.buffers += 1;
-                self.answer(
-                    storage.path,
-                    tensor.storage.data..tensor.storage.data.saturating_add(tensor.storage.bytes),
-                );
-            }
+            let is_view = content == Content::Tensors && tensor.is_small_view();
+            self.add_storage(
+                storage,
+                if is_view {
+                    Content::TensorViews
+                } else {
+                    content
+                },
+                tensor,
+            );
         }
+        self.note_tensor(inner, storage, tensor, content);
         let grad = self.memory.word(tensor.grad_word()?, 0)?;
         if with_grad && grad != 0 {
             self.add_if_tensor(inner, grad, content, false);
@@ -98,10 +135,27 @@ impl<M: Objects> Walk<'_, M> {
         Some(())
     }
 
+    fn add_storage(&mut self, node: Origin, content: Content, Tensor { storage, .. }: &Tensor) {
+        if storage.is_on_host() {
+            self.add_buffer(node, content, storage.data, storage.bytes);
+        } else if let Some(notes) = &mut self.notes {
+            notes.on_devices.push((node.node, storage.bytes));
+        } else {
+            self.charge(node, content, storage.bytes);
+            self.paths.tally(node.path).reached.buffers += 1;
+            self.answer(
+                node.path,
+                storage.data..storage.data.saturating_add(storage.bytes),
+            );
+        }
+    }
+
     /// Returns the block's size, if malloc's headers tell it.
     fn charge_block(&mut self, to: Origin, content: Content, start: u64) -> Option<u64> {
         let bytes = malloc_bytes(self.memory, start)?;
-        self.charge(to, content, bytes + 8);
+        if self.memory.is_counted(start) {
+            self.charge(to, content, bytes + 8);
+        }
         self.answer(to.path, start..start + bytes);
         Some(bytes)
     }
@@ -126,9 +180,7 @@ impl<M: Objects> Walk<'_, M> {
     }
 
     fn visit_autograd_node(&mut self, from: Origin, address: u64) -> Option<()> {
-        self.node_classes
-            .is_node(self.memory, address)
-            .then_some(())?;
+        self.classes.node_name(self.memory, address)?;
         let node = self.graph.add_node(address, from.node, from.path);
         let end = [address, address - SHARED_COUNTS_BYTES]
             .into_iter()
@@ -136,7 +188,9 @@ impl<M: Objects> Walk<'_, M> {
                 malloc_bytes(self.memory, start).filter(|bytes| *bytes <= MAX_NODE_BYTES)?;
                 Some(start + self.charge_block(node, Content::Graph, start)?)
             });
-        let edges = self.node_classes.edges(self.memory, address)?;
+        let edges = self
+            .node_layout
+            .edges(self.memory, &mut self.classes, address)?;
         if end.is_none() {
             self.charge(
                 node,

@@ -1,7 +1,7 @@
 //! The buffers behind bytearrays, mappings and NumPy arrays. Only their sizes are read.
 
 use super::containers;
-use super::graph::{MAX_OBJECTS, Origin};
+use super::graph::Origin;
 use super::paths::{INTERNAL, ITEM};
 use super::source::Objects;
 use super::types::{MAX_BYTES, Shape};
@@ -107,7 +107,7 @@ impl<M: Objects> Walk<'_, M> {
         };
         self.add_buffer(object, content, array.data, array.extent_bytes)?;
         if array.has_objects {
-            let count = (array.extent_bytes / 8).min(MAX_OBJECTS.saturating_sub(self.graph.seen));
+            let count = (array.extent_bytes / 8).min(self.graph.room());
             self.is_capped |= count < array.extent_bytes / 8;
             containers::words(self.memory, array.data, count, &mut |entry| {
                 if self.graph.link(object.node, entry.value) {

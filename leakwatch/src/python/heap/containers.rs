@@ -46,6 +46,56 @@ pub fn slot_bytes(shape: Shape) -> u64 {
     }
 }
 
+/// Of the blocks that hold a container's items, spare room included where that is zeroed.
+pub fn table_bytes(
+    memory: &mut impl Readable,
+    offsets: &Offsets,
+    shape: Shape,
+    address: u64,
+    length: u64,
+) -> Option<u64> {
+    /// A set's first slots lie in the object.
+    const INLINE_SET_SLOTS: u64 = 8;
+    /// An empty dict has keys that all share.
+    const FEWEST_DICT_SLOTS: u64 = 8;
+    let bytes = match shape {
+        Shape::List => 8 * memory.word(address, 32)?.clamp(length, length + 8),
+        Shape::Set => {
+            16 * memory
+                .word(address, 32)?
+                .checked_add(1)
+                .filter(|slots| (INLINE_SET_SLOTS + 1..MAX_LENGTH).contains(slots))
+                .unwrap_or(0)
+        }
+        Shape::Dict => match memory.field::<[u64; 2]>(address, 32)? {
+            [keys, 0] if length > 0 => {
+                let (slots, index_bytes, has_hashes) = dict_keys(memory, offsets, keys)?;
+                let entry_bytes = if has_hashes { 24 } else { 16 };
+                u64::from(offsets.keys_indices)
+                    + index_bytes
+                    + slots.max(FEWEST_DICT_SLOTS) * 2 / 3 * entry_bytes
+            }
+            _ => 8 * length,
+        },
+        _ => slot_bytes(shape) * length,
+    };
+    Some(bytes.next_multiple_of(16))
+}
+
+/// How many slots a dict's keys have, the bytes of their index, and whether each entry has its hash.
+fn dict_keys(memory: &mut impl Readable, offsets: &Offsets, keys: u64) -> Option<(u64, u64, bool)> {
+    if offsets.minor <= 10 {
+        let slots = memory
+            .word(keys, 8)
+            .filter(|slots| slots.is_power_of_two() && *slots < MAX_LENGTH)?;
+        let width = [1, 2, 4, 8][[0x80, 0x8000, 0x8000_0000].partition_point(|most| *most < slots)];
+        return Some((slots, slots * width, true));
+    }
+    let [log_slots, log_bytes, kind]: [u8; 3] = memory.field(keys, 8)?;
+    (log_slots <= log_bytes && log_bytes < 40 && kind < 3)
+        .then(|| (1 << log_slots, 1 << log_bytes, kind == 0))
+}
+
 /// The first `count` items.
 pub fn items(
     memory: &mut impl Readable,
@@ -135,21 +185,7 @@ fn dict_items(
     count: u64,
     visit: Visit,
 ) -> Option<()> {
-    let (index_bytes, has_hashes) = if offsets.minor <= 10 {
-        let slots = memory
-            .word(keys, 8)
-            .filter(|slots| slots.is_power_of_two() && *slots < MAX_LENGTH)?;
-        (
-            slots * [1, 2, 4, 8][[0x80, 0x8000, 0x8000_0000].partition_point(|most| *most < slots)],
-            true,
-        )
-    } else {
-        let [_, log_bytes, kind]: [u8; 3] = memory.field(keys, 8)?;
-        (
-            1 << Some(log_bytes).filter(|log| *log < 40 && kind < 3)?,
-            kind == 0,
-        )
-    };
+    let (_, index_bytes, has_hashes) = dict_keys(memory, offsets, keys)?;
     let used = memory
         .word(keys, offsets.keys_entry_count)?
         .min(index_bytes)

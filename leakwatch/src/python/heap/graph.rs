@@ -6,10 +6,8 @@ use super::dominators::{NodeId, ROOT, dominators};
 use super::paths::{PathId, TOP};
 use crate::observation::PAGE_SIZE;
 
-/// Past this many objects, only a sample of each large container is followed.
-pub const MAX_OBJECTS: u64 = 8_000_000;
-/// 96 MiB of them.
-const MAX_EDGES: usize = 8 << 20;
+/// Of a scan that is one of many.
+const MAX_OBJECTS: u64 = 8_000_000;
 const RECENT_EDGES: usize = 1021;
 
 /// What a reference comes from.
@@ -45,6 +43,8 @@ pub struct Graph {
     /// A list of one object a million times over is one edge.
     recent: Vec<Edge>,
     pub seen: u64,
+    /// Past this many objects, only a sample of each large container is followed. As many edges are kept.
+    pub max_objects: u64,
     pub keeps_edges: bool,
     pub has_lost_edges: bool,
 }
@@ -60,6 +60,7 @@ impl Default for Graph {
             edges: Vec::new(),
             recent: vec![Edge::default(); RECENT_EDGES],
             seen: 0,
+            max_objects: MAX_OBJECTS,
             keeps_edges: true,
             has_lost_edges: false,
         }
@@ -82,7 +83,7 @@ impl Graph {
     pub fn link(&mut self, source: NodeId, target: u64) -> bool {
         if !target.is_multiple_of(8)
             || !(0x1_0000..1 << 47).contains(&target)
-            || self.seen >= MAX_OBJECTS / 4 * 5
+            || self.seen >= self.max_objects / 4 * 5
         {
             return false;
         }
@@ -96,13 +97,28 @@ impl Graph {
             let edge = Edge { target, source };
             let is_repeated =
                 std::mem::replace(&mut self.recent[target as usize % RECENT_EDGES], edge) == edge;
-            if self.edges.len() == MAX_EDGES {
+            if self.edges.len() as u64 == self.max_objects {
                 self.has_lost_edges = true;
             } else if !is_repeated {
                 self.edges.push(edge);
             }
         }
         false
+    }
+
+    #[inline]
+    pub fn has_seen(&mut self, address: u64) -> bool {
+        let (marks, index, bit) = self.marks(address);
+        marks.seen[index] & bit != 0
+    }
+
+    /// How many more objects may be followed in full.
+    pub fn room(&self) -> u64 {
+        self.max_objects.saturating_sub(self.seen)
+    }
+
+    pub fn next_node(&self) -> NodeId {
+        self.parents.len() as NodeId
     }
 
     /// For an address that was linked, and that does not become a node.
@@ -135,23 +151,23 @@ impl Graph {
         self.bytes[node as usize] = self.bytes[node as usize].saturating_add(bytes);
     }
 
+    pub fn parent(&self, node: NodeId) -> NodeId {
+        self.parents[node as usize]
+    }
+
     pub fn address(&self, node: NodeId) -> u64 {
         self.addresses[node as usize]
     }
 
     /// Gives each path the bytes that are retained by the nodes with which it begins.
     pub fn retain(self, mut credit: impl FnMut(PathId, u64)) {
-        let Self {
-            marks,
-            addresses,
+        let Tree {
             parents,
             paths,
             mut bytes,
             edges,
-            ..
-        } = self;
-        drop(marks);
-        let dominators = dominators(&parents, &resolve(addresses, edges));
+        } = self.into_tree();
+        let dominators = dominators(&parents, &edges);
         for node in (1..parents.len()).rev() {
             let dominator = dominators[node] as usize;
             bytes[dominator] = bytes[dominator].saturating_add(bytes[node]);
@@ -161,6 +177,34 @@ impl Graph {
             }
         }
     }
+
+    pub fn into_tree(self) -> Tree {
+        let Self {
+            marks,
+            addresses,
+            parents,
+            paths,
+            bytes,
+            edges,
+            ..
+        } = self;
+        drop(marks);
+        Tree {
+            parents,
+            paths,
+            bytes,
+            edges: resolve(addresses, edges),
+        }
+    }
+}
+
+/// A graph that is complete. A node comes after its parent.
+pub struct Tree {
+    pub parents: Vec<NodeId>,
+    pub paths: Vec<PathId>,
+    pub bytes: Vec<u64>,
+    /// The references beside the tree's, as target and source, sorted by target.
+    pub edges: Vec<(NodeId, NodeId)>,
 }
 
 /// Turns the addresses that edges lead to into nodes.

@@ -4,13 +4,21 @@
 mod autograd;
 mod blocks;
 mod buffers;
+mod classes;
 mod containers;
 mod dominators;
+mod frames;
+mod garbage;
 mod graph;
+mod inventory;
 mod layout;
 mod lengths;
+mod lookup;
 mod native;
 mod notebook;
+mod notes;
+mod noting;
+mod owners;
 mod paths;
 mod pools;
 mod request;
@@ -20,13 +28,16 @@ mod shape;
 mod source;
 #[cfg(any(test, fuzzing))]
 mod specimen;
+mod submodules;
 #[cfg(test)]
 mod tests;
 mod torch;
 mod types;
+mod variables;
 mod visit;
 mod walk;
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 
 pub use self::layout::Heap;
@@ -39,7 +50,7 @@ pub use self::specimen::Specimen;
 use self::walk::Walk;
 use super::Interpreter;
 use crate::clock;
-use crate::observation::{HeapScan, Seconds, TorchVtables};
+use crate::observation::{HeapScan, Inventory, Seconds, TorchVtables};
 use crate::stacks::AddressSpace;
 use crate::target::{CachedMemory, Process};
 
@@ -96,9 +107,25 @@ impl Heap {
         let mut walk = Walk::new(*self, memory, request.asked, must_stop);
         walk.visit_all(request.is_users);
         if !self.is_users_only {
-            pools::count(&mut walk);
+            walk.count_pooled_objects();
         }
         rows::finish(walk)
+    }
+
+    /// `is_users` says whether a source file is the user's own.
+    pub fn inventory(
+        &self,
+        memory: &mut impl Objects,
+        is_users: &dyn Fn(&str) -> bool,
+        must_stop: &dyn Fn() -> bool,
+    ) -> Inventory {
+        inventory::take(Walk::new(*self, memory, &[], must_stop), is_users)
+    }
+
+    /// The paths of a PyTorch model's modules, by their addresses.
+    pub fn submodules(&self, process: &Process, model: u64) -> Option<HashMap<u64, String>> {
+        let mut memory = CachedMemory::open(process).ok()?;
+        Walk::new(*self, &mut memory, &[], &|| false).submodules(model)
     }
 
     /// The number and the lines of the notebook cell that IPython compiled under this file name.

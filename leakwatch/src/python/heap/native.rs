@@ -3,14 +3,18 @@
 
 use super::blocks::block_bytes;
 use super::graph::Origin;
-use super::paths::{INTERNAL, ITEM};
+use super::paths::{INTERNAL, ITEM, Root};
 use super::source::Objects;
-use super::walk::{Items, Walk};
+use super::walk::{Block, Items, Walk};
 use crate::observation::{Content, LengthWord};
 
 /// An image's pixels lie three blocks behind its object. Going further, a scan would stray over the
 /// whole of a library's state.
 const MAX_DEPTH: u32 = 3;
+/// Arrow's buffers lie behind tables, columns, chunks and nested arrays, each with a vector.
+const MAX_ARROW_DEPTH: u32 = 16;
+/// In an `arrow::Buffer`: the data and its size follow a vtable pointer and two flags.
+const ARROW_DATA: u32 = 16;
 /// A block is left after this many words in a row that point nowhere: it holds data.
 const MAX_MISSES: u64 = 64;
 /// A block that points to this many objects is a table of items, not a struct.
@@ -19,38 +23,56 @@ const MIN_ITEMS: u64 = 16;
 const NEARBY_WORDS: u64 = 3;
 const OBJECT_HEADER_BYTES: u64 = 16;
 
-#[derive(Clone, Copy)]
-struct Block {
-    start: u64,
-    end: u64,
-    depth: u32,
-}
-
 impl<M: Objects> Walk<'_, M> {
     pub fn follow_blocks(&mut self) {
         let mut objects = std::mem::take(&mut self.natives);
         objects.sort_unstable_by_key(|object| self.graph.address(object.node));
-        for batch in objects.chunks(256).take_while(|_| !(self.must_stop)()) {
-            for object in batch {
-                self.scan_object(*object);
+        let (arrows, others): (Vec<_>, Vec<_>) = objects
+            .into_iter()
+            .filter_map(|object| Some((object, self.fields_of(object)?)))
+            .partition(|(_, (_, block))| block.is_arrows);
+        // Breadth first and before the others, so that no stale pointer gets to a table's blocks ahead of the table.
+        self.arrow_blocks.extend(
+            arrows
+                .into_iter()
+                .map(|(object, (_, block))| (object, block)),
+        );
+        while !self.arrow_blocks.is_empty() {
+            for batch in std::mem::take(&mut self.arrow_blocks)
+                .chunks(256)
+                .take_while(|_| !(self.must_stop)())
+            {
+                for (owner, block) in batch {
+                    self.scan_block(*owner, *block, &mut None);
+                }
+            }
+        }
+        for batch in others.chunks(256).take_while(|_| !(self.must_stop)()) {
+            for (object, (index, block)) in batch {
+                self.scan_object(*object, *index, *block);
             }
         }
     }
 
-    fn scan_object(&mut self, object: Origin) -> Option<()> {
+    /// With the object's type.
+    fn fields_of(&mut self, object: Origin) -> Option<(usize, Block)> {
         let address = self.graph.address(object.node);
         let index = self.type_of(address)?;
-        let end = address + self.types.all[index].kind.basic_bytes;
-        let mut longest = None;
-        self.scan_block(
-            object,
+        let kind = &self.types.all[index].kind;
+        Some((
+            index,
             Block {
                 start: address + OBJECT_HEADER_BYTES,
-                end,
+                end: address + kind.basic_bytes,
                 depth: 0,
+                is_arrows: kind.name.starts_with("pyarrow."),
             },
-            &mut longest,
-        );
+        ))
+    }
+
+    fn scan_object(&mut self, object: Origin, index: usize, fields: Block) -> Option<()> {
+        let mut longest = None;
+        self.scan_block(object, fields, &mut longest);
         self.tally_items(object, index, longest?);
         Some(())
     }
@@ -64,20 +86,40 @@ impl<M: Objects> Walk<'_, M> {
     ) -> (u64, Option<usize>) {
         let (mut objects, mut item_kind, mut misses) = (0, None, 0);
         let first_queued = self.queue.len();
+        // The libraries' blocks are full of stale pointers, which would make garbage seem alive and owners seem joint.
+        let is_doubtful = self.notes.is_some()
+            && block.depth > 0
+            && self.paths.all[from.path as usize].root != Root::Users;
         for word in (block.start..block.end.saturating_sub(7)).step_by(8) {
             let Some(target) = self.memory.word(word, 0).filter(|_| misses < MAX_MISSES) else {
                 break;
             };
             misses += 1;
+            if block.is_arrows
+                && self.classes.is_arrow_buffer(self.memory, word)
+                && let Some([data, bytes]) = self.memory.field::<[u64; 2]>(word, ARROW_DATA)
+            {
+                self.add_buffer(from, Content::Arrays, data, bytes);
+                break;
+            }
             if !self.memory.is_allocatable(target) {
                 continue;
             }
-            if let Some(index) = self.type_of(target) {
+            let object = self.type_of(target);
+            if is_doubtful && (object.is_some() || self.is_torchs(target)) {
+                continue;
+            }
+            if let Some(index) = object {
                 objects += 1;
                 item_kind = Some(index);
                 self.add(from, INTERNAL, target);
             } else if !self.add_torch_pointer(from, target, Content::Tensors)
-                && (block.depth == MAX_DEPTH
+                && (block.depth
+                    == if block.is_arrows {
+                        MAX_ARROW_DEPTH
+                    } else {
+                        MAX_DEPTH
+                    }
                     || self.add_block(from, block, word, longest).is_none())
             {
                 continue;
@@ -123,7 +165,12 @@ impl<M: Objects> Walk<'_, M> {
             start,
             end: vector_end.unwrap_or(start + bytes),
             depth: outer.depth + 1,
+            ..outer
         };
+        if block.is_arrows {
+            self.arrow_blocks.push((node, block));
+            return Some(());
+        }
         let (objects, item_kind) = self.scan_block(node, block, longest);
         if objects >= MIN_ITEMS
             && longest

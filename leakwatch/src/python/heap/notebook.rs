@@ -2,11 +2,10 @@
 
 use super::containers::{self, Entry};
 use super::source::Objects;
-use super::types::{LENGTH, Shape};
+use super::types::{LENGTH, SECOND_FIELD, Shape};
 use super::walk::Walk;
 use crate::python::code::string;
 
-const MAX_ENTRIES: u64 = 200_000;
 const MAX_LINES: u64 = 10_000;
 const TERMINAL_PREFIX: &str = "<ipython-input-";
 
@@ -29,10 +28,6 @@ fn is_history_alias(name: &str) -> bool {
 }
 
 impl<M: Objects> Walk<'_, M> {
-    fn find(&mut self, entries: &[Entry], name: &str) -> Option<u64> {
-        containers::find(self.memory, self.heap.offsets, entries, name)
-    }
-
     /// Leaves `Out` as the one way to past results, if these are an IPython session's globals.
     pub fn prefer_notebook_names(&mut self, entries: &mut Vec<Entry>) {
         if self.find(entries, "_oh").is_none() || self.find(entries, "Out").is_none() {
@@ -81,8 +76,8 @@ impl<M: Objects> Walk<'_, M> {
 
     /// A cell that was run several times has the number of its last run.
     fn cell_number(&mut self, file: &str) -> Option<u32> {
-        /// A bound method's object follows its function, and an int's digits follow its length.
-        const SECOND_FIELD: u32 = 24;
+        // A bound method's object follows its function, and an int's digits follow its length.
+
         let method = self.global("__main__", "get_ipython")?;
         let shell = self.memory.word(method, SECOND_FIELD)?;
         let compiler = self.attribute(shell, "compile")?;
@@ -91,29 +86,6 @@ impl<M: Objects> Walk<'_, M> {
         self.type_of(number)
             .filter(|index| self.types.all[*index].kind.name == "int")?;
         self.memory.field(number, SECOND_FIELD)
-    }
-
-    fn value(&mut self, dict: u64, key: &str) -> Option<u64> {
-        let entries = self.entries(dict, MAX_ENTRIES)?;
-        self.find(&entries, key)
-    }
-
-    fn global(&mut self, module: &str, name: &str) -> Option<u64> {
-        let modules = self.module_table()?;
-        let module = self.find(&modules, module)?;
-        let namespace = self.namespace_of(module)?;
-        self.value(namespace, name)
-    }
-
-    fn attribute(&mut self, object: u64, name: &str) -> Option<u64> {
-        let index = self.type_of(object)?;
-        let (kind, mut entries) = (&self.types.all[index].kind, Vec::new());
-        match containers::attributes(self.memory, self.heap.offsets, kind, object, &mut |entry| {
-            entries.push(entry)
-        }) {
-            Some(dict) => self.value(dict, name),
-            None => self.find(&entries, name),
-        }
     }
 }
 

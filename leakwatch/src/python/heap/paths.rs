@@ -72,6 +72,17 @@ pub struct Tally {
     pub grad_fn_word: Option<u64>,
     /// What all that it leads to counts as, whatever that is.
     pub content: Option<Content>,
+    /// The part of what it reached that is small enough for pymalloc's pools.
+    pub pooled_bytes: u64,
+    /// Its objects are PyTorch's `nn.Module`s.
+    pub is_module: bool,
+}
+
+impl Tally {
+    /// How many items each one that was followed stands for.
+    pub fn sampling_factor(&self) -> f64 {
+        (self.items as f64 / self.items_followed.max(1) as f64).max(1.0)
+    }
 }
 
 #[derive(Default)]
@@ -80,6 +91,8 @@ pub struct Path {
     pub step: StepId,
     pub depth: u8,
     pub root: Root,
+    /// It runs through the items of a container.
+    pub is_plural: bool,
     /// The type of its first object, if that is one which could be a link of a chain or a tree.
     link_kind: Option<usize>,
     pub tally: Tally,
@@ -153,6 +166,14 @@ impl Paths {
         }
     }
 
+    /// The last first.
+    pub fn steps_up_from(&self, id: PathId) -> impl Iterator<Item = &Step> {
+        let ancestry = std::iter::successors(Some(id), |id| Some(self.all[*id as usize].parent));
+        ancestry
+            .take_while(|id| *id != TOP)
+            .map(|id| &self.steps[self.all[id as usize].step as usize])
+    }
+
     pub fn child(&mut self, parent: PathId, step: StepId) -> PathId {
         self.link(parent, step, None)
     }
@@ -165,6 +186,7 @@ impl Paths {
             depth,
             step: last,
             root,
+            is_plural,
             ..
         } = self.all[parent as usize];
         if step == NOTHING || last == FURTHER {
@@ -199,6 +221,7 @@ impl Paths {
                     step,
                     depth: depth + 1,
                     root,
+                    is_plural: is_plural || [ITEM, KEY, ANY_ATTRIBUTE].contains(&step),
                     link_kind,
                     tally: Tally::default(),
                 });

@@ -4,7 +4,7 @@
 use leakwatch_common::ABSENT;
 
 use super::containers::{self, Entry};
-use super::dominators::ROOT;
+use super::dominators::{NodeId, ROOT};
 use super::graph::Origin;
 use super::paths::{Binding, NOTHING, Root, Step, TOP};
 use super::source::{Freshness, Objects};
@@ -35,7 +35,8 @@ struct Frame {
 }
 
 impl<M: Objects> Walk<'_, M> {
-    pub fn visit_all(&mut self, is_users: &dyn Fn(&str) -> bool) {
+    /// Returns the first node that only a value stack leads to.
+    pub fn visit_all(&mut self, is_users: &dyn Fn(&str) -> bool) -> NodeId {
         let (modules, mut frames) = (self.modules(is_users), self.frames(is_users));
         self.running_frames = frames.iter().map(|frame| frame.address).collect();
         frames.sort_by_key(|frame| frame.users_depth.unwrap_or(usize::MAX));
@@ -54,7 +55,7 @@ impl<M: Objects> Walk<'_, M> {
         self.memory.require(Freshness::ContentsAndMappings);
         self.follow_into_native_code();
         if self.heap.is_users_only {
-            return;
+            return self.graph.next_node();
         }
         self.fresh_objects = 0;
         self.memory.require(Freshness::Any);
@@ -65,13 +66,7 @@ impl<M: Objects> Walk<'_, M> {
             self.add_module(module);
         }
         self.follow_into_native_code();
-        // Last, because a value stack also has stale pointers, which keep nothing alive.
-        self.graph.keeps_edges = false;
-        for frame in &frames {
-            self.add_value_stack(frame);
-        }
-        self.follow();
-        self.graph.keeps_edges = true;
+
         for index in 0..self.types.all.len() {
             let kind = self.types.all[index].kind.clone();
             let step = self.paths.text(&kind.name);
@@ -85,11 +80,21 @@ impl<M: Objects> Walk<'_, M> {
             );
         }
         self.follow_into_native_code();
+        // Last, because a value stack also has stale pointers, which keep nothing alive.
+        let first_temporary = self.graph.next_node();
+        self.graph.keeps_edges = false;
+        for frame in &frames {
+            self.add_value_stack(frame);
+        }
+        // An inventory tells the stale ones by their edges.
+        self.graph.keeps_edges = self.notes.is_some();
+        self.follow_into_native_code();
+        first_temporary
     }
 
     /// Native blocks and autograd graphs come after the Python objects, so that a
     /// parameter belongs to its model, and not to a loss that was computed from it.
-    fn follow_into_native_code(&mut self) {
+    pub fn follow_into_native_code(&mut self) {
         self.follow();
         while !self.natives.is_empty() || !self.autograd_nodes.is_empty() {
             self.follow_blocks();
@@ -160,21 +165,23 @@ impl<M: Objects> Walk<'_, M> {
         entries.into_iter().filter_map(describe).collect()
     }
 
+    pub fn is_interned(&mut self, text: u64) -> bool {
+        self.memory
+            .field::<u8>(text, self.heap.offsets.string_state)
+            .is_some_and(|bits| bits & 0b11 != 0)
+    }
+
     fn add_module(&mut self, module: &Module) -> Option<()> {
         let path = self.paths.root(&module.name, module.root);
         let mut entries = self.entries(module.namespace, MAX_ENTRIES)?;
         if module.root == Root::Users {
             // The code that made a global is gone once it has run. It left the name interned, which a key that
             // is data is not.
-            let state = self.heap.offsets.string_state;
-            let is_interned = |name: &u64| {
-                self.memory
-                    .field::<u8>(*name, state)
-                    .is_some_and(|bits| bits & 0b11 != 0)
-            };
-            self.paths
-                .names_in_code
-                .extend(entries.iter().map(|entry| entry.key).filter(is_interned));
+            for entry in &entries {
+                if self.is_interned(entry.key) {
+                    self.paths.names_in_code.insert(entry.key);
+                }
+            }
         }
         if module.name == "__main__" {
             self.prefer_notebook_names(&mut entries);

@@ -5,7 +5,6 @@ use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::graph::MAX_OBJECTS;
 use super::paths::{ANY_ATTRIBUTE, INTERNAL, Path, PathId, Paths, Root, Step, TOP, Tally};
 use super::source::Objects;
 use super::types::Shape;
@@ -13,7 +12,6 @@ use super::walk::Walk;
 use crate::observation::{
     ContainerId, Content, HeapScan, LengthWord, Measure, PathRow, Reach, Slot, TypeCount,
 };
-use crate::python::code::string;
 
 /// Of each of three kinds: the heaviest, the longest, and the containers nearest to the user's variables.
 const MAX_ROWS: usize = 600;
@@ -26,10 +24,7 @@ const MIN_OBJECTS: u64 = 16;
 
 pub fn finish<M: Objects>(mut walk: Walk<M>) -> HeapScan {
     let collector_enabled = walk.is_collector_enabled();
-    let is_capped = walk.is_capped
-        || walk.graph.has_lost_edges
-        || walk.graph.seen >= MAX_OBJECTS
-        || (walk.must_stop)();
+    let is_capped = walk.is_incomplete();
     std::mem::take(&mut walk.graph).retain(|path, bytes| {
         let retained = &mut walk.paths.tally(path).retained_bytes;
         *retained = retained.saturating_add(bytes);
@@ -151,7 +146,7 @@ fn sum_up(paths: &mut [Path]) {
     for id in (1..paths.len()).rev() {
         let tally = &mut paths[id].tally;
         if tally.items_followed < tally.items {
-            let factor = tally.items as f64 / tally.items_followed.max(1) as f64;
+            let factor = tally.sampling_factor();
             let Reach {
                 bytes,
                 untouched_bytes,
@@ -250,7 +245,7 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
                 owner,
             }
         });
-    let (path, identity) = name(walk, id);
+    let (path, identity) = (walk.name(id), identity(&walk.paths, id));
     let tally = &walk.paths.all[id as usize].tally;
     let largest = tally.largest?;
     let measure = match walk.types.all[largest.kind].kind.shape {
@@ -258,7 +253,7 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
         Shape::Array => Some(Measure::Array),
         Shape::Tensor => walk.heap.torch.map(|vtables| Measure::Tensor {
             vtables,
-            depth_offset: walk.node_classes.depth_offset(),
+            depth_offset: walk.node_layout.depth_offset(),
         }),
         _ => None,
     };
@@ -291,23 +286,6 @@ fn row<M: Objects>(walk: &mut Walk<M>, id: PathId) -> Option<PathRow> {
     })
 }
 
-/// The text of a path, and its identity.
-fn name<M: Objects>(walk: &mut Walk<M>, id: PathId) -> (String, u64) {
-    let paths = &walk.paths;
-    let ancestry = std::iter::successors(Some(id), |id| Some(paths.all[*id as usize].parent));
-    let steps: Vec<_> = ancestry
-        .take_while(|id| *id != TOP)
-        .map(|id| paths.all[id as usize].step)
-        .collect();
-    let mut name_at = |name: &u64| string(walk.memory, walk.heap.offsets, *name);
-    let part = |step| match &paths.steps[step as usize] {
-        Step::Text(text) => text.to_string(),
-        Step::Variable(name) => name_at(name).unwrap_or("?".into()),
-        Step::Attribute(name) if !paths.names_in_code.contains(name) => ".*".into(),
-        Step::Attribute(name) => format!(".{}", name_at(name).as_deref().unwrap_or("*")),
-    };
-    let identity = FxBuildHasher.hash_one(Vec::from_iter(
-        steps.iter().map(|step| &paths.steps[*step as usize]),
-    ));
-    (steps.into_iter().rev().map(part).collect(), identity)
+fn identity(paths: &Paths, id: PathId) -> u64 {
+    FxBuildHasher.hash_one(Vec::from_iter(paths.steps_up_from(id)))
 }

@@ -14,6 +14,9 @@ pub mod flag {
 }
 
 pub const TYPE_OF: u32 = 8;
+/// The field that follows an object's header, and the one after it.
+pub const FIRST_FIELD: u32 = 16;
+pub const SECOND_FIELD: u32 = 24;
 /// Of any object with items, and of a dict.
 pub const LENGTH: u32 = 16;
 /// No real buffer is larger.
@@ -47,8 +50,17 @@ pub enum Shape {
     Native,
 }
 
+/// The classes of PyTorch's that say what a tensor is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TorchClass {
+    Parameter,
+    Optimizer,
+}
+
 pub struct Type {
     pub address: u64,
+    /// That it derives from.
+    pub torch_class: Option<TorchClass>,
     pub name: String,
     pub shape: Shape,
     pub flags: u64,

@@ -42,6 +42,11 @@ pub trait Objects: Readable {
     fn resident_bytes(&mut self, buffer: Range<u64>) -> Option<u64>;
 
     fn require(&mut self, freshness: Freshness);
+
+    /// Whether the page counts as this process's, and not as that of the one that it was forked from.
+    fn is_counted(&mut self, address: u64) -> bool;
+
+    fn is_shared(&self, address: u64) -> bool;
 }
 
 impl Objects for CachedMemory<'_> {
@@ -91,18 +96,38 @@ impl Objects for CachedMemory<'_> {
                 .is_some_and(|region| region.writable && region.file.is_none())
     }
 
+    #[inline]
+    fn is_counted(&mut self, address: u64) -> bool {
+        self.counted
+            .as_mut()
+            .is_none_or(|counted| counted.has(&self.memory, address))
+    }
+
+    fn is_shared(&self, address: u64) -> bool {
+        self.regions
+            .containing(address)
+            .is_some_and(|region| region.shared)
+    }
+
     fn resident_bytes(&mut self, buffer: Range<u64>) -> Option<u64> {
         let bytes = buffer.end - buffer.start;
-        if let Some(region) = self
-            .regions
-            .containing(buffer.start)
-            .filter(|region| region.file.is_some())
-        {
+        let region = self.regions.containing(buffer.start);
+        if let Some(region) = region.filter(|region| region.shared) {
             // Shared memory stays in use whether or not this process has touched it.
-            return SHARED_MEMORY_NAMES
+            let is_in_memory = SHARED_MEMORY_NAMES
                 .iter()
-                .any(|name| region.path().starts_with(name))
-                .then_some(bytes);
+                .any(|name| region.path().starts_with(name));
+            let is_new = self
+                .counted
+                .as_ref()
+                .is_none_or(|counted| counted.has_segment(region));
+            return (is_in_memory && is_new).then_some(bytes);
+        }
+        if let Some(counted) = &mut self.counted {
+            return Some(counted.bytes(&self.memory, buffer));
+        }
+        if region.is_some_and(|region| region.file.is_some()) {
+            return None;
         }
         if bytes < LAZY_BUFFER_BYTES {
             return Some(bytes);

@@ -175,6 +175,9 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
     };
     Some(Type {
         address,
+        torch_class: bases
+            .iter()
+            .find_map(|base| torch_class(memory, offsets, *base)),
         name: full_name(memory, offsets, address, flags)?,
         shape,
         flags,
@@ -191,6 +194,17 @@ fn read(memory: &mut impl Objects, offsets: &Offsets, address: u64) -> Option<Ty
                     && basic_bytes > LENGTH.into())),
         members,
     })
+}
+
+fn torch_class(memory: &mut impl Objects, offsets: &Offsets, kind: u64) -> Option<TorchClass> {
+    let class = match &*c_string(memory, kind, offsets.type_name)? {
+        "Parameter" => TorchClass::Parameter,
+        "Optimizer" => TorchClass::Optimizer,
+        _ => return None,
+    };
+    full_name(memory, offsets, kind, flag::HEAP_TYPE)?
+        .starts_with("torch.")
+        .then_some(class)
 }
 
 fn shape_of(native_base: &str) -> Shape {

@@ -1,16 +1,14 @@
 //! What each kind of Python object refers to, and what it weighs. Each level of the walk is visited
 //! in order of address, so that memory is read nearly in sequence.
 
-use leakwatch_common::ABSENT;
-
 use super::containers::{self, Entry};
 use super::dominators::ROOT;
-use super::graph::{MAX_OBJECTS, Origin};
-use super::paths::{ANY_ATTRIBUTE, Binding, INTERNAL, ITEM, KEY, NOTHING, Step};
+use super::graph::Origin;
+use super::paths::{ANY_ATTRIBUTE, Binding, INTERNAL, ITEM, KEY, Step};
 use super::source::{Freshness, Objects};
-use super::types::{LENGTH, MAX_BYTES, Shape, Type, flag};
+use super::types::{FIRST_FIELD, LENGTH, MAX_BYTES, Shape, TorchClass, Type, flag};
 use super::walk::{Items, Pending, Walk};
-use crate::observation::{Content, LengthWord, PAGE_SIZE};
+use crate::observation::{Content, LengthWord, MIB, PAGE_SIZE};
 use crate::python::code::string;
 
 /// Containers up to this size are followed whole even past the cap, up to a quarter more.
@@ -24,9 +22,6 @@ const MAX_PRIVATE_REFERENCES: u32 = 8;
 const MIN_LEVEL_COST: usize = 128;
 /// Both allocators round up to this.
 const ALIGNMENT: u64 = 16;
-/// The field that follows the object header in a cell and a traceback, and the one after it.
-const FIRST_FIELD: u32 = 16;
-const SECOND_FIELD: u32 = 24;
 
 impl<M: Objects> Walk<'_, M> {
     /// Visits all that has been added, and all the Python objects that it leads to.
@@ -96,6 +91,7 @@ impl<M: Objects> Walk<'_, M> {
         } = pending;
         self.types.all[index].reached += 1;
         let kind = self.types.all[index].kind.clone();
+        self.is_counted = self.memory.is_counted(address);
         let bytes = self.own_bytes(address, &kind)?;
         let extent = address - kind.bytes_before..address + bytes;
         let bytes = (kind.bytes_before + bytes).next_multiple_of(ALIGNMENT);
@@ -131,13 +127,23 @@ impl<M: Objects> Walk<'_, M> {
             self.charge_buffer(object, Content::Buffers, extent.start, bytes);
             return None;
         }
-        self.charge(object, Content::Objects, bytes);
+        // What only looks like a tuple can claim any length.
+        let resident = (bytes >= MIB)
+            .then(|| self.memory.resident_bytes(extent.clone()))
+            .flatten();
+        self.charge(object, Content::Objects, resident.unwrap_or(bytes.min(MIB)));
         self.answer(path, extent);
         match kind.shape {
             Shape::ByteArray => _ = self.add_bytearray(object, address),
             Shape::Mapping => _ = self.add_mapping(object, address),
             Shape::Array => _ = self.add_array(object, address, pending.is_mostly_unused),
-            Shape::Tensor => _ = self.add_tensor(object, address),
+            Shape::Tensor => {
+                _ = self.add_tensor(
+                    object,
+                    address,
+                    kind.torch_class == Some(TorchClass::Parameter),
+                )
+            }
             Shape::List | Shape::Tuple | Shape::Dict | Shape::Set | Shape::Deque => {
                 _ = self.add_items(object, from, index)
             }
@@ -154,11 +160,14 @@ impl<M: Objects> Walk<'_, M> {
             }
             _ => {}
         }
+        if kind.torch_class == Some(TorchClass::Optimizer) {
+            self.note_optimizer(address);
+        }
         self.add_attributes(object, address, &kind);
         Some(())
     }
 
-    fn own_bytes(&mut self, address: u64, kind: &Type) -> Option<u64> {
+    pub fn own_bytes(&mut self, address: u64, kind: &Type) -> Option<u64> {
         let offsets = self.heap.offsets;
         Some(match (kind.shape, kind.item_bytes) {
             (Shape::Text, _) => {
@@ -235,18 +244,21 @@ impl<M: Objects> Walk<'_, M> {
         let (shape, offsets) = (self.types.all[index].kind.shape, self.heap.offsets);
         let address = self.graph.address(container.node);
         let length = containers::length(self.memory, shape, address)?;
-        if shape == Shape::Dict
-            && (1..=LARGE_NAMESPACE).contains(&length)
-            && self.holds_submodules(container)
-        {
-            return self.add_namespace(owner, address);
+        if shape == Shape::Dict && length <= LARGE_NAMESPACE && self.holds_submodules(container) {
+            self.paths.tally(owner.path).is_module = true;
+            if length > 0 {
+                return self.add_namespace(owner, address);
+            }
+        }
+        if shape == Shape::Dict {
+            self.add_by_keys(container, address, length);
         }
         let wanted = if shape == Shape::Dict {
             2 * length
         } else {
             length
         };
-        let room = MAX_OBJECTS.saturating_sub(self.graph.seen);
+        let room = self.graph.room();
         let count = if wanted <= room {
             length
         } else {
@@ -285,10 +297,16 @@ impl<M: Objects> Walk<'_, M> {
         if shape == Shape::Tuple {
             return None;
         }
+        // Tables grow in steps, which would hide a steady rise from scan to scan.
+        let exact = self
+            .notes
+            .as_ref()
+            .filter(|_| count == length)
+            .and_then(|_| containers::table_bytes(self.memory, offsets, shape, address, length));
         self.charge(
             container,
             Content::Objects,
-            count * containers::slot_bytes(shape),
+            exact.unwrap_or(count * containers::slot_bytes(shape)),
         );
         if let Some([first, _, last]) = samples.filter(|_| shape != Shape::Deque) {
             self.answer(container.path, first.word..last.word.saturating_add(8));
@@ -447,84 +465,5 @@ impl<M: Objects> Walk<'_, M> {
             );
         }
         Some(())
-    }
-
-    fn inside(&mut self, object: Origin, label: &str) -> Origin {
-        let step = self.paths.text(label);
-        Origin {
-            path: self.paths.child(object.path, step),
-            ..object
-        }
-    }
-
-    /// Its globals are not followed: they are a root of their own.
-    fn add_function(&mut self, function: Origin, address: u64) -> Option<()> {
-        let offsets = self.heap.offsets;
-        let code = self.memory.word(address, offsets.function_code)?;
-        self.add(function, NOTHING, code);
-        for (offset, name) in [
-            (offsets.function_defaults, ".__defaults__"),
-            (offsets.function_keyword_defaults, ".__kwdefaults__"),
-        ] {
-            if let Some(defaults) = self
-                .memory
-                .word(address, offset)
-                .filter(|defaults| *defaults != 0)
-            {
-                let step = self.paths.text(name);
-                self.add(function, step, defaults);
-            }
-        }
-        let closure = self
-            .memory
-            .word(address, offsets.function_closure)
-            .filter(|closure| *closure != 0)?;
-        let (names, count) = (self.variables(code), self.memory.word(closure, LENGTH)?);
-        let inside = self.inside(function, ".<closure>.");
-        for (slot, name) in (0..).zip(names.get(names.len().checked_sub(count as usize)?..)?) {
-            let cell = self.memory.word(closure, offsets.tuple_items + 8 * slot)?;
-            let step = self.paths.step(Step::Variable(*name));
-            self.add(inside, step, cell);
-        }
-        Some(())
-    }
-
-    fn add_generator(&mut self, generator: Origin, address: u64) -> Option<()> {
-        let offsets = self.heap.offsets;
-        let frame = match offsets.generator_state {
-            ABSENT => self.memory.word(address, offsets.generator_frame)?,
-            // Above zero, it has finished and its slots are stale.
-            state if self.memory.field::<i8>(address, state)? <= 0 => {
-                address + u64::from(offsets.generator_frame)
-            }
-            _ => return None,
-        };
-        let inside = self.inside(generator, ".<locals>.");
-        self.add_locals(inside, frame, address)
-    }
-
-    /// A whole chain of tracebacks and their frames share one path.
-    fn add_traceback(&mut self, traceback: Origin, address: u64) -> Option<()> {
-        self.paths.tally(traceback.path).content = Some(Content::Traceback);
-        for next_or_frame in self.memory.field::<[u64; 2]>(address, FIRST_FIELD)? {
-            self.add(traceback, NOTHING, next_or_frame);
-        }
-        Some(())
-    }
-
-    fn add_frame_object(&mut self, object: Origin, address: u64) -> Option<()> {
-        // Since 3.11 the object points to its caller's, and then to the frame proper.
-        let (caller, frame) = match self.heap.offsets.minor {
-            ..=10 => (self.heap.offsets.frame_previous, address),
-            _ => (FIRST_FIELD, self.memory.word(address, SECOND_FIELD)?),
-        };
-        // A running frame is a root, and its variables go by its function's name.
-        if self.running_frames.contains(&frame) {
-            return None;
-        }
-        let caller = self.memory.word(address, caller)?;
-        self.add(object, NOTHING, caller);
-        let inside = self.inside(object, ".<locals>.");
-        self.add_locals(inside, frame, address)
     }
 }

@@ -4,20 +4,36 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
+use super::classes::Classes;
 use super::dominators::{NodeId, ROOT};
 use super::graph::{Graph, Origin};
 use super::layout::Heap;
-use super::paths::{Binding, Largest, PathId, Paths, StepId};
+use super::notes::Notes;
+use super::paths::{Binding, Largest, PathId, Paths, Step, StepId};
 use super::source::Objects;
-use super::torch::NodeClasses;
+use super::torch::NodeLayout;
 use super::types::{Shape, Types};
 use crate::clock;
 use crate::observation::{ContainerId, Content, LengthWord, PAGE_SIZE};
+use crate::python::code::string;
+
+/// Memory that is scanned for pointers, `depth` blocks behind an object.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub start: u64,
+    pub end: u64,
+    pub depth: u32,
+    pub is_arrows: bool,
+}
 
 /// The objects nearest to the user's variables are the ones that each step replaces.
 const FRESH_OBJECTS: usize = 4096;
 const FRESH_VARIABLES: usize = 256;
 const MAX_ANSWERS: usize = 200_000;
+/// Larger objects come from malloc.
+const MAX_POOLED_BYTES: u64 = 512;
+/// A longer name of an attribute, which no code has, is more likely data.
+const MAX_NAME_CHARACTERS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Pending {
@@ -47,7 +63,14 @@ pub struct Walk<'a, M> {
     /// Objects whose native blocks are yet to be scanned, and autograd nodes yet to be visited.
     pub natives: Vec<Origin>,
     pub autograd_nodes: Vec<(u64, Origin)>,
-    pub node_classes: NodeClasses,
+    /// The next level of the blocks behind Arrow's objects.
+    pub arrow_blocks: Vec<(Origin, Block)>,
+    pub classes: Classes,
+    pub node_layout: NodeLayout,
+    /// Kept only for an inventory.
+    pub notes: Option<Notes>,
+    /// The object that is being visited lies in a page that is the process's own.
+    pub is_counted: bool,
     pub running_frames: FxHashSet<u64>,
     pub is_capped: bool,
     /// How many more objects and variables are worth reading memory anew for.
@@ -74,7 +97,11 @@ impl<'a, M: Objects> Walk<'a, M> {
             queue: Vec::new(),
             natives: Vec::new(),
             autograd_nodes: Vec::new(),
-            node_classes: NodeClasses::default(),
+            arrow_blocks: Vec::new(),
+            classes: Classes::default(),
+            node_layout: NodeLayout::default(),
+            notes: None,
+            is_counted: true,
             running_frames: FxHashSet::default(),
             is_capped: false,
             fresh_objects: FRESH_OBJECTS,
@@ -137,7 +164,14 @@ impl<'a, M: Objects> Walk<'a, M> {
     /// Counts bytes as reached by a path, and as a node's own.
     #[inline]
     pub fn charge(&mut self, to: Origin, content: Content, bytes: u64) {
-        let sum = &mut self.paths.tally(to.path).reached.bytes[content as usize];
+        let tally = self.paths.tally(to.path);
+        match (content, &mut self.notes) {
+            (Content::Objects, _) if !self.is_counted => return,
+            (Content::Objects, _) if bytes <= MAX_POOLED_BYTES => tally.pooled_bytes += bytes,
+            (Content::Objects | Content::Buffers, _) | (_, None) => {}
+            (_, Some(notes)) => notes.payloads.push((to.node, content, bytes)),
+        }
+        let sum = &mut tally.reached.bytes[content as usize];
         *sum = sum.saturating_add(bytes);
         self.graph.add_bytes(to.node, bytes);
     }
@@ -151,6 +185,9 @@ impl<'a, M: Objects> Walk<'a, M> {
             return;
         };
         self.charge(to, content, resident);
+        if let Some(notes) = &mut self.notes {
+            notes.note_buffer(content, start..end, resident, self.memory.is_shared(start));
+        }
         let reached = &mut self.paths.tally(to.path).reached;
         reached.untouched_bytes = reached.untouched_bytes.saturating_add(bytes - resident);
         reached.buffers += u64::from(bytes >= PAGE_SIZE);
@@ -165,6 +202,39 @@ impl<'a, M: Objects> Walk<'a, M> {
         for asked in near.iter().take_while(|asked| **asked < range.end) {
             if (*asked == page || *asked >= range.start) && self.answers.len() < MAX_ANSWERS {
                 self.answers.insert((*asked, path));
+            }
+        }
+    }
+
+    /// It ran into the cap on objects, on references or on time.
+    pub fn is_incomplete(&self) -> bool {
+        self.is_capped || self.graph.has_lost_edges || self.graph.room() == 0 || (self.must_stop)()
+    }
+
+    /// The text of a path.
+    pub fn name(&mut self, id: PathId) -> String {
+        let steps: Vec<_> = self.paths.steps_up_from(id).cloned().collect();
+        steps
+            .iter()
+            .rev()
+            .map(|step| self.name_of_step(step))
+            .collect()
+    }
+
+    pub fn name_of_step(&mut self, step: &Step) -> String {
+        let mut name_at = |name: &u64| string(self.memory, self.heap.offsets, *name);
+        match step {
+            Step::Text(text) => text.to_string(),
+            Step::Variable(name) => name_at(name).unwrap_or("?".into()),
+            Step::Attribute(name) => {
+                let is_shown = |text: &String| {
+                    self.paths.names_in_code.contains(name)
+                        || (self.notes.is_some() && text.chars().count() <= MAX_NAME_CHARACTERS)
+                };
+                format!(
+                    ".{}",
+                    name_at(name).filter(is_shown).as_deref().unwrap_or("*")
+                )
             }
         }
     }

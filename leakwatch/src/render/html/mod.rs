@@ -3,17 +3,19 @@
 //! maud escapes markup. A job's text also goes through `printable`, for its control characters.
 
 mod flame;
+mod holdings;
+mod page;
 mod timeline;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
-use super::sentences::{self, Section};
+use self::page::{page, paragraphs, section};
+use super::section::Section;
+use super::sentences;
 use super::{finding, printable};
-use crate::report::{Finding, Report, label};
+use crate::report::{Finding, Holdings, Report, label};
 use crate::units;
 
-const POLICY: &str =
-    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
 /// Further findings begin folded.
 const OPEN_FINDINGS: usize = 2;
 
@@ -21,43 +23,37 @@ pub fn html(report: &Report) -> serde_json::Result<String> {
     let processes = sentences::process_groups(report)
         .into_iter()
         .map(|(rate, name)| format!("{name}: {rate}"));
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            meta charset="utf-8";
-            meta http-equiv="Content-Security-Policy" content=(POLICY);
-            meta name="viewport" content="width=device-width, initial-scale=1";
-            link rel="icon" href="data:,";
-            title { "leakwatch: " (printable(&sentences::subject(report))) }
-            style { (PreEscaped(include_str!("report.css"))) }
-            main {
-                (header(report))
-                (section("Memory over time", timeline::charts(report)))
-                (section("What holds it", holders(report)))
-                @for found in Section::all_of(report) { (findings(&found)) }
-                (section("Growth by stack", flame::graph(report)?))
-                (section("Processes", paragraphs(processes)))
-                (section("Not seen", paragraphs(report.gaps.iter().map(|gap| &gap.message))))
-                footer.dim { (sentences::footer(report)) " leakwatch " (env!("CARGO_PKG_VERSION")) }
-            }
+    let body = html! {
+        (header(report))
+        (section("Memory over time", timeline::charts(report)))
+        (section("What holds it", holders(report)))
+        @for found in Section::all_of(report, false) { (findings(&found)) }
+        (section("Growth by stack", flame::graph(report)?))
+        (section("Processes", paragraphs(processes)))
+        @if let Some(held) = &report.holdings {
+            (section("Near its limit", paragraphs([super::holdings::headline(held), super::holdings::footer(held)])))
+            (holdings::body(held))
         }
     };
-    Ok(page.into_string() + "\n")
+    Ok(page(
+        &sentences::subject(report),
+        body,
+        &report.gaps,
+        &sentences::footer(report),
+    ))
 }
 
-fn paragraphs(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Markup {
-    html! { @for line in lines { p { (printable(line.as_ref())) } } }
-}
-
-/// Nothing if `body` is empty.
-fn section(title: &str, body: Markup) -> Markup {
-    html! { @if !body.0.is_empty() { section { h2 { (title) } (body) } } }
+pub fn holdings_html(held: &Holdings) -> String {
+    let headline = super::holdings::headline(held);
+    let body = html! { h1 { (printable(&headline)) } (holdings::body(held)) };
+    page(&headline, body, &held.gaps, &super::holdings::footer(held))
 }
 
 fn header(report: &Report) -> Markup {
     let (verdict, headline) = sentences::verdict(report);
     html! {
         header {
+            @if let Some(death) = &report.death { p.answer { b { (printable(&death.explanation)) } } }
             h1 class=(label(&verdict)) { (printable(&headline)) }
             p.dim {
                 (printable(&sentences::subject(report))) " · job " (printable(&report.job_id))
@@ -101,12 +97,12 @@ fn findings(found: &Section) -> Markup {
     let body = html! {
         p.dim { (found.heading()) }
         @for (index, finding) in found.findings.iter().enumerate() {
-            @let share = found.percent(finding.bytes_per_second);
+            @let share = found.percent([finding]);
             @let site = finding.site.as_ref().map(ToString::to_string).unwrap_or_default();
             details.finding open[index < OPEN_FINDINGS] {
                 summary {
                     span.share style={ "--share:" (share) "%" } { (share) "%" }
-                    span.rate { (units::rate(finding.bytes_per_second as f64)) }
+                    span.rate { (found.amount(finding)) }
                     span.title { (printable(&finding.title)) }
                     code { (printable(site.rsplit('/').next().unwrap_or_default())) }
                 }
@@ -114,14 +110,7 @@ fn findings(found: &Section) -> Markup {
             }
         }
     };
-    section(
-        if found.is_gpu {
-            "Findings on the GPU"
-        } else {
-            "Findings"
-        },
-        body,
-    )
+    section(found.title, body)
 }
 
 fn particulars(found: &Finding, report: &Report) -> Markup {

@@ -71,10 +71,27 @@ pub fn charts(report: &Report) -> Markup {
         times().fold(f64::MAX, f64::min),
         times().fold(f64::MIN, f64::max),
     );
-    html! { (chart("Host", &host, span)) (chart("GPU", &gpu, span)) }
+    let peak = report
+        .peak
+        .as_ref()
+        .map(|peak| (peak.unix_seconds, peak.bytes));
+    let gpu_peak = report
+        .gpu
+        .as_ref()
+        .and_then(|gpu| gpu.peak.as_ref())
+        .map(|peak| (peak.unix_seconds, peak.bytes));
+    html! { (chart("Host", &host, span, peak)) (chart("GPU", &gpu, span, gpu_peak)) }
 }
 
-fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Markup {
+fn chart(
+    title: &str,
+    curves: &[Curve],
+    (start, end): (Seconds, Seconds),
+    peak: Option<(Seconds, u64)>,
+) -> Markup {
+    let peak = peak
+        .map(|(time, bytes)| (time.min(end), bytes))
+        .filter(|(time, _)| *time >= start);
     let Some(highest) = curves
         .iter()
         .flat_map(|curve| &curve.points)
@@ -84,6 +101,7 @@ fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Mar
     else {
         return Markup::default();
     };
+    let highest = peak.map_or(highest, |(_, bytes)| bytes.max(highest));
     let step = (highest / 5).next_power_of_two();
     let steps = highest / step + 1;
     let x = |time: Seconds| LEFT + (time - start) / (end - start) * (WIDTH - LEFT);
@@ -130,6 +148,13 @@ fn chart(title: &str, curves: &[Curve], (start, end): (Seconds, Seconds)) -> Mar
             @for curve in curves {
                 @if let Some(outline) = outline(curve) {
                     path class={ (if curve.is_filled { "area " } else { "line " }) (class(curve)) } d=(outline) {}
+                }
+            }
+            @if let Some((time, bytes)) = peak {
+                @let is_late = time > (start + end) / 2.0;
+                circle.peak cx=(format!("{:.1}", x(time))) cy=(format!("{:.1}", y(bytes))) r="4" {}
+                text x=(format!("{:.1}", x(time) + if is_late { -8.0 } else { 8.0 })) y=(format!("{:.1}", y(bytes) - 2.0)) text-anchor=(if is_late { "end" } else { "start" }) {
+                    "peak " (units::bytes(bytes as f64))
                 }
             }
             @for (time, anchor, label) in times {

@@ -84,7 +84,7 @@ pub(super) fn is_out_of_sight(cgroups: &[(String, String)]) -> bool {
 }
 
 /// Of the folder and its ancestors. Page cache is not counted as used: the kernel drops it first.
-pub(super) fn ceilings(folder: &Path) -> impl Iterator<Item = Ceiling> {
+pub fn limits(folder: &Path) -> impl Iterator<Item = (&Path, Ceiling)> {
     const VERSIONS: [[&str; 4]; 2] = [
         [
             "memory.max",
@@ -114,11 +114,14 @@ pub(super) fn ceilings(folder: &Path) -> impl Iterator<Item = Ceiling> {
                 let stat = Table::from_file(folder.join("memory.stat"))?;
                 let used =
                     number(usage)?.saturating_sub(stat.number(active)? + stat.number(inactive)?);
-                Some(Ceiling {
-                    kind: LimitKind::Cgroup,
-                    bytes,
-                    headroom: bytes.saturating_sub(used),
-                })
+                Some((
+                    folder,
+                    Ceiling {
+                        kind: LimitKind::Cgroup,
+                        bytes,
+                        headroom: bytes.saturating_sub(used),
+                    },
+                ))
             })
     })
 }
@@ -142,7 +145,8 @@ mod tests {
         ] {
             std::fs::write(top.path().join(file), text).unwrap();
         }
-        let found: Vec<_> = ceilings(&top.path().join("job"))
+        let found: Vec<_> = limits(&top.path().join("job"))
+            .map(|(_, ceiling)| ceiling)
             .map(|ceiling| (ceiling.bytes, ceiling.headroom))
             .collect();
         assert_eq!(found, [(1000, 400)]);

@@ -10,7 +10,7 @@ mod walk;
 use std::ops::Range;
 
 use self::header::{HEADER_BYTES, Header, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES};
-pub use self::walk::HeapWalker;
+pub use self::walk::{HeapWalker, visit_chunks};
 use super::MemorySource;
 use crate::observation::{BlockState, PAGE_SIZE};
 

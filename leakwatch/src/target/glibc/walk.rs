@@ -108,6 +108,26 @@ impl HeapWalker {
     }
 }
 
+/// All of one heap's, as far as they can be read before it `is_late`.
+pub fn visit_chunks(
+    memory: &impl MemorySource,
+    heap: Range<u64>,
+    is_late: &dyn Fn() -> bool,
+    mut found: impl FnMut(Range<u64>, Occupant),
+) -> Option<()> {
+    let mut walk = Walk {
+        memory,
+        resident: memory.residency(&heap)?,
+        range: heap,
+        window: Vec::new(),
+        window_start: 0,
+        allowance: u64::MAX,
+        is_late,
+    };
+    walk.visit(|chunk, occupant, _| found(chunk, occupant));
+    Some(())
+}
+
 struct Walk<'a, M> {
     memory: &'a M,
     range: Range<u64>,

@@ -51,6 +51,8 @@ pub struct DeviceLedger {
     shortest_life: Seconds,
     mapped_handles: BTreeMap<(Pid, u64), u64>,
     periods: Vec<Period>,
+    /// Of the process whose tensors have taken the most: when, and how much.
+    pub highest: Option<(Pid, Seconds, u64)>,
     /// The processes that were seen to use a GPU.
     pub users: BTreeSet<Pid>,
     /// Allocated and reserved bytes, by process and device.
@@ -133,11 +135,13 @@ impl DeviceLedger {
 
     fn finish(&mut self, mut block: Block, died: Option<Seconds>) {
         block.life.died = died;
+        let top = self.highest.map_or(Seconds::NAN, |(_, time, _)| time);
         let matters = |block: &Block, shortest| {
-            block
-                .life
-                .died
-                .is_none_or(|died| died - block.life.born >= shortest)
+            block.life.born <= top && block.life.died > Some(top)
+                || block
+                    .life
+                    .died
+                    .is_none_or(|died| died - block.life.born >= shortest)
         };
         if self.finished.len() >= MAX_FINISHED {
             self.shortest_life = (2.0 * self.shortest_life).max(0.01);
@@ -339,6 +343,35 @@ impl DeviceLedger {
             ));
         }
         contributions
+    }
+
+    /// The bytes of the tensors that were live at the highest total, each in place of a rate. Those from before the
+    /// probes were last attached are left out: their frees may have been missed.
+    pub fn live_at_highest(&self) -> Vec<Contribution> {
+        let Some((pid, top, _)) = self.highest else {
+            return Vec::new();
+        };
+        let period = self
+            .periods
+            .iter()
+            .rfind(|period| period.pid == pid && period.time.start <= top);
+        let made = period.map_or(Seconds::NEG_INFINITY, |period| period.time.start)..=top;
+        let is_live = |block: &&Block| {
+            (block.pid, block.space) == (pid, Space::Tensor)
+                && made.contains(&block.life.born)
+                && block.life.died.is_none_or(|died| died > top)
+        };
+        let contribution = |block: &Block| Contribution {
+            block_bytes: Some(block.size),
+            ..Contribution::new(
+                Kind::Tensors,
+                Evidence::GpuAllocator,
+                pid,
+                block.stack,
+                block.life.weight,
+            )
+        };
+        self.all().filter(is_live).map(contribution).collect()
     }
 
     fn net_rate(&self, pid: Pid, blocks: &[&Block], since: Seconds) -> f64 {

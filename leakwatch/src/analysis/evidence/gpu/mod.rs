@@ -75,6 +75,18 @@ impl GpuSeries {
                 .filter(|point| point.bytes != GpuMemory::default())
                 .collect(),
             findings: Vec::new(),
+            peak: self
+                .used
+                .iter()
+                .rev()
+                .max_by(|a, b| a.1.total_cmp(&b.1))
+                .map(|(time, bytes)| crate::report::GpuPeak {
+                    bytes: *bytes as u64,
+                    pid: None,
+                    unix_seconds: time + unix_offset,
+                    findings: Vec::new(),
+                }),
+            out_of_memory: None,
         })
     }
 
