@@ -5,6 +5,8 @@ import ctypes
 import fcntl
 import os
 import statistics
+import struct
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -13,9 +15,11 @@ from pathlib import Path
 from rig import BENCH, PROGRAMS, Table, cpu_seconds, daemon, family, hear, mib, started, tell
 from slowdown import WORKLOADS
 
-SLICE, ROUNDS, BATCHES = 0.05, 200, 20
+SLICE, ROUNDS, BATCHES = 0.05, 140, 20
 STUDENTS_T = 2.093  # for that many batches
-PIDFD_GETFD, ENABLE, DISABLE = 438, 0x2400, 0x2401
+PIDFD_GETFD, ENABLE, DISABLE, SET_PERIOD = 438, 0x2400, 0x2401, 0x40082404
+# The recorder's own rate, and a multiple of it whose cost stands clear of a training loop's noise.
+TICKS, HASTE = 97, 10
 
 
 @contextlib.contextmanager
@@ -30,29 +34,35 @@ def timers_of(pid: int) -> Iterator[list[int]]:
         os.close(descriptor)
 
 
-def slowdown(workload: str) -> str:
+def excess(job: subprocess.Popen[str], timers: list[int], haste: int) -> str:
     """Short slices with the timers on, off, off and on. A batch's median ignores the host's hiccups."""
+
+    def step_seconds(request: int) -> float:
+        for timer in timers:
+            fcntl.ioctl(timer, request)
+        tell(job, SLICE, 0)
+        return hear(job, "slice")[2]
+
+    for timer in timers:
+        fcntl.ioctl(timer, SET_PERIOD, struct.pack("Q", 10**9 // (TICKS * haste)))
+    rounds = [[step_seconds(on) for on in (ENABLE, DISABLE, DISABLE, ENABLE)] for _ in range(ROUNDS)]
+    added = [((first + last) / (second + third) - 1) / haste for first, second, third, last in rounds]
+    medians = [statistics.median(added[batch::BATCHES]) for batch in range(BATCHES)]
+    return f"{1 + statistics.mean(medians):.4f} ± {STUDENTS_T * statistics.stdev(medians) / BATCHES**0.5:.4f}"
+
+
+def slowdowns(workload: str) -> list[str]:
     pin = ["taskset", "--cpu-list", os.environ.get("BENCH_CPU", str(max(os.sched_getaffinity(0))))]
     with started(*pin, sys.executable, BENCH / "loop.py", workload) as job, daemon(job.pid) as watcher:
         time.sleep(3)
-
-        def step_seconds(timers: list[int], request: int) -> float:
-            for timer in timers:
-                fcntl.ioctl(timer, request)
-            tell(job, SLICE, 0)
-            return hear(job, "slice")[2]
-
         with timers_of(watcher.process.pid) as timers:
-            rounds = [[step_seconds(timers, on) for on in (ENABLE, DISABLE, DISABLE, ENABLE)] for _ in range(ROUNDS)]
-    ratios = [(first + last) / (second + third) for first, second, third, last in rounds]
-    medians = [statistics.median(ratios[batch::BATCHES]) for batch in range(BATCHES)]
-    return f"{statistics.mean(medians):.4f} ± {STUDENTS_T * statistics.stdev(medians) / BATCHES**0.5:.4f}"
+            return [excess(job, timers, haste) for haste in (1, HASTE)]
 
 
 def recorder() -> Table:
-    table = [["the flight recorder (target 1.005)", "slowdown"]]
-    for name in [*WORKLOADS, "faulting"]:
-        table.append([f"`{name}`", slowdown(name)])
+    table = [["the flight recorder (target 1.005)", "slowdown", f"a tick's share, from {HASTE} times as many"]]
+    for name in ["faulting", *WORKLOADS]:
+        table.append([f"`{name}`", *slowdowns(name)])
         print(table[-1], file=sys.stderr, flush=True)
     return table
 
