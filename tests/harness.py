@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 TESTS = Path(__file__).parent
 PROGRAMS, CASES = TESTS / "programs", TESTS / "cases"
-LEAKWATCH = Path(os.environ.get("LEAKWATCH", TESTS.parent / "target/release/leakwatch"))
+LEAKWATCH = Path(os.environ.get("LEAKWATCH", TESTS.parent / "target/x86_64-unknown-linux-gnu/release/leakwatch"))
 CACHE = Path(os.environ.get("LEAKWATCH_CACHE", Path.home() / ".cache/leakwatch"))
 NO_DAEMON = "/nonexistent/leakwatch.sock"
 MIB = 1 << 20

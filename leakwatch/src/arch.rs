@@ -15,6 +15,8 @@ pub use framehop::x86_64::{
 };
 
 pub const SYSCALL_PREFIX: &str = "__x64_sys_";
+/// Perf's mask for the frame, stack and instruction pointers, in the order in which a sample has them.
+pub const PERF_POINTERS: u64 = 0b111 << 6;
 /// The path to the user's thread pointer within `task_struct`.
 pub const THREAD_POINTER_FIELD: [&str; 2] = ["thread", "fsbase"];
 

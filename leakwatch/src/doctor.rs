@@ -1,13 +1,15 @@
 //! `leakwatch doctor`: tries each thing that leakwatch needs, and says how to mend what fails.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
 use crate::gpu::{self, GpuMonitor};
+use crate::probes::taps::{self, Tap, Tapped};
 use crate::probes::{Family, Probes, Tracer, WatchpointProgram};
-use crate::target::{Process, cgroup, limits};
+use crate::target::{self, Process, cgroup, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Grade {
@@ -46,19 +48,22 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
             ));
             checks.extend(
                 probes
-                    .statuses
+                    .statuses()
                     .iter()
                     .map(|(family, status)| probe_family(*family, status)),
             );
             checks.extend(traps(&mut tracer));
             checks.push(watchpoints(&mut probes));
         }
-        Err(error) => checks.push(check(
-            Grade::Broken,
-            "kernel",
-            format!("Linux {}: {error}", release.trim()),
-        )),
+        Err(error) => {
+            let text = format!(
+                "Linux {}: {error}. Without BPF there is no daemon, and malloc and the GPU are not traced",
+                release.trim()
+            );
+            checks.extend([check(Grade::Limited, "kernel", text), perf_events()]);
+        }
     }
+    checks.push(memory_access());
     checks.extend(proc_files());
     checks.extend([gpus(nvml_library), daemon(socket)]);
     checks
@@ -101,6 +106,7 @@ fn watchpoints(probes: &mut Probes) -> Check {
         |id| WatchpointProgram::by_id(id)?.watch(std::process::id(), &raw const WORD as u64);
     match probes
         .watchpoint_program()
+        .unwrap_or(Err("it takes BPF".into()))
         .and_then(|id| watch(id).map_err(|error| error.to_string()))
     {
         Ok(_) => check(Grade::Works, "watchpoints", "debug registers can be set"),
@@ -109,6 +115,58 @@ fn watchpoints(probes: &mut Probes) -> Check {
             "watchpoints",
             format!(
                 "{cause}; the lines that store into holders stay unknown. Use a host or a VM with debug registers"
+            ),
+        ),
+    }
+}
+
+/// On ourselves.
+fn perf_events() -> Check {
+    let tap = || {
+        let process = Arc::new(
+            Process::open(std::process::id())
+                .map_err(std::io::Error::other)?
+                .0,
+        );
+        let tapped = Tapped::new(
+            process.clone(),
+            process.memory().map_err(std::io::Error::other)?,
+            std::sync::mpsc::sync_channel(0).0,
+        );
+        Tap::on_faults(&Arc::new(tapped), process.pid(), 0.0)
+    };
+    match tap() {
+        Ok(_) => check(
+            Grade::Works,
+            "perf events",
+            "`run` and `inspect` can name lines in your own processes",
+        ),
+        Err(error) => check(
+            Grade::Limited,
+            "perf events",
+            format!("holders are named, but no lines: {}", taps::refusal(&error)),
+        ),
+    }
+}
+
+fn memory_access() -> Check {
+    let may_trace = rustix::thread::capabilities(None).is_ok_and(|ours| {
+        ours.effective
+            .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
+    });
+    match (target::ptrace_scope(), may_trace) {
+        (..=2, true) => check(Grade::Works, "memory", "that of any process can be read"),
+        (0, false) => check(
+            Grade::Works,
+            "memory",
+            "that of your own processes can be read",
+        ),
+        _ => check(
+            Grade::Limited,
+            "memory",
+            format!(
+                "that of a running job may not be read: {}",
+                target::memory_remedy()
             ),
         ),
     }

@@ -7,7 +7,10 @@ use anyhow::Result;
 use crate::shell::{self, as_root, run as run_command};
 
 pub fn run() -> Result<()> {
-    let leakwatch = shell::build_leakwatch()?;
+    run_command(&mut shell::cargo(
+        "build --release --locked --package leakwatch",
+    ))?;
+    let leakwatch = shell::target_directory().join("release/leakwatch");
     let program = shell::target_directory().join("demo-server");
     let source = shell::workspace().join("xtask/demo_server.c");
     run_command(

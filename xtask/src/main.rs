@@ -63,7 +63,9 @@ enum Task {
         #[arg(long, default_value_t = 180)]
         seconds: u32,
     },
-    /// Build a .deb and a tarball in target/package
+    /// Build the wheel, and with it the binary that the other tasks run
+    Wheel,
+    /// Build a wheel, a .deb and a tarball in target/package
     Package,
 }
 
@@ -83,6 +85,7 @@ fn main() -> Result<()> {
         Task::Record { names } => suite::record(&names),
         Task::Gpu => suite::gpu(),
         Task::Fuzz { seconds } => fuzz::run_all(seconds),
+        Task::Wheel => package::wheel().map(drop),
         Task::Package => package::build(),
     }
 }

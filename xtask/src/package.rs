@@ -1,9 +1,9 @@
-//! `cargo xtask package`: a .deb and a tarball of the same files, in `target/package`.
+//! `cargo xtask package`: a wheel, and a .deb and a tarball of the same files, in `target/package`.
 //!
 //! The files are listed in `leakwatch/Cargo.toml`, and the package's scripts lie in `deploy/debian`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -13,6 +13,27 @@ use crate::tools;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CARGO_DEB: &str = "cargo-deb@3.8.0";
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+fn out() -> PathBuf {
+    shell::target_directory().join("package")
+}
+
+/// Builds the wheel, and returns the path of its binary: the one that every package has, and that the tests run.
+pub fn wheel() -> Result<PathBuf> {
+    let bin = tools::packaging_environment()?;
+    let path = format!("{}:{}", bin.display(), std::env::var("PATH")?);
+    let flags = "build --quiet --release --locked --zig --compatibility manylinux2014 --target";
+    run(Command::new(bin.join("maturin"))
+        .args(flags.split(' '))
+        .args([TARGET, "--out"])
+        .arg(out())
+        .env("PATH", path))?;
+    Ok(shell::target_directory()
+        .join(TARGET)
+        .join("release/leakwatch"))
+}
 
 fn cargo_deb() -> Result<PathBuf> {
     // It runs dpkg-shlibdeps, strip and xz.
@@ -30,22 +51,20 @@ fn cargo_deb() -> Result<PathBuf> {
 }
 
 /// The manual pages and the shell completions.
-fn generate_manual() -> Result<()> {
-    let folder = shell::target_directory().join("release/manual");
+fn generate_manual(binary: &Path) -> Result<()> {
+    let folder = binary.with_file_name("manual");
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder)?;
-    run(cargo("run --release --locked --package leakwatch --example manual --").arg(&folder))?;
+    run(Command::new(binary).arg("manual").arg(&folder))?;
     run(Command::new("sh")
         .args(["-c", "gzip -9n *.1"])
         .current_dir(folder))
 }
 
 pub fn build() -> Result<()> {
-    let out = shell::target_directory().join("package");
+    let out = out();
     let _ = fs::remove_dir_all(&out);
-    fs::create_dir_all(&out)?;
-    shell::build_leakwatch()?;
-    generate_manual()?;
+    generate_manual(&wheel()?)?;
 
     let deb = out.join(format!("leakwatch_{VERSION}_amd64.deb"));
     let flags = [
@@ -54,6 +73,8 @@ pub fn build() -> Result<()> {
         "--locked",
         "--no-build",
         "--strip",
+        "--target",
+        TARGET,
         "--output",
     ];
     run(Command::new(cargo_deb()?).args(flags).arg(&deb))?;

@@ -52,12 +52,3 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     sudo.arg("--preserve-env").arg(program);
     sudo
 }
-
-/// Builds the release binary and returns its path.
-pub fn build_leakwatch() -> Result<PathBuf> {
-    // With the example that writes the manual, whose dependencies would else rebuild the library.
-    run(&mut cargo(
-        "build --release --locked --package leakwatch --bins --examples",
-    ))?;
-    Ok(target_directory().join("release/leakwatch"))
-}

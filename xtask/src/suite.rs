@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{self, as_root, cargo, run};
+use crate::shell::{as_root, cargo, run};
 use crate::{ebpf, package, tools};
 
 const TEST_PACKAGES: [&str; 12] = [
@@ -35,7 +35,7 @@ const VM_PACKAGES: [&str; 6] = [
 fn test_python() -> Result<Command> {
     let mut python = as_root(tools::python_environment()?.join("python"));
     python
-        .env("LEAKWATCH", shell::build_leakwatch()?)
+        .env("LEAKWATCH", package::wheel()?)
         .env("LEAKWATCH_CACHE", tools::cache());
     python.env("PYTHONDONTWRITEBYTECODE", "1");
     Ok(python)

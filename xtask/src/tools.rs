@@ -30,6 +30,10 @@ pub fn debian_packages(names: &[&str]) -> Result<()> {
         ]))
         .is_some_and(|status| status == "installed")
     };
+    // Two tasks may run at once, and apt does not wait for itself.
+    fs::create_dir_all(cache())?;
+    let turn = fs::File::create(cache().join("apt.lock"))?;
+    turn.lock()?;
     if names.iter().all(installed) {
         return Ok(());
     }
@@ -44,9 +48,18 @@ pub fn debian_packages(names: &[&str]) -> Result<()> {
 
 /// The `bin` folder of an environment with the packages of `tests/requirements.txt`.
 pub fn python_environment() -> Result<PathBuf> {
-    let environment = cache().join("torch");
+    environment("torch", "tests/requirements.txt")
+}
+
+/// The same for maturin and Zig, which links against an old glibc.
+pub fn packaging_environment() -> Result<PathBuf> {
+    environment("packaging", "xtask/requirements.txt")
+}
+
+fn environment(name: &str, requirements: &str) -> Result<PathBuf> {
+    let environment = cache().join(name);
     let (wanted, stamp) = (
-        shell::workspace().join("tests/requirements.txt"),
+        shell::workspace().join(requirements),
         environment.join("requirements.txt"),
     );
     if fs::read(&stamp).ok() != Some(fs::read(&wanted)?) {

@@ -193,6 +193,11 @@ pub fn net_rate(points: &[Point]) -> Option<f64> {
 }
 
 impl Trend {
+    /// In all, if it is rising.
+    pub fn gain(&self) -> Option<u64> {
+        (self.reason == Reason::Rising).then_some(self.amount as u64)
+    }
+
     /// `None` without two points.
     pub fn of(points: &[Point], min_growth: f64) -> Option<Self> {
         let [first, .., last] = points else {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::Timespec;
 
-use super::output::{Format, Output};
+use super::output::Output;
 use crate::api::client::Client;
 use crate::api::{Answer, Query};
 use crate::engine::Look;
@@ -19,7 +19,8 @@ use crate::worker::protocol::LookRequest;
 #[derive(clap::Args)]
 #[command(mut_arg("full", |flag| flag.help("In text, show every owner")), mut_arg("peak", |flag| flag.hide(true)))]
 pub struct Arguments {
-    pid: Pid,
+    #[command(flatten)]
+    choice: super::choice::Choice,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -32,17 +33,15 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments {
-        pid,
+        choice,
         output,
         own_code,
         socket,
         nvml,
     } = arguments;
-    if matches!(output.format, Format::Pprof | Format::Folded) {
-        let message = "one look has no stacks: choose --format text, json or html\n";
-        clap::Error::raw(clap::error::ErrorKind::InvalidValue, message).exit();
-    }
+    output.refuse_stacks();
     output.check()?;
+    let pid = choice.pid()?;
     let query = Query::Explain {
         pid,
         own_code: own_code.folders.clone(),
@@ -58,7 +57,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn by_itself(pid: Pid, own_code: Vec<PathBuf>, nvml_library: Option<PathBuf>) -> Result<Holdings> {
     let (root, _) = Process::open(pid)?;
-    root.memory().context("run this as the process's user, or with sudo; where kernel.yama.ptrace_scope is above 0, only root may read a process that it did not start")?;
+    root.memory().with_context(crate::target::memory_remedy)?;
     let describe = |pid| {
         let (process, stat) = Process::open(pid).ok()?;
         Some(Joiner {
@@ -71,11 +70,10 @@ fn by_itself(pid: Pid, own_code: Vec<PathBuf>, nvml_library: Option<PathBuf>) ->
             ..Joiner::default()
         })
     };
-    // A job that explains itself has us among its descendants.
-    let pids = discovery::with_descendants(&[pid])
+    let members: Vec<_> = discovery::with_descendants(&[pid])
         .into_iter()
-        .filter(|pid| *pid != std::process::id());
-    let members: Vec<_> = pids.filter_map(describe).collect();
+        .filter_map(describe)
+        .collect();
     let nvml = GpuMonitor::start(nvml_library)?.first_answer();
     let mut gpu_bytes = BTreeMap::new();
     for (pid, bytes) in nvml

@@ -1,8 +1,9 @@
 //! `leakwatch inspect`: through the daemon if one answers, else with an engine of its own.
 
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,18 +17,23 @@ use crate::api::{Answer, DEFAULT_BUDGET, Query};
 use crate::config::DEFAULT_MIN_GROWTH;
 use crate::engine::{Engine, Inspection, Scope, Terms};
 use crate::gpu::GpuMonitor;
-use crate::observation::{Pid, ROOT, Seconds};
+use crate::observation::{Pid, Seconds};
 use crate::report::Report;
+use crate::target::{Process, own_user};
 use crate::{render, units};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    pid: Pid,
+    #[command(flatten)]
+    choice: super::choice::Choice,
     /// How long to observe; Ctrl-C reports early [default: until the answer is sure, at most 30m; a daemon answers at once]
     #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_duration)]
     seconds: Option<Seconds>,
+    /// Observe until Ctrl-C or the job's end, without a daemon, and say when that has begun
+    #[arg(long, conflicts_with_all = ["seconds", "since"])]
+    follow: bool,
     /// Compare now with then, from a daemon's history: a time ago (10m), or a time in UTC (2026-01-31 03:00)
-    #[arg(long, value_name = "WHEN", conflicts_with_all = ["seconds", "record"], value_parser = units::parse_past_time)]
+    #[arg(long, value_name = "WHEN", conflicts_with_all = ["seconds", "record", "warm_up"], value_parser = units::parse_past_time)]
     since: Option<Seconds>,
     /// The slowdown that the job may suffer [default: 5%]
     #[arg(long, value_name = "PERCENT", value_parser = units::parse_percent)]
@@ -35,6 +41,8 @@ pub struct Arguments {
     /// The least that the job must gain in all to count as growing [default: 8MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     min_growth: Option<u64>,
+    #[command(flatten)]
+    gate: super::gate::Gate,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -45,29 +53,39 @@ pub struct Arguments {
     nvml: super::Nvml,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(mut arguments: Arguments) -> Result<ExitCode> {
     arguments.output.check()?;
+    let pid = arguments.choice.pid()?;
+    arguments.min_growth = arguments.min_growth.or(arguments.gate.min_growth());
+    if let Some(seconds) = arguments.gate.warm_up {
+        Process::open(pid)?;
+        std::thread::sleep(Duration::from_secs_f64(seconds));
+    }
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         // The first asks for the report now, and a second gives up.
         signal_hook::flag::register_conditional_default(signal, interrupted.clone())?;
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
-    let report = match through_daemon(&arguments, &interrupted)? {
+    let report = match through_daemon(pid, &arguments, &interrupted)? {
         Some(report) => report,
         None if arguments.since.is_some() => {
             bail!(
                 "--since needs the history of a daemon that watches the process: start one, or use --for"
             )
         }
-        None => by_itself(&arguments, interrupted)?,
+        None => by_itself(pid, &arguments, interrupted)?,
     };
-    arguments.output.write(&report)
+    arguments.output.write(&report)?;
+    Ok(arguments.gate.judge(&report))
 }
 
-fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Option<Report>> {
+fn through_daemon(
+    pid: Pid,
+    arguments: &Arguments,
+    interrupted: &AtomicBool,
+) -> Result<Option<Report>> {
     let &Arguments {
-        pid,
         seconds,
         since,
         budget,
@@ -75,7 +93,7 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
         ..
     } = arguments;
     // A daemon writes to no path that a client names.
-    if arguments.evidence.record.is_some() {
+    if arguments.evidence.record.is_some() || arguments.follow {
         return Ok(None);
     }
     let Some(client) = Client::connect(&arguments.socket.path)? else {
@@ -108,20 +126,24 @@ fn through_daemon(arguments: &Arguments, interrupted: &AtomicBool) -> Result<Opt
     }
 }
 
-fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Report> {
-    let (pid, seconds) = (arguments.pid, arguments.seconds);
+fn by_itself(pid: Pid, arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Report> {
+    let (seconds, is_until_sure) = (
+        arguments.seconds,
+        arguments.seconds.is_none() && !arguments.follow,
+    );
     let scope = Scope::Only {
         pids: vec![pid],
         cgroups: Vec::new(),
     };
     let mut engine = Engine::start(scope, GpuMonitor::start(arguments.nvml.library.clone())?)?;
     let terms = Terms {
-        viewer: ROOT,
+        viewer: own_user(),
         budget: arguments.budget.unwrap_or(DEFAULT_BUDGET),
         min_growth: arguments.min_growth.unwrap_or(DEFAULT_MIN_GROWTH),
         seconds,
         is_awaited: true,
         is_from_start: false,
+        warm_up: 0.0,
         own_code: arguments.evidence.own_code.folders.clone(),
     };
     let ((sender, delivered), (progress, interim)) = (mpsc::channel(), mpsc::channel());
@@ -130,10 +152,20 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
         terms,
         recording: arguments.evidence.create_recording()?,
         finish_early: finish_early.clone(),
-        progress: seconds.is_none().then_some(progress),
+        progress: is_until_sure.then_some(progress),
         deliver: Box::new(move |report| drop(sender.send(report))),
     })?;
     let mut progress = Progress::new(pid, seconds.unwrap_or(LONGEST));
+    if arguments.follow {
+        progress
+            .bar
+            .set_draw_target(indicatif::ProgressDrawTarget::hidden());
+        while engine.is_preparing() {
+            engine.step(None);
+        }
+        // The Python module waits for this, whatever the log's level.
+        eprintln!("leakwatch: observing {pid} until Ctrl-C");
+    }
     let mut patience = Patience::default();
     loop {
         engine.step(None);
@@ -146,7 +178,7 @@ fn by_itself(arguments: &Arguments, finish_early: Arc<AtomicBool>) -> Result<Rep
         }
         // Also for a worker that has failed, and sends no more reports.
         finish_early.fetch_or(
-            seconds.is_none() && progress.started.elapsed().as_secs_f64() >= LONGEST,
+            is_until_sure && progress.started.elapsed().as_secs_f64() >= LONGEST,
             Ordering::Relaxed,
         );
         progress.update();

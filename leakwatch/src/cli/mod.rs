@@ -1,7 +1,10 @@
 //! The command line: parses it, and sets up whatever does the work.
 
+mod choice;
+mod convert;
 mod daemon;
 mod explain;
+mod gate;
 mod inspect;
 mod output;
 mod replay;
@@ -15,6 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::{api, doctor, render};
 
@@ -36,6 +40,11 @@ enum Command {
     Run(run::Arguments),
     /// Make a report again from a recording, without root
     Replay(replay::Arguments),
+    /// Show a report or a look that was saved as JSON in another format
+    Render(convert::Arguments),
+    /// Write the manual pages and the shell completions into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// The process that the engine starts for each investigation
     #[command(hide = true)]
     Worker,
@@ -78,9 +87,13 @@ struct OwnCode {
 const MISMATCH: &str =
     "the daemon answered something else than was asked: use the same version of leakwatch as it";
 
-/// For the manual page and the shell completions.
-pub fn command() -> clap::Command {
-    <Cli as clap::CommandFactory>::command()
+fn write_manual(folder: &std::path::Path) -> Result<()> {
+    let command = <Cli as clap::CommandFactory>::command;
+    clap_mangen::generate_to(command(), folder)?;
+    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+        clap_complete::generate_to(shell, &mut command(), "leakwatch", folder)?;
+    }
+    Ok(())
 }
 
 pub fn main() -> ExitCode {
@@ -104,7 +117,9 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Inspect(arguments) => inspect::run(arguments)?,
+        Command::Inspect(arguments) => return inspect::run(arguments),
+        Command::Render(arguments) => convert::run(arguments)?,
+        Command::Manual { folder } => write_manual(&folder)?,
         Command::Explain(arguments) => explain::run(arguments)?,
         Command::Run(arguments) => return run::run(arguments),
         Command::Replay(arguments) => replay::run(arguments)?,

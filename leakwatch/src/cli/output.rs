@@ -59,6 +59,14 @@ impl Output {
         Ok(())
     }
 
+    /// For a look.
+    pub fn refuse_stacks(&self) {
+        if matches!(self.format, Format::Pprof | Format::Folded) {
+            let message = "one look has no stacks: choose --format text, json or html\n";
+            clap::Error::raw(clap::error::ErrorKind::InvalidValue, message).exit();
+        }
+    }
+
     fn render(&self, report: &Report, on_terminal: bool) -> Result<Vec<u8>> {
         Ok(match self.format {
             Format::Text => render::text(report, self.style(on_terminal)).into(),
@@ -154,8 +162,10 @@ pub fn sudo_caller() -> Option<(Uid, Gid)> {
             .ok()
             .filter(|id| *id != u32::MAX)
     };
+    // After `sudo -u`, we are already the user who was meant.
     Some((
         Uid::from_raw(id("SUDO_UID")?),
         Gid::from_raw(id("SUDO_GID")?),
     ))
+    .filter(|_| rustix::process::geteuid().is_root())
 }

@@ -19,7 +19,7 @@ use super::output::{Output, sudo_caller};
 use super::replay::Evidence;
 use crate::engine::{Engine, Inspection, Scope, Terms};
 use crate::gpu::GpuMonitor;
-use crate::observation::{Pid, ROOT};
+use crate::observation::Pid;
 use crate::units;
 
 /// What shells answer for a command that is missing, or cannot be run.
@@ -31,9 +31,11 @@ pub struct Arguments {
     /// The slowdown that the command may suffer
     #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = units::parse_percent)]
     budget: f64,
-    /// The least that it must gain in all to count as growing
-    #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = units::parse_size)]
-    min_growth: u64,
+    /// The least that it must gain in all to count as growing [default: 8MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    min_growth: Option<u64>,
+    #[command(flatten)]
+    gate: super::gate::Gate,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -63,12 +65,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let watch = |pid| {
         engine.watch(pid);
         let terms = Terms {
-            viewer: ROOT,
+            viewer: crate::target::own_user(),
             budget: arguments.budget,
-            min_growth: arguments.min_growth,
+            min_growth: arguments
+                .min_growth
+                .or(arguments.gate.min_growth())
+                .unwrap_or(crate::config::DEFAULT_MIN_GROWTH),
             seconds: None,
             is_awaited: true,
             is_from_start: true,
+            warm_up: arguments.gate.warm_up.unwrap_or(0.0),
             own_code: arguments.evidence.own_code.folders.clone(),
         };
         let (finish_early, deliver) = (
@@ -127,12 +133,17 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     ) {
         log::error!("{error:#}");
     }
-    Ok(ExitCode::from(
-        status
+    let gate = arguments.gate.judge(&report);
+    Ok(
+        match status
             .code()
             .or(status.signal().map(|signal| 128 + signal))
-            .unwrap_or(1) as u8,
-    ))
+            .unwrap_or(1)
+        {
+            0 => gate,
+            failure => ExitCode::from(failure as u8),
+        },
+    )
 }
 
 /// The child waits before its exec until `watch` has returned, so that nothing it does is missed.

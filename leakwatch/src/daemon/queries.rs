@@ -114,6 +114,7 @@ fn carry_out(
                 seconds: Some(seconds),
                 is_awaited: true,
                 is_from_start: false,
+                warm_up: 0.0,
                 own_code: [own_code, &declared].concat(),
             };
             engine.inspect(Inspection {

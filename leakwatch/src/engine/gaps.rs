@@ -10,7 +10,13 @@ use crate::target::limits;
 
 pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, gpus: &GpuMonitor) {
     let mut gaps = Vec::from_iter(set.failure.clone());
-    for (family, status) in &probes.statuses {
+    if let Probes::Polled(_, cause) = probes {
+        let message = format!(
+            "Without BPF, blocks of malloc and of the GPU are not followed, and an OOM kill looks like any SIGKILL: {cause}."
+        );
+        gaps.push(Gap::new(GapCode::NoBpf, message));
+    }
+    for (family, status) in &probes.statuses() {
         if let Err(cause) = status {
             gaps.push(Gap::new(
                 GapCode::ProbeFailed,

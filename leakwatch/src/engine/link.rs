@@ -32,7 +32,15 @@ impl Link {
         // Without it the worker only falls behind sooner.
         let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BYTES);
         // Our own file, even if an upgrade has replaced it. In a group of its own, Ctrl-C does not reach it.
-        let child = Command::new("/proc/self/exe")
+        let mut command = Command::new("/proc/self/exe");
+        if crate::target::ptrace_scope() == 1
+            && !rustix::thread::capabilities(None)?
+                .effective
+                .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
+        {
+            crate::target::lender::serve(&mut command)?;
+        }
+        let child = command
             .arg0("leakwatch")
             .arg("worker")
             .stdin(OwnedFd::from(theirs))

@@ -107,7 +107,11 @@ impl Engine {
                 .try_for_each(|pid| Process::open(*pid).map(drop))?;
         }
         raise_descriptor_limit();
-        let (mut probes, tracer) = Probes::load()?;
+        let (mut probes, tracer) = if monitor.is_some() {
+            Probes::load()?
+        } else {
+            Probes::load_or_poll()
+        };
         let grouping = monitor.as_ref().map(
             |Monitor {
                  policy, own_code, ..
@@ -317,7 +321,7 @@ impl Engine {
     fn follow_gpus(&mut self) {
         let Some((time, mut shares)) = self
             .gpus
-            .shares(&mut self.roster.processes, self.probes.is_in_namespace)
+            .shares(&mut self.roster.processes, self.probes.is_in_namespace())
         else {
             return;
         };

@@ -93,6 +93,7 @@ impl Monitor {
             seconds: None,
             is_awaited: false,
             is_from_start: false,
+            warm_up: 0.0,
             own_code: self.own_code.clone(),
         })
     }

@@ -295,7 +295,7 @@ impl ProcessSet {
             is_awaited: terms.is_awaited,
             budget: terms.budget,
             min_growth: terms.min_growth,
-            page_seed: probes.page_seed,
+            page_seed: probes.page_seed(),
         });
         let rejoining = investigation.execs_while_preparing.clone();
         for measurement in self.known(processes, &rejoining) {

@@ -159,9 +159,7 @@ impl Roster {
             match what {
                 Lifecycle::Fork { child } => self.on_fork(pid, child, time, probes),
                 Lifecycle::Exec => self.on_exec(pid, time, probes),
-                Lifecycle::Exit { wait_status } => {
-                    self.on_exit(pid, Some(wait_status), time, probes)
-                }
+                Lifecycle::Exit { wait_status } => self.on_exit(pid, wait_status, time, probes),
                 Lifecycle::OomKill => self.on_oom_kill(pid, time),
                 Lifecycle::Flight(record) => self.on_flight(&record),
                 Lifecycle::SharedMemory { file } => {

@@ -34,6 +34,8 @@ pub struct Terms {
     pub is_awaited: bool,
     /// The root has not run yet.
     pub is_from_start: bool,
+    /// What it gains in this time at first is no growth.
+    pub warm_up: Seconds,
     pub own_code: Vec<PathBuf>,
 }
 
@@ -95,7 +97,7 @@ impl Supervisor {
         terms: Terms,
         members: Vec<Joiner>,
         recording: Option<File>,
-        watchpoint_program: Result<u32, String>,
+        watchpoint_program: Option<Result<u32, String>>,
         losses_before: leakwatch_common::Counters,
     ) -> Self {
         let (viewer, own_code, is_recorded) =
@@ -129,6 +131,7 @@ impl Supervisor {
             own_code,
             is_recorded,
             watchpoint_program,
+            warm_up: supervisor.terms.warm_up,
         }));
         supervisor
     }

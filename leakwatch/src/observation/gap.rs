@@ -50,6 +50,9 @@ pub enum GapCode {
     ProcessesNotRead,
     ChangedWhileRead,
     PeakNotExplained,
+    NoBpf,
+    NoPerfEvents,
+    MemoryUnreadable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -62,7 +62,7 @@ pub enum Lifecycle {
     },
     Exec,
     Exit {
-        wait_status: i32,
+        wait_status: Option<i32>,
     },
     OomKill,
     /// Shared memory was mapped or written; `file` is unknown for an anonymous mapping.
@@ -115,6 +115,11 @@ pub enum Activity {
     Store {
         word: u64,
         length: u64,
+    },
+    /// A page fault that was sampled by chance and not by its address, and how many it stands for.
+    Fault {
+        range: Range<u64>,
+        faults: f64,
     },
 }
 

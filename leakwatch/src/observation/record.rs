@@ -130,6 +130,8 @@ pub enum Fact {
         time: Seconds,
         allocated: u64,
     },
+    /// How long the user says that the job's start-up lasts.
+    WarmUp(Seconds),
 }
 
 /// What is known of any watched job, investigated or not.

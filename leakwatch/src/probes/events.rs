@@ -40,7 +40,7 @@ pub fn lifecycle(bytes: &[u8]) -> Option<Event<Lifecycle>> {
         },
         kind::EXEC => Lifecycle::Exec,
         kind::EXIT => Lifecycle::Exit {
-            wait_status: record.flags as i32,
+            wait_status: Some(record.flags as i32),
         },
         kind::OOM_KILL => Lifecycle::OomKill,
         kind::LEVEL | kind::LEVEL_AFTER_UNMAP | kind::DEVICE_FULL => {

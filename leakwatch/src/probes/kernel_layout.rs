@@ -64,7 +64,7 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
     ))
 }
 
-fn nested_pid_namespace() -> Option<u32> {
+pub fn nested_pid_namespace() -> Option<u32> {
     const HOST_NAMESPACE: u64 = 0xEFFF_FFFC;
     let inode = std::fs::metadata("/proc/self/ns/pid").ok()?.ino();
     (inode != HOST_NAMESPACE).then_some(inode as u32)

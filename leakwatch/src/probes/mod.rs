@@ -1,4 +1,4 @@
-//! Loads the kernel programs and keeps their maps.
+//! What the kernel tells of a job: through our BPF programs, or without them through /proc and perf events.
 
 mod attach;
 mod calibration;
@@ -10,7 +10,10 @@ mod kernel_layout;
 mod object_tests;
 mod perf;
 mod point;
+mod poller;
+mod programs;
 mod refusal;
+pub mod taps;
 mod timers;
 mod uprobe_multi;
 mod uprobe_perf;
@@ -18,35 +21,23 @@ mod watchpoint;
 mod window;
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, anyhow};
-use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
-use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{FExit, PerfEvent, RawTracePoint};
-use aya::{Btf, Ebpf, EbpfLoader};
-use aya_log::EbpfLogger;
-use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, Watched};
+use leakwatch_common::{Counters, PythonLayout, Sampling, Watched};
 
-use self::attach::Method;
 pub use self::attach::{Located, ProbeOrder};
-use self::gpu::GpuProber;
 pub use self::gpu::{
     GpuProbes, OutOfMemoryProbe, is_gpu_library, locate_gpu_probes, locate_out_of_memory,
 };
+use self::poller::Poller;
+pub use self::programs::Programs;
+use self::programs::{CounterMap, Plain};
 pub use self::refusal::Refusal;
-pub use self::watchpoint::{Watchpoint, WatchpointProgram};
+pub use self::watchpoint::WatchpointProgram;
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/src/probes/leakwatch.bpf.o"
-));
-
-/// Kernel features to do without, separated by commas: `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
+/// Kernel features to do without, separated by commas: `bpf`, `perf-events`, `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
 /// `watchpoints`, `flight-recorder`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
@@ -100,372 +91,142 @@ impl Family {
 /// How the family is attached, or why it is not.
 pub type Status = Result<String, String>;
 
-/// Lets aya store a record of `leakwatch-common`.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-struct Plain<T>(T);
-// SAFETY: bytemuck's `Pod` promises all that aya's does.
-unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
-
-#[derive(Clone)]
-struct CounterMap(Arc<PerCpuArray<MapData, Plain<Counters>>>);
-
-impl CounterMap {
-    fn total(&self) -> Counters {
-        let mut total: Counters = bytemuck::Zeroable::zeroed();
-        for cpu in self.0.get(&0, 0).iter().flat_map(|values| values.iter()) {
-            let sums: &mut [u64] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut total));
-            sums.iter_mut()
-                .zip(bytemuck::cast_slice(bytemuck::bytes_of(&cpu.0)))
-                .for_each(|(sum, n): (_, &u64)| *sum += n);
-        }
-        total
-    }
+/// Where the engine hears of its processes.
+pub enum Probes {
+    Kernel(Box<Programs>),
+    /// Only forks, execs and exits are heard of. Each worker samples its job by itself.
+    Polled(Poller, ProbeError),
 }
-
-/// What exists only while some process is sampled. Mapping the ring alone adds 64 MiB to our RSS.
-struct SamplingSession {
-    ring: RingBuf<MapData>,
-    _links: Vec<RawTracePointLink>,
-}
-
-pub struct Probes {
-    programs: Ebpf,
-    watched: HashMap<MapData, Pid, Plain<Watched>>,
-    sampled: HashMap<MapData, Pid, Plain<Sampling>>,
-    interpreters: HashMap<MapData, Pid, Plain<leakwatch_common::PythonLayout>>,
-    blocks: HashMap<MapData, Plain<BlockKey>, u8>,
-    counters: CounterMap,
-    lifecycle: RingBuf<MapData>,
-    samples: MapData,
-    session: Option<SamplingSession>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
-    permanent_links: Vec<RawTracePointLink>,
-    timers: Vec<perf::PerfEvent>,
-    pub statuses: BTreeMap<Family, Status>,
-    pub page_seed: u32,
-    /// Whether our pids are not the host's.
-    pub is_in_namespace: bool,
-}
-
-const PAGE_PROBES: [(&str, &str); 3] = [
-    ("on_user_fault", "page_fault_user"),
-    ("on_kernel_fault", "page_fault_kernel"),
-    ("on_page", "mm_page_alloc"),
-];
-const LIFECYCLE_PROBES: [(&str, &str); 3] = [
-    ("on_fork", "sched_process_fork"),
-    ("on_exec", "sched_process_exec"),
-    ("on_exit", "sched_process_exit"),
-];
 
 impl Probes {
-    /// Nothing is observed until [`Self::watch`] names a process.
     pub fn load() -> Result<(Self, Tracer), ProbeError> {
-        if !rustix::process::geteuid().is_root() {
-            return Err(ProbeError::NotRoot);
+        Programs::load().map(|(programs, tracer)| (Self::Kernel(Box::new(programs)), tracer))
+    }
+
+    pub fn load_or_poll() -> (Self, Tracer) {
+        Self::load()
+            .unwrap_or_else(|cause| (Self::Polled(Poller::default(), cause), Tracer::absent()))
+    }
+
+    pub fn programs(&self) -> Option<&Programs> {
+        match self {
+            Self::Kernel(programs) => Some(programs),
+            Self::Polled(..) => None,
         }
-        let (layout, names_oom_victim) = kernel_layout::read()?;
-        let loaded = Self::load_with(layout).map(|(mut probes, tracer)| {
-            if probes.is_in_namespace && !names_oom_victim {
-                probes.statuses.insert(
-                    Family::OomKill,
-                    Err("before Linux 6.9, they need the host's PID namespace".into()),
-                );
-            }
-            (probes, tracer)
-        });
-        loaded.map_err(|error| {
-            let denied = |cause: &(dyn std::error::Error + 'static)| {
-                cause
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
-            };
-            if error.chain().any(denied) {
-                ProbeError::NotRoot
-            } else {
-                ProbeError::Refused(error)
-            }
-        })
     }
 
-    fn load_with(layout: leakwatch_common::KernelLayout) -> anyhow::Result<(Self, Tracer)> {
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .override_global("LAYOUT", &Plain(layout), true)
-            .load(OBJECT)?;
-        let method = Method::best(&mut ebpf);
-        let malloc_status = method
-            .as_ref()
-            .map(|method| method.describe().to_owned())
-            .map_err(summary);
-        let logger = EbpfLogger::init(&mut ebpf)
-            .inspect_err(|error| log::debug!("no kernel log: {error}"))
-            .ok();
-        let mut take = |name: &str| {
-            ebpf.take_map(name)
-                .with_context(|| format!("the object has no map {name}"))
-        };
-        let Map::RingBuf(samples) = take("SAMPLES")? else {
-            return Err(anyhow!("SAMPLES is not a ring buffer"));
-        };
-        let (window, states) = (
-            take("WINDOW")?.try_into()?,
-            Mutex::new(take("GPU_PROBES")?.try_into()?),
-        );
-        let mut probes = Self {
-            watched: take("WATCHED")?.try_into()?,
-            sampled: take("SAMPLED")?.try_into()?,
-            interpreters: take("INTERPRETERS")?.try_into()?,
-            blocks: take("BLOCKS")?.try_into()?,
-            counters: CounterMap(Arc::new(take("COUNTERS")?.try_into()?)),
-            lifecycle: take("LIFECYCLE")?.try_into()?,
-            programs: ebpf,
-            samples,
-            session: None,
-            logger,
-            permanent_links: Vec::new(),
-            timers: Vec::new(),
-            statuses: BTreeMap::from([(Family::Malloc, malloc_status)]),
-            page_seed: layout.page_seed,
-            is_in_namespace: layout.pid_namespace != 0,
-        };
-        probes.attach_permanent()?;
-        let gpu_prober = method
-            .ok()
-            .map(|method| Arc::new(GpuProber { method, states }));
-        let tracer = Tracer::start(gpu_prober, window, probes.counters.clone())?;
-        Ok((probes, tracer))
-    }
-
-    fn attach_permanent(&mut self) -> anyhow::Result<()> {
-        const TRACEPOINTS: &str = "raw tracepoints";
-        self.keep_attached(&LIFECYCLE_PROBES)?;
-        let oom = self
-            .keep_attached(&[("on_oom_kill", "mark_victim")])
-            .map(|()| TRACEPOINTS);
-        let mappings = self
-            .attach_syscall_returns()
-            .map(|()| "fexit")
-            .or_else(|error| {
-                log::debug!("fexit is not available: {error:#}");
-                self.keep_attached(&[("on_any_syscall", "sys_exit")])
-                    .map(|()| "the sys_exit tracepoint")
-            });
-        let pages = self.attach(&PAGE_PROBES).map(|_| TRACEPOINTS);
-        let flight = self.start_flight_recorder().map(|()| "a timer on each CPU");
-        let families = [
-            Family::Lifecycle,
-            Family::OomKill,
-            Family::Mappings,
-            Family::Pages,
-            Family::FlightRecorder,
-        ];
-        for (family, result) in
-            families
-                .into_iter()
-                .zip([Ok(TRACEPOINTS), oom, mappings, pages, flight])
-        {
-            self.statuses.insert(
-                family,
-                result.map(str::to_owned).map_err(|error| summary(&error)),
-            );
+    fn change(&mut self, change: impl FnOnce(&mut Programs)) {
+        if let Self::Kernel(programs) = self {
+            change(programs);
         }
-        Ok(())
     }
 
-    fn perf_program(&mut self, name: &str, feature: &str) -> anyhow::Result<&mut PerfEvent> {
-        anyhow::ensure!(!is_disabled(feature), "turned off in {DISABLE_VARIABLE}");
-        let program: &mut PerfEvent = self
-            .programs
-            .program_mut(name)
-            .context("no such program")?
-            .try_into()?;
-        if program.fd().is_err() {
-            program.load()?;
+    pub fn statuses(&self) -> BTreeMap<Family, Status> {
+        self.programs()
+            .map(|programs| programs.statuses.clone())
+            .unwrap_or_default()
+    }
+
+    pub fn page_seed(&self) -> u32 {
+        self.programs().map_or(0, |programs| programs.page_seed)
+    }
+
+    /// Whether our pids are not the host's.
+    pub fn is_in_namespace(&self) -> bool {
+        match self {
+            Self::Kernel(programs) => programs.is_in_namespace,
+            Self::Polled(poller, _) => poller.is_in_namespace,
         }
-        Ok(program)
     }
 
-    fn start_flight_recorder(&mut self) -> anyhow::Result<()> {
-        self.timers = timers::start(
-            self.perf_program("on_tick", "flight-recorder")?
-                .fd()?
-                .as_fd(),
-        )?;
-        self.keep_attached(&[("on_signal", "signal_deliver")])
-    }
-
-    fn keep_attached(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<()> {
-        let links = self.attach(probes)?;
-        self.permanent_links.extend(links);
-        Ok(())
-    }
-
-    fn attach(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
-        let ebpf = &mut self.programs;
-        let mut attach_one = |name: &str, tracepoint: &str| -> anyhow::Result<_> {
-            let program: &mut RawTracePoint = ebpf
-                .program_mut(name)
-                .context("no such program")?
-                .try_into()?;
-            if program.fd().is_err() {
-                program.load()?;
-            }
-            let link = program.attach(tracepoint)?;
-            Ok(program.take_link(link)?)
-        };
-        probes
-            .iter()
-            .map(|(name, tracepoint)| attach_one(name, tracepoint).context(tracepoint.to_string()))
-            .collect()
-    }
-
-    fn attach_syscall_returns(&mut self) -> anyhow::Result<()> {
-        anyhow::ensure!(!is_disabled("fexit"), "turned off in {DISABLE_VARIABLE}");
-        let (btf, ebpf) = (Btf::from_sys_fs()?, &mut self.programs);
-        let mut links = Vec::new();
-        for call in SYSCALL_NAMES {
-            let program: &mut FExit = ebpf
-                .program_mut(&format!("on_{call}"))
-                .context("no such program")?
-                .try_into()?;
-            program.load(&format!("{}{call}", crate::arch::SYSCALL_PREFIX), &btf)?;
-            let link = program.attach()?;
-            links.push(program.take_link(link)?);
-        }
-        // Only once all four are in: they then stay until this process ends.
-        std::mem::forget(links);
-        Ok(())
-    }
-
+    /// Returns whether there was room. Its forks are watched from then on.
     pub fn watch(&mut self, pid: Pid) -> bool {
-        self.watched(pid).is_some()
-            || self
-                .watched
-                .insert(pid, Plain(bytemuck::Zeroable::zeroed()), 0)
-                .is_ok()
+        match self {
+            Self::Kernel(programs) => programs.watch(pid),
+            Self::Polled(poller, _) => poller.watch(pid),
+        }
     }
 
     pub fn unwatch(&mut self, pid: Pid) {
-        let _ = self.watched.remove(&pid);
-        self.set_sampling(pid, None);
+        match self {
+            Self::Kernel(programs) => programs.unwatch(pid),
+            Self::Polled(poller, _) => poller.unwatch(pid),
+        }
     }
 
     pub fn watched(&self, pid: Pid) -> Option<Watched> {
-        self.watched.get(&pid, 0).ok().map(|value| value.0)
+        match self {
+            Self::Kernel(programs) => programs.watched(pid),
+            Self::Polled(poller, _) => poller.has(pid).then(bytemuck::Zeroable::zeroed),
+        }
     }
 
     pub fn watched_pids(&self) -> Vec<Pid> {
-        self.watched.keys().flatten().collect()
+        match self {
+            Self::Kernel(programs) => programs.watched_pids(),
+            Self::Polled(poller, _) => poller.pids(),
+        }
     }
 
-    /// Returns whether the kernel took it.
+    /// Returns whether there was room.
     pub fn set_sampling(&mut self, pid: Pid, sampling: Option<Sampling>) -> bool {
-        match sampling {
-            Some(sampling) => self.sampled.insert(pid, Plain(sampling), 0).is_ok(),
-            None => self.sampled.remove(&pid).is_ok(),
+        match self {
+            Self::Kernel(programs) => programs.set_sampling(pid, sampling),
+            Self::Polled(..) => true,
         }
     }
 
-    /// For the flight recorder. The kernel passes it on to forks, and forgets it at an exec or an exit.
-    pub fn set_interpreter(&mut self, pid: Pid, python: leakwatch_common::PythonLayout) {
-        if self.interpreters.insert(pid, Plain(python), 0).is_ok() && self.watched(pid).is_none() {
-            let _ = self.interpreters.remove(&pid);
-        }
+    pub fn set_interpreter(&mut self, pid: Pid, python: PythonLayout) {
+        self.change(|programs| programs.set_interpreter(pid, python));
     }
 
-    /// A malloc block has no `space`.
-    pub fn forget_block(&mut self, pid: Pid, (space, address): (Option<Space>, u64)) {
-        let _ = self.blocks.remove(&Plain(BlockKey {
-            pid: space.map_or(0, |space| space as u64) << 32 | u64::from(pid),
-            address,
-        }));
+    pub fn forget_block(&mut self, pid: Pid, block: (Option<Space>, u64)) {
+        self.change(|programs| programs.forget_block(pid, block));
+    }
+
+    pub fn retain_blocks(&mut self, is_followed: impl Fn(Pid) -> bool) {
+        self.change(|programs| programs.retain_blocks(is_followed));
     }
 
     pub fn counters(&self) -> Counters {
-        self.counters.total()
+        self.programs()
+            .map_or(bytemuck::Zeroable::zeroed(), Programs::counters)
     }
 
-    /// The id of the program that runs when a watchpoint is hit, which is loaded when first needed.
-    pub fn watchpoint_program(&mut self) -> Result<u32, String> {
-        let mut load = || anyhow::Ok(self.perf_program("on_store", "watchpoints")?.info()?.id());
-        load().map_err(|error| summary(&error))
+    /// `None` where workers must do without BPF.
+    pub fn watchpoint_program(&mut self) -> Option<Result<u32, String>> {
+        match self {
+            Self::Kernel(programs) => Some(programs.watchpoint_program()),
+            Self::Polled(..) => None,
+        }
     }
 
     pub fn begin_sampling(&mut self) -> anyhow::Result<()> {
-        if self.session.is_none() {
-            let descriptor = self.samples.fd().as_fd().try_clone_to_owned()?;
-            let mut ring = RingBuf::try_from(Map::RingBuf(MapData::from_fd(descriptor)?))?;
-            // Whatever the last session left belongs to nobody.
-            while ring.next().is_some() {}
-            self.session = Some(SamplingSession {
-                ring,
-                _links: self.attach(&PAGE_PROBES).unwrap_or_default(),
-            });
+        match self {
+            Self::Kernel(programs) => programs.begin_sampling(),
+            Self::Polled(..) => Ok(()),
         }
-        Ok(())
     }
 
     pub fn end_sampling(&mut self) {
-        self.session = None;
+        self.change(Programs::end_sampling);
     }
 
-    /// Forgets the blocks of all other processes.
-    pub fn retain_blocks(&mut self, is_followed: impl Fn(Pid) -> bool) {
-        let stale: Vec<_> = self
-            .blocks
-            .keys()
-            .flatten()
-            .filter(|key| !is_followed(key.0.pid as Pid))
-            .collect();
-        for key in stale {
-            let _ = self.blocks.remove(&key);
-        }
-    }
-
-    /// Readable when a backlog has formed.
     pub fn rings(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.session
-            .iter()
-            .map(|session| session.ring.as_fd())
-            .chain([self.lifecycle.as_fd()])
+        self.programs().into_iter().flat_map(Programs::rings)
     }
 
     pub fn next_lifecycle(&mut self) -> Option<Event<Lifecycle>> {
-        let event = self
-            .lifecycle
-            .next()
-            .and_then(|record| events::lifecycle(&record));
-        if let (None, Some(logger)) = (&event, &mut self.logger) {
-            logger.flush();
+        match self {
+            Self::Kernel(programs) => programs.next_lifecycle(),
+            Self::Polled(poller, _) => poller.next_event(),
         }
-        event
     }
 
-    /// Copies the next record of activity to `bytes`, and returns whether there was one.
     pub fn next_activity(&mut self, bytes: &mut Vec<u8>) -> bool {
-        let Some(record) = self
-            .session
-            .as_mut()
-            .and_then(|session| session.ring.next())
-        else {
-            return false;
-        };
-        bytes.clear();
-        bytes.extend_from_slice(events::trimmed(&record));
-        true
-    }
-}
-
-/// The end of a verifier log says why; the pages before it do not.
-fn summary(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
-    log::debug!("{text}");
-    let lines: Vec<_> = text.lines().collect();
-    if lines.len() <= 6 {
-        lines.join(" ")
-    } else {
-        format!("{} ... {}", lines[0], lines[lines.len() - 5..].join(" "))
+        match self {
+            Self::Kernel(programs) => programs.next_activity(bytes),
+            Self::Polled(..) => false,
+        }
     }
 }

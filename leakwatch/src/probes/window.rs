@@ -90,6 +90,20 @@ impl Tracer {
         })
     }
 
+    /// For an engine without BPF.
+    pub(super) fn absent() -> Self {
+        Self {
+            gpu_prober: None,
+            jobs: None,
+            done: mpsc::channel().1,
+            thread: None,
+            hurry: Arc::default(),
+            busy: false,
+            closes_at_once: false,
+            calibration: Some(Err("that takes BPF".into())),
+        }
+    }
+
     fn send(&mut self, job: Job) {
         self.hurry.store(false, Ordering::Relaxed);
         self.busy = self
@@ -179,7 +193,9 @@ impl Worker {
                     })))
                 }
                 _ => {
-                    let measured = self.calibrate().map_err(|error| super::summary(&error));
+                    let measured = self
+                        .calibrate()
+                        .map_err(|error| super::programs::summary(&error));
                     log::debug!("calibrated: {measured:?}");
                     calibration = measured.clone().ok();
                     Done::Calibrated(measured)

@@ -160,6 +160,28 @@ pub fn jobs(jobs: &[JobSummary]) -> String {
     plain(&job_columns(jobs), jobs)
 }
 
+/// A process that the user may have meant.
+pub struct Candidate {
+    pub pid: crate::observation::Pid,
+    pub parent: crate::observation::Pid,
+    pub bytes: u64,
+    pub name: String,
+    pub arguments: Vec<String>,
+}
+
+pub fn candidates(candidates: &[Candidate]) -> String {
+    let columns: [Column<Candidate>; 3] = [
+        Column::number("PID", 0, |process| Some(process.pid.to_string())),
+        Column::number("MEMORY", 0, |process| {
+            Some(crate::units::bytes(process.bytes as f64))
+        }),
+        Column::text("COMMAND", 0, |process| {
+            Some(process.arguments.join(" ").chars().take(100).collect())
+        }),
+    ];
+    plain(&columns, candidates)
+}
+
 pub fn saved_reports(reports: &[ReportSummary]) -> String {
     if reports.is_empty() {
         return "No reports are saved: the daemon saves one for each job that grows, spikes or dies for lack of memory.\n".into();

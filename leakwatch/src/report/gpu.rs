@@ -10,6 +10,8 @@ pub struct Gpu {
     pub verdict: Verdict,
     pub reason: Reason,
     pub growth_bytes_per_second: Option<i64>,
+    #[serde(default)]
+    pub growth_bytes: Option<u64>,
     pub cycle: Option<Cycle>,
     pub bytes: GpuMemory,
     pub limit: Option<GpuLimit>,

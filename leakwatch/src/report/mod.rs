@@ -36,6 +36,9 @@ pub struct Report {
     pub explanation: String,
     pub memory_bytes: Option<u64>,
     pub growth_bytes_per_second: Option<i64>,
+    /// What it has gained in all. `None` unless it is rising.
+    #[serde(default)]
+    pub growth_bytes: Option<u64>,
     pub unexplained_bytes_per_second: Option<i64>,
     pub cycle: Option<Cycle>,
     pub limit: Option<Limit>,

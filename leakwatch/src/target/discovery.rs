@@ -14,6 +14,10 @@ pub fn all_processes() -> Vec<Pid> {
         .collect()
 }
 
+pub fn stat_of(pid: Pid) -> Option<Stat> {
+    Stat::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
 /// Of other processes, only who their parent is gets read: not every kernel lists children.
 pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
     let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
@@ -22,16 +26,20 @@ pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
     } else {
         all_processes()
     } {
-        if let Some(stat) = fs::read(format!("/proc/{pid}/stat"))
-            .ok()
-            .and_then(|bytes| Stat::parse(&bytes))
-        {
+        if let Some(stat) = stat_of(pid) {
             children.entry(stat.parent).or_default().push(pid);
         }
     }
     let (mut found, mut next) = (roots.to_vec(), 0);
     while let Some(parent) = found.get(next) {
-        found.extend(children.remove(parent).unwrap_or_default());
+        // A job that looks at itself has us among its descendants.
+        found.extend(
+            children
+                .remove(parent)
+                .into_iter()
+                .flatten()
+                .filter(|pid| *pid != std::process::id()),
+        );
         next += 1;
     }
     found

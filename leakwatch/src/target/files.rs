@@ -113,6 +113,15 @@ impl Credentials {
     /// FUSE serves only a thread whose real and saved ids are its user's too. That user could then
     /// signal the thread, and so end the worker of their own job.
     pub fn assume_on_this_thread(&self) -> Result<(), FileError> {
+        // Without the right to change them, the job's files are read with our own.
+        if !rustix::thread::capabilities(None)?
+            .effective
+            .contains(rustix::thread::CapabilitySet::SETUID | rustix::thread::CapabilitySet::SETGID)
+        {
+            return (self.user == rustix::process::geteuid())
+                .then_some(())
+                .ok_or(FileError::Denied);
+        }
         set_thread_groups(&self.groups)?;
         set_thread_res_gid(self.group, self.group, self.group)?;
         Ok(set_thread_res_uid(self.user, self.user, self.user)?)

@@ -52,6 +52,13 @@ impl Memory {
         }
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self::new(
+            self.contents.try_clone()?,
+            self.page_table.try_clone()?,
+        ))
+    }
+
     /// While this holds, each read first makes sure that it swaps nothing in.
     pub fn note_swap(&self, has_swapped_pages: bool) {
         self.has_swapped_pages

@@ -6,6 +6,7 @@ mod counted;
 pub mod discovery;
 mod files;
 pub mod glibc;
+pub mod lender;
 pub mod limits;
 mod memory;
 mod memory_source;
@@ -26,7 +27,32 @@ pub use self::memory_source::MemorySource;
 pub use self::proc_text::Stat;
 pub use self::process::Process;
 pub use self::regions::{Region, Regions};
-use crate::observation::Pid;
+use crate::observation::{Pid, Uid};
+
+pub fn own_user() -> Uid {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Yama's `ptrace_scope`, which is 0 where the kernel has no Yama.
+pub fn ptrace_scope() -> u8 {
+    let text = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    text.trim().parse().unwrap_or(0)
+}
+
+/// What would let us read a process's memory.
+pub fn memory_remedy() -> String {
+    match (ptrace_scope(), own_user()) {
+        (3.., _) => {
+            "kernel.yama.ptrace_scope is 3, which allows it to nobody until the next boot".into()
+        }
+        (_, crate::observation::ROOT) => "in Docker, add --cap-add=SYS_PTRACE".into(),
+        (0, _) => "run this as the process's user, or with sudo".into(),
+        (1, _) => {
+            "kernel.yama.ptrace_scope is 1: start the job with `leakwatch run`, or use sudo".into()
+        }
+        (2, _) => "kernel.yama.ptrace_scope is 2: use sudo".into(),
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {

@@ -14,6 +14,13 @@ pub struct Stat {
     pub leads_terminal: bool,
     pub is_kernel_thread: bool,
     pub has_ended: bool,
+    /// Minor ones.
+    pub faults: u64,
+    /// Where it ran last.
+    pub cpu: u32,
+    /// Each exec chooses another. 0 for a process that is not ours to read.
+    pub stack_start: u64,
+    pub wait_status: Option<i32>,
 }
 
 impl Stat {
@@ -28,7 +35,6 @@ impl Stat {
         let fields: Vec<_> = str::from_utf8(&bytes[close + 1..])
             .ok()?
             .split_ascii_whitespace()
-            .take(20)
             .collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
@@ -40,6 +46,10 @@ impl Stat {
                 && *fields.get(4)? != "0",
             is_kernel_thread: number(6)? & KERNEL_THREAD != 0,
             has_ended: matches!(fields[0], "Z" | "X") && number(17)? <= 1,
+            faults: number(7)?,
+            cpu: number(36).unwrap_or(0) as u32,
+            stack_start: number(25).unwrap_or(0),
+            wait_status: number(49).map(|status| status as i32),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 
@@ -191,6 +191,10 @@ impl Process {
             .collect()
     }
 
+    pub fn thread_stat(&self, thread: Pid) -> Option<Stat> {
+        Stat::parse(&self.read_entry(&format!("task/{thread}/stat")).ok()?)
+    }
+
     /// How often one of its threads has been given a CPU.
     pub fn switches_of(&self, thread: Pid) -> Option<u64> {
         let times = self.read_entry(&format!("task/{thread}/schedstat")).ok()?;
@@ -212,6 +216,18 @@ impl Process {
                 &stat.name,
                 stat.is_fork,
             ))
+        })
+    }
+
+    /// This too reads the process's memory.
+    pub fn arguments(&self) -> Result<Vec<String>> {
+        self.parse("cmdline", |bytes| {
+            Some(
+                String::from_utf8_lossy(&bytes)
+                    .split_terminator('\0')
+                    .map(str::to_owned)
+                    .collect(),
+            )
         })
     }
 
@@ -293,14 +309,16 @@ impl Process {
                 .map(File::from)
                 .map_err(self.failed(file))
         };
-        Ok(Memory::new(open("mem")?, open("pagemap")?))
+        let contents = open("mem")
+            .or_else(|error| super::lender::borrow_memory(self.folder.as_fd()).ok_or(error))?;
+        Ok(Memory::new(contents, open("pagemap")?))
     }
 
     /// The size of the mapped file and the time of its last change, as far as the kernel has them at hand.
     pub fn mapped_version(&self, region: &Region) -> Option<(u64, i64, u32)> {
         let by_name = || {
             self.linked_metadata(&format!("root{}", region.path()))
-                .filter(|_| !rustix::process::geteuid().is_root())
+                .filter(|named| region.file.is_some_and(|file| file.inode == named.stx_ino))
         };
         let metadata = self.linked_metadata(&region.link_name()).or_else(by_name)?;
         Some((

@@ -66,8 +66,8 @@ struct Recorder {
     usage: Usage,
     /// Processes that are too small to have stacks.
     unopened: BTreeMap<Pid, Joiner>,
-    /// When each process was opened, when its mappings were last read, and its page cache then.
-    read: BTreeMap<Pid, (Seconds, Seconds, u64)>,
+    /// When each process was opened, and when its mappings were last read.
+    read: BTreeMap<Pid, (Seconds, Seconds)>,
     sampled: SampledSet,
     naming: Naming,
     names: NameLedger,
@@ -104,7 +104,7 @@ impl Recorder {
             .remove(&pid)
             .is_some_and(|joiner| self.sampled.join(&joiner, self.viewer));
         if is_open {
-            self.read.insert(pid, (clock::now(), clock::now(), 0));
+            self.read.insert(pid, (clock::now(), clock::now()));
         }
         is_open
     }
@@ -133,14 +133,12 @@ impl Recorder {
             {
                 self.open(*pid);
             }
-            // No events tell of new libraries here, but their pages show.
-            if let Some(((opened, read, file_bytes), own)) =
+            if let Some(((opened, read), own)) =
                 self.read.get_mut(pid).zip(self.sampled.by_pid.get_mut(pid))
-                && counters.file != *file_bytes
                 && now - *read > REFRESH.0.max((now - *opened) * REFRESH.1).min(60.0)
+                && own.note_page_cache(counters.file)
             {
-                (*read, *file_bytes) = (now, counters.file);
-                own.note_new_code();
+                *read = now;
             }
         }
         let sampling = self.sampled.changed_sampling(0, 0);

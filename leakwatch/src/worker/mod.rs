@@ -3,6 +3,7 @@
 //! starts it, feeds it, and kills it when it does not answer.
 
 mod checks;
+mod faults;
 mod flight;
 mod journal;
 mod look;

@@ -51,8 +51,9 @@ pub struct Preparation {
     pub members: Vec<Joiner>,
     pub own_code: Vec<PathBuf>,
     pub is_recorded: bool,
-    /// Its id, or why there is none.
-    pub watchpoint_program: Result<u32, String>,
+    pub warm_up: Seconds,
+    /// Its id, or why there is none. `None` if the engine has no BPF at all, and the worker samples by itself.
+    pub watchpoint_program: Option<Result<u32, String>>,
 }
 
 /// What the host has room for now.

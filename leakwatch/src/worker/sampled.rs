@@ -32,6 +32,8 @@ pub struct Sampled {
     published: Vec<u8>,
     knows_code: bool,
     refreshed: Seconds,
+    /// Its page cache when its mappings were last read.
+    file_bytes: u64,
 }
 
 impl Sampled {
@@ -48,6 +50,13 @@ impl Sampled {
 
     pub fn note_new_code(&mut self) {
         self.knows_code = false;
+    }
+
+    /// Where no events tell of new libraries, their pages show. Returns whether there may be some.
+    pub fn note_page_cache(&mut self, file_bytes: u64) -> bool {
+        let has_changed = std::mem::replace(&mut self.file_bytes, file_bytes) != file_bytes;
+        self.knows_code &= !has_changed;
+        has_changed
     }
 
     pub fn refresh(&mut self, binaries: &mut Binaries) {
@@ -91,6 +100,18 @@ impl Sampled {
                 GapCode::BinaryUnreadable,
                 format!("There are no lines in {paths}: {cause}."),
             ));
+        }
+        if self.memory.is_none()
+            && self
+                .process
+                .as_ref()
+                .is_some_and(|process| process.is_alive())
+        {
+            let message = format!(
+                "A process's memory may not be read, so its lines and holders are unknown: {}.",
+                crate::target::memory_remedy()
+            );
+            gaps.push(Gap::new(GapCode::MemoryUnreadable, message));
         }
         match &self.allocator {
 Some(Allocator::Other(library)) => {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{Read, Write};
 
 use anyhow::{Result, bail};
-use leakwatch_common::StackCapture;
+use leakwatch_common::{MIN_RECORDED_BYTES, StackCapture};
 
 use super::checks::{self, CpuShare, HeapWalks};
+use super::faults::Faults;
 use super::journal::Journal;
 use super::naming::Naming;
 use super::orders::{self, Verdict};
@@ -97,6 +98,8 @@ struct Session {
     cpu_share: CpuShare,
     scans: Scans,
     watchpoints: Watchpoints,
+    /// `None` where the engine sends the samples.
+    faults: Option<Faults>,
     orders: orders::Orders,
     /// What each process had mapped when its GPU probes went on.
     gpu_libraries: BTreeMap<Pid, (Vec<usize>, bool)>,
@@ -107,9 +110,13 @@ struct Session {
 
 impl Session {
     fn new(preparation: Preparation, sampled: SampledSet, setup: Setup) -> Result<Self> {
+        let (saved, mut journal) = (setup.time, Journal::begin(setup, preparation.is_recorded)?);
+        if preparation.warm_up > 0.0 {
+            journal.note(Fact::WarmUp(preparation.warm_up));
+        }
         Ok(Self {
-            saved: setup.time,
-            journal: Journal::begin(setup, preparation.is_recorded)?,
+            saved,
+            journal,
             planner: Planner::default(),
             viewer: preparation.viewer,
             sampled,
@@ -124,6 +131,7 @@ impl Session {
             heap_walks: HeapWalks::default(),
             cpu_share: CpuShare::default(),
             scans: Scans::default(),
+            faults: preparation.watchpoint_program.is_none().then(Faults::new),
             watchpoints: Watchpoints::new(preparation.watchpoint_program),
             orders: orders::Orders::default(),
             gpu_libraries: BTreeMap::new(),
@@ -140,6 +148,7 @@ impl Session {
     }
 
     fn file_record(&mut self, record: Record) {
+        self.file_own_samples(record.time);
         match &record.fact {
             Fact::Measured(Measurement::Join(joiner)) => self.join(joiner),
             Fact::Measured(Measurement::Leave { pid, .. }) => self.forget(*pid),
@@ -180,6 +189,7 @@ impl Session {
         self.heap_walks.forget(pid);
         self.scans.cancel(pid);
         self.watchpoints.forget(pid);
+        self.faults.iter_mut().for_each(|faults| faults.forget(pid));
         self.gpu_libraries.remove(&pid);
         self.naming.forget(pid);
     }
@@ -191,18 +201,76 @@ impl Session {
         {
             return self.journal.note_at(time, Fact::Measured(measurement));
         }
-        let Some(Event {
+        if let Some(event) = events::activity(bytes) {
+            let has_stack = events::copy_stack(bytes, &mut self.capture);
+            self.file_event(event, has_stack);
+        }
+    }
+
+    /// What the taps have seen until `time`. A fault's stack also stands for the level that it raised.
+    fn file_own_samples(&mut self, time: Seconds) {
+        while let Some(sample) = self
+            .faults
+            .as_mut()
+            .and_then(|faults| faults.next_until(time))
+        {
+            let Event { time, pid, .. } = sample.event;
+            let has_stack = sample.stack.map(|stack| self.capture = stack).is_some();
+            let stack = self.file_event(sample.event, has_stack);
+            if let Some(now) = sample
+                .counters
+                .filter(|now| now.anonymous + now.shared >= MIN_RECORDED_BYTES)
+                && let Some(own) = self.sampled.by_pid.get(&pid)
+            {
+                let is_helpers = self.capture.python_depth == 0 && own.interpreter.is_some();
+                let level = Level {
+                    pid,
+                    private: now.anonymous + now.swap,
+                    shared: now.shared,
+                    filled: None,
+                    unmapped: None,
+                    stack,
+                    is_helpers,
+                };
+                self.journal
+                    .note_at(time, Fact::Measured(Measurement::Level(level)));
+            }
+        }
+    }
+
+    /// Without BPF no events tell of new code, and an import shows by its libraries.
+    fn sample_by_ourselves(&mut self, tick: &Tick) {
+        if self.faults.is_none() {
+            return;
+        }
+        self.file_own_samples(tick.heard_until);
+        for (&pid, own) in &mut self.sampled.by_pid {
+            let (members, before) = (
+                &self.journal.state().usage.accounting.members,
+                own.space.modules().len(),
+            );
+            if let Some(member) = members.get(&pid) {
+                own.note_page_cache(member.last.file);
+            }
+            own.refresh(&mut self.sampled.binaries);
+            if own.interpreter.is_some() && own.space.modules().len() > before {
+                self.journal.note(Fact::Importing { pid });
+            }
+        }
+        self.faults
+            .iter_mut()
+            .for_each(|faults| faults.tend(&mut self.journal, &self.sampled));
+    }
+
+    /// Its stack, if it has one, is in `capture`.
+    fn file_event(&mut self, event: Event<Activity>, has_stack: bool) -> Option<StackId> {
+        let Event {
             time,
             pid,
             thread,
             mut what,
-        }) = events::activity(bytes)
-        else {
-            return;
-        };
-        let Some(own) = self.sampled.by_pid.get_mut(&pid) else {
-            return;
-        };
+        } = event;
+        let own = self.sampled.by_pid.get_mut(&pid)?;
         match &mut what {
             Activity::Map {
                 purpose: MapPurpose::Code,
@@ -217,8 +285,7 @@ impl Session {
             _ => {}
         }
         self.file_check_before(time);
-        let interned = events::copy_stack(bytes, &mut self.capture)
-            .then(|| self.naming.intern(pid, &self.capture, &mut self.sampled));
+        let interned = has_stack.then(|| self.naming.intern(pid, &self.capture, &mut self.sampled));
         match interned {
             Some(Some((_, true))) if time - self.last_import >= IMPORT_INTERVAL => {
                 self.last_import = time;
@@ -242,9 +309,11 @@ impl Session {
                 stack,
             },
         );
+        stack
     }
 
     fn tick(&mut self, tick: &Tick) -> Status {
+        self.sample_by_ourselves(tick);
         self.file_check_before(tick.heard_until);
         let governor = &self.journal.state().governor;
         let mut orders = Orders {
@@ -323,13 +392,18 @@ impl Session {
                 },
             });
             scans::read_lengths(&mut self.journal, &self.sampled);
-            let wanted = if tick.is_last {
-                Vec::new()
-            } else {
-                self.planner.watchpoints(self.journal.state(), started)
-            };
-            self.watchpoints
-                .tend(&wanted, &mut self.journal, &self.sampled);
+            let wanted =
+                if tick.is_last || self.faults.as_ref().is_some_and(|faults| faults.is_refused) {
+                    Vec::new()
+                } else {
+                    self.planner.watchpoints(self.journal.state(), started)
+                };
+            self.watchpoints.tend(
+                &wanted,
+                &mut self.journal,
+                &self.sampled,
+                self.faults.as_ref(),
+            );
             self.planner
                 .checked(self.journal.state(), started, clock::now());
         }

@@ -1,14 +1,17 @@
 //! Keeps watchpoints on the words that the planner names, in all threads, within their share of the budget.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 
+use super::faults::Faults;
 use super::journal::Journal;
 use super::sampled::SampledSet;
 use crate::clock;
 use crate::health::ReadFailure;
 use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
-use crate::probes::{Watchpoint, WatchpointProgram};
+use crate::probes::WatchpointProgram;
+use crate::probes::taps::{Length, Tap};
 use crate::target::Process;
 
 /// What one debug register adds each time that a thread gets a CPU: 2 µs in KVM, and a margin.
@@ -20,23 +23,28 @@ const MAX_CREDIT: Seconds = 0.02;
 /// Each takes a descriptor for each word.
 const MAX_THREADS: usize = 512;
 
+/// Without BPF each also takes a thread and a buffer, so only the busiest threads get one.
+const MAX_TAPPED_THREADS: usize = 6;
+
 struct Armed {
     target: WatchTarget,
     /// With how often each thread had been given a CPU when it was last charged for.
-    threads: BTreeMap<Pid, (Watchpoint, u64)>,
+    threads: BTreeMap<Pid, (Box<dyn Any>, u64)>,
+    length: Length,
 }
 
 pub struct Watchpoints {
-    program: Result<WatchpointProgram, String>,
+    /// `None` without BPF.
+    program: Option<Result<WatchpointProgram, String>>,
     armed: BTreeMap<(Pid, u64), Armed>,
     credit: Seconds,
     tended: Seconds,
 }
 
 impl Watchpoints {
-    pub fn new(program: Result<u32, String>) -> Self {
+    pub fn new(program: Option<Result<u32, String>>) -> Self {
         let program =
-            program.and_then(|id| WatchpointProgram::by_id(id).map_err(|error| error.to_string()));
+            program.map(|id| WatchpointProgram::by_id(id?).map_err(|error| error.to_string()));
         Self {
             program,
             armed: BTreeMap::new(),
@@ -54,6 +62,7 @@ impl Watchpoints {
         wanted: &[(Pid, WatchTarget)],
         journal: &mut Journal,
         sampled: &SampledSet,
+        faults: Option<&Faults>,
     ) {
         let now = clock::now();
         let earned =
@@ -80,7 +89,7 @@ impl Watchpoints {
             }
         }
         for &(pid, target) in wanted {
-            if let Err(cause) = self.arm(pid, target, journal, sampled) {
+            if let Err(cause) = self.arm(pid, target, journal, sampled, faults) {
                 ReadFailure::Watchpoint.count();
                 let message = format!(
                     "No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown."
@@ -117,8 +126,13 @@ impl Watchpoints {
         target: WatchTarget,
         journal: &mut Journal,
         sampled: &SampledSet,
+        faults: Option<&Faults>,
     ) -> Result<(), String> {
-        let program = self.program.as_ref().map_err(String::clone)?;
+        let program = self
+            .program
+            .as_ref()
+            .map(|program| program.as_ref().map_err(String::clone))
+            .transpose()?;
         let Some((process, memory)) = sampled.readable(pid) else {
             return Ok(());
         };
@@ -140,28 +154,74 @@ impl Watchpoints {
                 target,
                 length,
             });
+            self.armed.insert(
+                (pid, target.word),
+                Armed {
+                    target,
+                    threads: BTreeMap::new(),
+                    length: Length::new(length),
+                },
+            );
         }
-        let armed = self.armed.entry((pid, target.word)).or_insert(Armed {
-            target,
-            threads: BTreeMap::new(),
-        });
-        armed
-            .add_threads(program, process)
-            .map_err(|error| match error.raw_os_error() {
-                Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
-                _ => error.to_string(),
+        let Some(armed) = self.armed.get_mut(&(pid, target.word)) else {
+            return Ok(());
+        };
+        let mut threads = process.threads();
+        let added = if let Some(program) = program {
+            let is_capped = threads.len() > MAX_THREADS;
+            threads.truncate(MAX_THREADS);
+            let added = armed.add_threads(process, threads, |thread| {
+                Ok(Box::new(program.watch(thread, target.word)?))
+            });
+            if is_capped {
+                added.and(Err(io::Error::other(format!(
+                    "in more than {MAX_THREADS} threads"
+                ))))
+            } else {
+                added
+            }
+        } else if let Some(tapped) = faults.and_then(|faults| faults.tapped(pid))
+            && armed.threads.len() < MAX_TAPPED_THREADS
+        {
+            threads.retain(|thread| !armed.threads.contains_key(thread));
+            threads.sort_by_cached_key(|thread| {
+                (
+                    *thread != pid,
+                    std::cmp::Reverse(process.switches_of(*thread)),
+                )
+            });
+            threads.truncate(MAX_TAPPED_THREADS - armed.threads.len());
+            let length = armed.length.clone();
+            armed.add_threads(process, threads, |thread| {
+                Ok(Box::new(Tap::on_stores(
+                    tapped,
+                    thread,
+                    target.word,
+                    length.clone(),
+                )?))
             })
+        } else {
+            Ok(())
+        };
+        added.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
+            _ => error.to_string(),
+        })
     }
 }
 
 impl Armed {
-    fn add_threads(&mut self, program: &WatchpointProgram, process: &Process) -> io::Result<()> {
-        let threads = process.threads();
-        for &thread in threads.iter().take(MAX_THREADS) {
+    fn add_threads(
+        &mut self,
+        process: &Process,
+        threads: Vec<Pid>,
+        watch: impl Fn(Pid) -> io::Result<Box<dyn Any>>,
+    ) -> io::Result<()> {
+        for thread in threads {
             if self.threads.contains_key(&thread) {
                 continue;
             }
-            let watchpoint = match program.watch(thread, self.target.word) {
+            let watchpoint = match watch(thread) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => continue,
                 result => result?,
             };
@@ -170,12 +230,6 @@ impl Armed {
                 self.threads.insert(thread, (watchpoint, switches));
             }
         }
-        if threads.len() > MAX_THREADS {
-            Err(io::Error::other(format!(
-                "in more than {MAX_THREADS} threads"
-            )))
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 }

@@ -115,6 +115,7 @@ impl Circumstances<'_> {
             }),
             memory_bytes: usage.held(),
             growth_bytes_per_second: trend.map(|trend| trend.rate as i64),
+            growth_bytes: trend.and_then(Trend::gain),
             unexplained_bytes_per_second: trend.map(|trend| trend.rate.max(0.0) as i64),
             cycle: trend.and_then(|trend| trend.cycle),
             limit: limit.map(|limit| Limit {

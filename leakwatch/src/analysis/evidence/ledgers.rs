@@ -110,6 +110,14 @@ impl Ledgers {
                     );
                 }
             },
+            Activity::Fault { range, faults } => {
+                let page = Page {
+                    bytes: range.end - range.start,
+                    toucher: stack,
+                    ..Page::new(pid, thread, 0, time)
+                };
+                self.pages.touch_by_chance(range.start, faults, page);
+            }
             Activity::FileWrite { file } => self.segments.note_touch(file, pid, stack, time),
             Activity::ThreadStart { thread } => self.threads.start(thread, pid, stack, time),
             Activity::ThreadEnd => self.threads.end(thread, time),

@@ -36,6 +36,8 @@ pub struct Page {
     pub thread: ThreadId,
     pub bytes: u64,
     pub rank: u32,
+    /// For a page that was sampled by chance: how many times rarer that was than its rank says.
+    pub rarity: Option<f64>,
     pub copied: bool,
     pub toucher: Option<StackId>,
     /// `None` if the mapping is older than the observation.
@@ -162,7 +164,10 @@ impl PageLedger {
         Life {
             born: page.born,
             died: page.died,
-            weight: (page.bytes as f64).max(PAGE_SIZE as f64 * one_in),
+            weight: page.rarity.map_or(
+                (page.bytes as f64).max(PAGE_SIZE as f64 * one_in),
+                |rarity| page.bytes as f64 * one_in * rarity,
+            ),
         }
     }
 
@@ -263,6 +268,20 @@ impl PageLedger {
             .collect();
         space.pages.insert((address, page.copied), page);
         self.finish(replaced, time);
+    }
+
+    /// For a page that stands for this many `faults`. It gets a rank, so that it can be thinned like any other.
+    pub fn touch_by_chance(&mut self, address: u64, faults: f64, page: Page) {
+        let chance = f64::from(self.threshold) / 2_f64.powi(32);
+        let rank = (f64::from(page_rank(self.seed, page.pid, address)) * chance) as u32;
+        self.touch(
+            address,
+            Page {
+                rank,
+                rarity: Some(faults * chance),
+                ..page
+            },
+        );
     }
 
     pub fn end_process(&mut self, pid: Pid, time: Seconds) {
@@ -433,6 +452,7 @@ impl Page {
             thread,
             bytes: PAGE_SIZE,
             rank,
+            rarity: None,
             copied: false,
             toucher: None,
             mapping: None,

@@ -17,6 +17,12 @@ pub fn all(investigation: &Investigation, report: &Report) -> Vec<Gap> {
     gaps
 }
 
+impl Investigation {
+    pub(super) fn has_gap(&self, code: GapCode) -> bool {
+        self.gaps.iter().any(|gap| gap.code == code)
+    }
+}
+
 /// What the reader can do to be told more.
 fn remedy(investigation: &Investigation, flags: &str) -> String {
     match investigation.setup {
@@ -30,10 +36,7 @@ fn remedy(investigation: &Investigation, flags: &str) -> String {
 fn of_malloc(investigation: &Investigation) -> Vec<Gap> {
     let mut gaps = Vec::new();
     let refused = &investigation.untraceable;
-    let is_static = investigation
-        .gaps
-        .iter()
-        .any(|gap| gap.code == GapCode::AllocatorNotTraced);
+    let is_static = investigation.has_gap(GapCode::AllocatorNotTraced);
     if !refused.is_empty() {
         let (pids, causes) = (listed(refused.keys()), listed(refused.values()));
         gaps.push(Gap::new(
@@ -108,10 +111,8 @@ fn of_python(investigation: &Investigation, report: &Report) -> Vec<Gap> {
             "Python objects that are swapped out were not read.",
         ));
     }
-    let has_watchpoints = investigation
-        .gaps
-        .iter()
-        .all(|gap| gap.code != GapCode::NoWatchpoints);
+    let has_watchpoints = !investigation.has_gap(GapCode::NoWatchpoints)
+        && !investigation.has_gap(GapCode::NoPerfEvents);
     if let Some(holder) = report
         .holders
         .first()

@@ -3,8 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rustc_hash::FxHashMap;
+
 use super::state::{Investigation, MAX_HEAPS_SCANNED, READ_STALL};
 use crate::analysis::policy::governor::{EACH_CHORE, Pacer};
+use crate::observation::GapCode;
 use crate::observation::{HeapScan, MIB, Malloc, Pid, Python, Seconds, WatchTarget, WindowPlan};
 
 const MAX_HEAPS_WALKED: usize = 4;
@@ -74,6 +77,25 @@ fn largest_first(gains: impl IntoIterator<Item = (Pid, f64)>, least: f64) -> Vec
     gains
 }
 
+impl Investigation {
+    /// `None` where pages are sampled, which leaves out what was only copied.
+    fn gains_by_counters(&self) -> Option<FxHashMap<Pid, f64>> {
+        let gains = self
+            .usage
+            .accounting
+            .members
+            .iter()
+            .filter_map(|(pid, member)| {
+                let (_, first) = member.series.points().first()?;
+                Some((
+                    *pid,
+                    member.last.anonymous.saturating_sub(first.anonymous) as f64,
+                ))
+            });
+        self.has_gap(GapCode::NoPerfEvents).then(|| gains.collect())
+    }
+}
+
 impl Planner {
     pub fn wants_check(&self, now: Seconds) -> bool {
         self.checks.is_due(now)
@@ -95,9 +117,14 @@ impl Planner {
     pub fn heaps_to_walk(&mut self, investigation: &Investigation) -> Vec<Pid> {
         self.walked
             .retain(|pid| investigation.software.contains_key(pid));
-        let gainers = largest_first(investigation.ledgers.heap_gains(), MIB as f64)
-            .into_iter()
-            .map(|(pid, _)| pid);
+        let gainers = largest_first(
+            investigation
+                .gains_by_counters()
+                .unwrap_or_else(|| investigation.ledgers.heap_gains()),
+            MIB as f64,
+        )
+        .into_iter()
+        .map(|(pid, _)| pid);
         for pid in [investigation.usage.root].into_iter().chain(gainers) {
             if self.walked.len() < MAX_HEAPS_WALKED
                 && investigation.ledgers.malloc_of(pid) == Malloc::Glibc
@@ -165,7 +192,9 @@ impl Planner {
                 .is_some_and(|found| found.python == Python::Running)
         };
         let gains = largest_first(
-            investigation.ledgers.gains(|page| !page.copied),
+            investigation
+                .gains_by_counters()
+                .unwrap_or_else(|| investigation.ledgers.gains(|page| !page.copied)),
             2.0 * MIB as f64,
         );
         let floor = gains.first().map_or(0.0, |(_, most)| most / 4.0);

@@ -14,7 +14,12 @@ use crate::units;
 impl Investigation {
     /// `None` if no start-up was seen.
     fn start_up_ended(&self) -> Option<Seconds> {
-        let imported = self.imports.ended();
+        let imported = self
+            .imports
+            .ended()
+            .into_iter()
+            .chain(self.warm_up_ends)
+            .reduce(f64::max);
         if self.setup.age.is_some() {
             return imported;
         }

@@ -38,6 +38,7 @@ pub struct Investigation {
     /// Whoever talks to the kernel empties this.
     pub forgotten: Vec<Forgotten>,
     pub(super) imports: Imports,
+    pub(super) warm_up_ends: Option<Seconds>,
     pub(super) held: BTreeMap<(Pid, RowKey), HeldSamples>,
     /// Processes on which probes could not be put, and why.
     pub(super) untraceable: BTreeMap<Pid, String>,
@@ -65,6 +66,7 @@ impl Investigation {
             gpu_readings: BTreeMap::new(),
             forgotten: Vec::new(),
             imports: Imports::new(setup.time, setup.age),
+            warm_up_ends: None,
             held: BTreeMap::new(),
             untraceable: BTreeMap::new(),
             gpu_untraceable: BTreeMap::new(),
@@ -181,6 +183,7 @@ impl Investigation {
                     *highest = Some((pid, time, allocated));
                 }
             }
+            Fact::WarmUp(seconds) => self.warm_up_ends = Some(self.setup.time + seconds),
             Fact::Stop => self.stop(),
             Fact::Shown | Fact::End => {}
         }
@@ -239,8 +242,11 @@ impl Investigation {
             Activity::Page { rank, .. } => self.governor.charge_page_sample(rank),
             Activity::FileWrite { .. } => self.governor.charge_page_sample(0),
             Activity::Store { .. } => self.governor.charge(WATCHPOINT_HIT_COST + STACK_COST),
-            // These are paid for with their window or their probes.
-            Activity::Allocate { .. } | Activity::Free { .. } | Activity::Device(_) => {}
+            // These are paid for with their window, their probes or their reader's time.
+            Activity::Fault { .. }
+            | Activity::Allocate { .. }
+            | Activity::Free { .. }
+            | Activity::Device(_) => {}
             _ => self.governor.charge_event(stack.is_some()),
         }
         self.ledgers.observe(event, stack);

@@ -66,6 +66,7 @@ impl GpuSeries {
             verdict: reason.verdict(),
             reason,
             growth_bytes_per_second: trend.map(|trend| trend.rate as i64),
+            growth_bytes: trend.and_then(Trend::gain),
             cycle: trend.and_then(|trend| trend.cycle),
             bytes: at(end),
             limit: None,

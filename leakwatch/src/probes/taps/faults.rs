@@ -1,0 +1,115 @@
+//! Samples a thread's page faults, as often as its share of the budget allows.
+
+use std::io;
+use std::sync::Arc;
+
+use perf_event::Builder;
+use perf_event::events::Software;
+
+use super::reader::{Hit, Listener, Reader};
+use super::{Tap, Tapped};
+use crate::clock;
+use crate::observation::{Activity, Pid, Seconds};
+
+/// From linux/perf_event.h.
+const IOC_PERIOD: libc::Ioctl = 0x4008_2404;
+/// The stall that can be saved up, so that a burst of faults has enough samples.
+const MAX_CREDIT: Seconds = 0.005;
+/// The bounds of how many faults one sample stands for.
+const SPACING: (f64, f64) = (4.0, 65_536.0);
+
+struct Faults {
+    share: f64,
+    credit: Seconds,
+    tended: Seconds,
+    hit_at: Seconds,
+    /// The mean of the period.
+    spacing: f64,
+    /// 0 until the event is on.
+    period: u64,
+}
+
+impl Tap {
+    /// The thread is held up for `share` of its time.
+    pub fn on_faults(tapped: &Arc<Tapped>, thread: Pid, share: f64) -> io::Result<Self> {
+        let faults = Faults {
+            share,
+            credit: MAX_CREDIT,
+            tended: clock::now(),
+            hit_at: 0.0,
+            spacing: SPACING.0,
+            period: 0,
+        };
+        Self::open(
+            Builder::new(Software::PAGE_FAULTS_MIN),
+            tapped,
+            thread,
+            faults,
+        )
+    }
+}
+
+impl Faults {
+    fn adapted_spacing(&mut self, stall: Option<Seconds>) -> f64 {
+        let now = clock::now();
+        let earned = (now - std::mem::replace(&mut self.tended, now)) * self.share;
+        self.credit = (self.credit + earned - stall.unwrap_or(0.0)).min(MAX_CREDIT);
+        let is_hasty = stall.is_some_and(|stall| {
+            (now - std::mem::replace(&mut self.hit_at, now)) * self.share < stall
+        });
+        let factor = match self.credit / MAX_CREDIT {
+            ..0.0 if is_hasty => 2.0,
+            ..0.5 if is_hasty => 1.15,
+            0.75.. if stall.is_none() => 0.5,
+            0.5.. if !is_hasty => 0.85,
+            _ => 1.0,
+        };
+        (self.spacing * factor).clamp(SPACING.0, SPACING.1)
+    }
+}
+
+impl Listener for Faults {
+    fn listen(&mut self, reader: &mut Reader, hits: Vec<Hit>) -> io::Result<()> {
+        let (count, has_python) = (hits.len(), reader.tapped.python().thread_list != 0);
+        for (index, mut hit) in hits.into_iter().enumerate() {
+            let is_last = index + 1 == count;
+            // The counters tell how high this fault stood only if no others have followed.
+            let counters = is_last
+                .then(|| reader.tapped.process.counters().ok())
+                .flatten();
+            let stood_still = is_last && reader.complete(&mut hit);
+            // Hits that came before we could draw again had the same period.
+            let faults = if index == 0 {
+                self.spacing
+            } else {
+                self.period as f64
+            };
+            let start = hit.address - hit.address % hit.page_bytes;
+            let what = Activity::Fault {
+                range: start..start + hit.page_bytes,
+                faults,
+            };
+            if !stood_still {
+                hit.stack.python_depth = 0;
+            }
+            reader.send(
+                hit.time,
+                what,
+                (stood_still || !has_python).then_some(hit.stack),
+                counters.filter(|_| stood_still || !has_python),
+            );
+        }
+        let spacing = self.adapted_spacing((count > 0).then_some(reader.stall));
+        if count == 0 && spacing == self.spacing && self.period != 0 {
+            return Ok(());
+        }
+        // A geometric period gives each fault the same chance, whenever it is drawn anew and whatever the job's rhythm.
+        self.spacing = spacing;
+        self.period = 1 + ((1.0 - fastrand::f64()).ln() / (1.0 - 1.0 / spacing).ln()) as u64;
+        // The kernel begins a period only as it switches the event on.
+        reader.sampler.disable()?;
+        // SAFETY: the request takes the address of a period.
+        unsafe { reader.control(IOC_PERIOD, &raw const self.period as usize) }?;
+        reader.sampler.enable()
+    }
+}
