@@ -3,6 +3,7 @@
 import argparse
 
 import answers
+import gates
 import host
 import looks
 import python_heaps
@@ -18,6 +19,7 @@ BENCHMARKS = {
     "recorder": recorder.recorder,
     "storm": recorder.storm,
     "explain": looks.explain,
+    "gates": gates.gates,
     "bystander": host.bystander,
     "crowd": host.crowd,
     "big-job": host.big_job,

@@ -17,6 +17,9 @@ TESTS = Path(__file__).parent
 PROGRAMS, CASES = TESTS / "programs", TESTS / "cases"
 LEAKWATCH = Path(os.environ.get("LEAKWATCH", TESTS.parent / "target/x86_64-unknown-linux-gnu/release/leakwatch"))
 CACHE = Path(os.environ.get("LEAKWATCH_CACHE", Path.home() / ".cache/leakwatch"))
+PACKAGES = TESTS.parent / os.environ.get("CARGO_TARGET_DIR", "target") / "package"
+# To put before a command.
+AS_USER = [sys.executable, str(PROGRAMS / "as_user.py")]
 NO_DAEMON = "/nonexistent/leakwatch.sock"
 MIB = 1 << 20
 INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 15)}

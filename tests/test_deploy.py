@@ -1,7 +1,6 @@
 """The files in deploy/ against a real Prometheus, dpkg and systemd."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,10 +9,9 @@ import tarfile
 import urllib.parse
 
 import pytest
-from harness import MIB, NO_DAEMON, SHAPES, STEADY, TESTS, assert_rate, eventually, fetch, in_cgroup
+from harness import MIB, NO_DAEMON, PACKAGES, SHAPES, STEADY, TESTS, assert_rate, eventually, fetch, in_cgroup
 
 DEPLOY = TESTS.parent / "deploy"
-PACKAGES = TESTS.parent / os.environ.get("CARGO_TARGET_DIR", "target") / "package"
 
 
 def test_the_rules_pass_their_unit_tests():

@@ -123,12 +123,25 @@ def test_errors_name_the_cause_and_the_remedy(start, tmp_path):
     assert_fails(leakwatch("inspect", pid, "--for", "soon"), "not a duration", "30s", status=2)
     assert_fails(leakwatch("inspect", pid, "--budget", "5"), "not a percentage", status=2)
     hide_btf = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /sys/kernel/btf && exec "$@"', "-"]
-    assert_fails(leakwatch("inspect", pid, *alone, prefix=hide_btf), "BTF", "CONFIG_DEBUG_INFO_BTF")
-    assert "BROKEN" in leakwatch("doctor", *alone, prefix=hide_btf).stdout
-    with open(LEAKWATCH, "rb") as binary:
-        command = [f"/proc/self/fd/{binary.fileno()}", "inspect", str(pid), *alone]
-        done = subprocess.run(command, user=65534, pass_fds=[binary.fileno()], capture_output=True, text=True)
-    assert_fails(done, "needs root", "sudo")
+    assert_fails(
+        leakwatch(
+            "daemon",
+            "--pid",
+            pid,
+            "--state-dir",
+            tmp_path,
+            "--socket",
+            tmp_path / "socket",
+            "--web.listen-address",
+            "127.0.0.1:0",
+            prefix=hide_btf,
+        ),
+        "BTF",
+        "CONFIG_DEBUG_INFO_BTF",
+    )
+    gaps = {gap["code"]: gap["message"] for gap in inspect(pid, 1, prefix=hide_btf)["gaps"]}
+    assert "CONFIG_DEBUG_INFO_BTF" in gaps["no-bpf"]
+    assert re.search(r"^limited +kernel .*BTF", leakwatch("doctor", *alone, prefix=hide_btf).stdout, re.M)
 
 
 def test_a_kernel_thread_is_refused():

@@ -51,6 +51,15 @@ kill $daemon; wait $daemon
 # A trap cannot be taken out of a job whose cgroup is out of memory, which the kernel may have logged by now.
 dmesg -c | grep -E 'BUG|WARNING|Oops' >kernel-warnings
 
+# Debian forbids perf events to users. Under Yama the job, a grandchild of `run`, is no descendant of its worker.
+as_user() { python3 -S -c 'import os, sys; os.setgid(65534); os.setuid(65534); os.execvp(sys.argv[1], sys.argv[1:])' "$@"; }
+chmod 755 /; chmod 1777 /tmp
+echo 1 >/proc/sys/kernel/yama/ptrace_scope
+as_user leakwatch doctor >doctor.user
+echo 2 >/proc/sys/kernel/perf_event_paranoid
+as_user leakwatch run --budget 50% --format json -o /tmp/user.json -- sh -c 'python3 -S /programs/guest_leak.py & sleep 16; kill $!'
+cp /tmp/user.json .
+
 patched() {
     name=$1 preloaded=$2; shift 2
     mkfifo /tmp/$name

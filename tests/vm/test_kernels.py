@@ -106,6 +106,13 @@ def test_a_level_job_spikes_into_an_oom_kill_and_its_report_names_the_line(guest
     assert "@spike" in report["peak"]["findings"][0]["source"] and "guest_spike.py" in report["death"]["explanation"]
 
 
+def test_an_ordinary_user_is_told_the_holder_under_yama(guest):
+    doctor, report = " ".join(guest["doctor.user"].split()), json.loads(guest["user.json"])
+    print(report["answer"], report["gaps"])
+    assert "perf_event_paranoid=2" in doctor and "ptrace_scope is 1" in doctor
+    assert report["answer"]["holder"] == "__main__.kept"
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_jobs_are_unharmed(guest, job):
     assert_unharmed(job, guest[f"ordeal.{job}"])

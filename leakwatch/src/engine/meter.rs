@@ -30,6 +30,8 @@ pub struct Pace {
     pub interval: Seconds,
     /// Read every process each time, also those that seem idle.
     pub is_thorough: bool,
+    /// If not, only rollups show copying on write, and they get the time that malloc windows would have had.
+    pub counts_copies: bool,
 }
 
 #[derive(Default)]
@@ -168,7 +170,9 @@ impl Meter {
                     None => self.last_change = clock::now(),
                 }
             }
-            let eagerness = if self.rounds < EAGER_ROUNDS && !pace.is_thorough {
+            let eagerness = if !pace.counts_copies {
+                4.0
+            } else if self.rounds < EAGER_ROUNDS && !pace.is_thorough {
                 3.0
             } else {
                 1.0

@@ -199,17 +199,19 @@ impl ProcessSet {
         self.usage.has_ended(self.investigation.is_some())
     }
 
-    fn pace(&self) -> Pace {
+    fn pace(&self, probes: &Probes) -> Pace {
         match &self.investigation {
             Some(found) => Pace {
                 budget: found.terms.budget,
                 interval: planner::reading_interval(clock::now() - found.began),
                 is_thorough: true,
+                counts_copies: probes.programs().is_some(),
             },
             None => Pace {
                 budget: self.budget,
                 interval: 1.0,
                 is_thorough: false,
+                counts_copies: true,
             },
         }
     }
@@ -236,7 +238,7 @@ impl ProcessSet {
                 },
             );
         }
-        let pace = self.pace();
+        let pace = self.pace(probes);
         for measurement in self.meter.collect(processes, pace) {
             self.note(clock::now(), measurement);
         }

@@ -35,13 +35,15 @@ pub struct Faults {
     unfiled: VecDeque<Sample>,
     searches: Pacer,
     stall: Seconds,
+    /// How many samples there were with a stack, and without.
+    stacks: (u64, u64),
     /// The kernel allows no perf events at all.
     pub is_refused: bool,
 }
 
 impl Faults {
     pub fn new() -> Self {
-        let (processes, threads, unfiled, searches, stall, is_refused) = Default::default();
+        let (processes, threads, unfiled, searches, stall, stacks, is_refused) = Default::default();
         Self {
             processes,
             threads,
@@ -49,6 +51,7 @@ impl Faults {
             unfiled,
             searches,
             stall,
+            stacks,
             is_refused,
         }
     }
@@ -67,6 +70,11 @@ impl Faults {
         for news in self.channel.1.try_iter() {
             match news {
                 News::Sample(sample) => {
+                    *if sample.stack.is_some() {
+                        &mut self.stacks.0
+                    } else {
+                        &mut self.stacks.1
+                    } += 1;
                     let place = self
                         .unfiled
                         .partition_point(|earlier| earlier.event.time <= sample.event.time);
@@ -82,6 +90,11 @@ impl Faults {
     pub fn tend(&mut self, journal: &mut Journal, sampled: &SampledSet) {
         if self.stall > 0.0 {
             journal.note(Fact::Stall(std::mem::take(&mut self.stall)));
+        }
+        if self.stacks.1 > 50 + self.stacks.0 {
+            let message = "Most samples have no stack, since the job ran on before its Python frames were read. Without BPF, \
+    that needs leave to run on the job's CPUs, and works best from Linux 6.12.";
+            journal.note_gap(GapCode::StacksLost, message);
         }
         for (pid, own) in &sampled.by_pid {
             self.follow(*pid, own);

@@ -9,14 +9,16 @@ use perf_event::events::Software;
 use super::reader::{Hit, Listener, Reader};
 use super::{Tap, Tapped};
 use crate::clock;
-use crate::observation::{Activity, Pid, Seconds};
+use crate::observation::{Activity, PAGE_SIZE, Pid, Seconds};
 
 /// From linux/perf_event.h.
 const IOC_PERIOD: libc::Ioctl = 0x4008_2404;
 /// The stall that can be saved up, so that a burst of faults has enough samples.
 const MAX_CREDIT: Seconds = 0.005;
-/// The bounds of how many faults one sample stands for.
-const SPACING: (f64, f64) = (4.0, 65_536.0);
+/// The bounds of how many faults one sample stands for. Huge pages are so few that each may be sampled.
+const SPACING: (f64, f64) = (8.0, 65_536.0);
+/// Where samples this far apart still have no frames, fewer would have none either.
+const PATIENT_SPACING: f64 = 256.0;
 
 struct Faults {
     share: f64,
@@ -25,6 +27,7 @@ struct Faults {
     hit_at: Seconds,
     /// The mean of the period.
     spacing: f64,
+    least_spacing: f64,
     /// 0 until the event is on.
     period: u64,
 }
@@ -38,6 +41,7 @@ impl Tap {
             tended: clock::now(),
             hit_at: 0.0,
             spacing: SPACING.0,
+            least_spacing: SPACING.0,
             period: 0,
         };
         Self::open(
@@ -50,7 +54,7 @@ impl Tap {
 }
 
 impl Faults {
-    fn adapted_spacing(&mut self, stall: Option<Seconds>) -> f64 {
+    fn adapted_spacing(&mut self, hits: usize, was_late: bool, stall: Option<Seconds>) -> f64 {
         let now = clock::now();
         let earned = (now - std::mem::replace(&mut self.tended, now)) * self.share;
         self.credit = (self.credit + earned - stall.unwrap_or(0.0)).min(MAX_CREDIT);
@@ -58,19 +62,23 @@ impl Faults {
             (now - std::mem::replace(&mut self.hit_at, now)) * self.share < stall
         });
         let factor = match self.credit / MAX_CREDIT {
+            // The scheduler lets a reader go first only so often.
+            _ if hits > 1 => 2.0,
             ..0.0 if is_hasty => 2.0,
+            _ if was_late && self.spacing < PATIENT_SPACING => 1.5,
             ..0.5 if is_hasty => 1.15,
-            0.75.. if stall.is_none() => 0.5,
-            0.5.. if !is_hasty => 0.85,
+
+            0.5.. if !is_hasty => 0.9,
             _ => 1.0,
         };
-        (self.spacing * factor).clamp(SPACING.0, SPACING.1)
+        (self.spacing * factor).clamp(self.least_spacing, SPACING.1)
     }
 }
 
 impl Listener for Faults {
     fn listen(&mut self, reader: &mut Reader, hits: Vec<Hit>) -> io::Result<()> {
         let (count, has_python) = (hits.len(), reader.tapped.python().thread_list != 0);
+        let mut was_late = false;
         for (index, mut hit) in hits.into_iter().enumerate() {
             let is_last = index + 1 == count;
             // The counters tell how high this fault stood only if no others have followed.
@@ -89,6 +97,12 @@ impl Listener for Faults {
                 range: start..start + hit.page_bytes,
                 faults,
             };
+            was_late |= has_python && !stood_still;
+            self.least_spacing = if hit.page_bytes > PAGE_SIZE {
+                1.0
+            } else {
+                SPACING.0
+            };
             if !stood_still {
                 hit.stack.python_depth = 0;
             }
@@ -99,7 +113,7 @@ impl Listener for Faults {
                 counters.filter(|_| stood_still || !has_python),
             );
         }
-        let spacing = self.adapted_spacing((count > 0).then_some(reader.stall));
+        let spacing = self.adapted_spacing(count, was_late, (count > 0).then_some(reader.stall));
         if count == 0 && spacing == self.spacing && self.period != 0 {
             return Ok(());
         }

@@ -18,7 +18,9 @@ use crate::{arch, clock};
 
 /// Room for three samples. It counts as locked memory, of which a user often has 8 MiB.
 const RING_BYTES: usize = 128 << 10;
-/// From linux/perf_event.h: the thread has lost its CPU, though it could have gone on.
+/// From linux/perf_event.h.
+const SWITCH: u32 = 14;
+/// The thread has lost its CPU, though it could have gone on.
 const PREEMPTED: u16 = 1 << 13 | 1 << 14;
 /// What the kernel may take from a sample to the switch, with the copy of the stack and an interrupt in a VM.
 const LONGEST_SWITCH: Seconds = 100e-6;
@@ -203,7 +205,7 @@ impl Reader {
                     hit(&sample).map(Entry::Hit)
                 }
                 // Its body begins with the time.
-                Ok(Record::Switch) if record.misc() & PREEMPTED == PREEMPTED => record
+                _ if (record.ty(), record.misc() & PREEMPTED) == (SWITCH, PREEMPTED) => record
                     .to_contiguous()
                     .first_chunk()
                     .map(|time| Entry::Preempted(u64::from_ne_bytes(*time) as f64 / 1e9)),

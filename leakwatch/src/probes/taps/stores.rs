@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use perf_event::Builder;
 use perf_event::events::Breakpoint;
@@ -74,6 +75,10 @@ impl Listener for Stores {
         *seen += count;
         if *seen >= MAX_HITS || self.sent >= WATCHPOINT_HITS {
             return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        if count >= UNREAD_HITS {
+            // The first store after a pause is the one that a reader is most likely to be in time for.
+            std::thread::sleep(Duration::from_millis(fastrand::u64(1..30)));
         }
         // SAFETY: the request takes a number of hits.
         unsafe { reader.control(IOC_REFRESH, allowance) }?;
