@@ -33,7 +33,7 @@ use self::poller::Poller;
 pub use self::programs::Programs;
 use self::programs::{CounterMap, Plain};
 pub use self::refusal::Refusal;
-pub use self::watchpoint::WatchpointProgram;
+pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 

@@ -1,6 +1,5 @@
 //! Keeps watchpoints on the words that the planner names, in all threads, within their share of the budget.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 
@@ -10,8 +9,8 @@ use super::sampled::SampledSet;
 use crate::clock;
 use crate::health::ReadFailure;
 use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
-use crate::probes::WatchpointProgram;
 use crate::probes::taps::{Length, Tap};
+use crate::probes::{Watchpoint, WatchpointProgram};
 use crate::target::Process;
 
 /// What one debug register adds each time that a thread gets a CPU: 2 µs in KVM, and a margin.
@@ -26,10 +25,15 @@ const MAX_THREADS: usize = 512;
 /// Without BPF each also takes a thread and a buffer, so only the busiest threads get one.
 const MAX_TAPPED_THREADS: usize = 6;
 
+enum Watch {
+    Program { _open: Watchpoint },
+    Tap(Tap),
+}
+
 struct Armed {
     target: WatchTarget,
     /// With how often each thread had been given a CPU when it was last charged for.
-    threads: BTreeMap<Pid, (Box<dyn Any>, u64)>,
+    threads: BTreeMap<Pid, (Watch, u64)>,
     length: Length,
 }
 
@@ -166,12 +170,17 @@ impl Watchpoints {
         let Some(armed) = self.armed.get_mut(&(pid, target.word)) else {
             return Ok(());
         };
+        armed
+            .threads
+            .retain(|_, (watch, _)| !matches!(watch, Watch::Tap(tap) if tap.has_ended()));
         let mut threads = process.threads();
         let added = if let Some(program) = program {
             let is_capped = threads.len() > MAX_THREADS;
             threads.truncate(MAX_THREADS);
             let added = armed.add_threads(process, threads, |thread| {
-                Ok(Box::new(program.watch(thread, target.word)?))
+                Ok(Watch::Program {
+                    _open: program.watch(thread, target.word)?,
+                })
             });
             if is_capped {
                 added.and(Err(io::Error::other(format!(
@@ -193,7 +202,7 @@ impl Watchpoints {
             threads.truncate(MAX_TAPPED_THREADS - armed.threads.len());
             let length = armed.length.clone();
             armed.add_threads(process, threads, |thread| {
-                Ok(Box::new(Tap::on_stores(
+                Ok(Watch::Tap(Tap::on_stores(
                     tapped,
                     thread,
                     target.word,
@@ -215,7 +224,7 @@ impl Armed {
         &mut self,
         process: &Process,
         threads: Vec<Pid>,
-        watch: impl Fn(Pid) -> io::Result<Box<dyn Any>>,
+        watch: impl Fn(Pid) -> io::Result<Watch>,
     ) -> io::Result<()> {
         for thread in threads {
             if self.threads.contains_key(&thread) {

@@ -9,7 +9,7 @@ use perf_event::events::Software;
 use super::reader::{Hit, Listener, Reader};
 use super::{Tap, Tapped};
 use crate::clock;
-use crate::observation::{Activity, PAGE_SIZE, Pid, Seconds};
+use crate::observation::{Activity, MIB, PAGE_SIZE, Pid, Seconds};
 
 /// From linux/perf_event.h.
 const IOC_PERIOD: libc::Ioctl = 0x4008_2404;
@@ -28,6 +28,8 @@ struct Faults {
     /// The mean of the period.
     spacing: f64,
     least_spacing: f64,
+    /// About how much has been touched since the process's counters were last read.
+    unread_bytes: f64,
     /// 0 until the event is on.
     period: u64,
 }
@@ -42,6 +44,7 @@ impl Tap {
             hit_at: 0.0,
             spacing: SPACING.0,
             least_spacing: SPACING.0,
+            unread_bytes: 0.0,
             period: 0,
         };
         Self::open(
@@ -81,17 +84,21 @@ impl Listener for Faults {
         let mut was_late = false;
         for (index, mut hit) in hits.into_iter().enumerate() {
             let is_last = index + 1 == count;
-            // The counters tell how high this fault stood only if no others have followed.
-            let counters = is_last
-                .then(|| reader.tapped.process.counters().ok())
-                .flatten();
-            let stood_still = is_last && reader.complete(&mut hit);
             // Hits that came before we could draw again had the same period.
             let faults = if index == 0 {
                 self.spacing
             } else {
                 self.period as f64
             };
+            self.unread_bytes += faults * hit.page_bytes as f64;
+            // The counters tell how high this fault stood only if no others have followed.
+            let counters = (is_last && self.unread_bytes >= MIB as f64)
+                .then(|| reader.tapped.process.counters().ok())
+                .flatten();
+            let stood_still = is_last && reader.complete(&mut hit);
+            let counters = counters
+                .filter(|_| stood_still || !has_python)
+                .inspect(|_| self.unread_bytes = 0.0);
             let start = hit.address - hit.address % hit.page_bytes;
             let what = Activity::Fault {
                 range: start..start + hit.page_bytes,
@@ -110,7 +117,7 @@ impl Listener for Faults {
                 hit.time,
                 what,
                 (stood_still || !has_python).then_some(hit.stack),
-                counters.filter(|_| stood_still || !has_python),
+                counters,
             );
         }
         let spacing = self.adapted_spacing(count, was_late, (count > 0).then_some(reader.stall));

@@ -63,6 +63,10 @@ impl Drop for Tap {
 }
 
 impl Tap {
+    pub fn has_ended(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     /// The listener's first call must switch the event on.
     pub(super) fn open(
         mut event: Builder,
@@ -213,6 +217,11 @@ impl Reader {
             };
             self.unread.push(entry.unwrap_or(Entry::Other));
         }
+    }
+
+    pub fn discard(&mut self) {
+        self.fetch();
+        self.unread.clear();
     }
 
     /// Adds Python's frames to the last hit's stack, and returns whether the thread stood still from the hit until now.

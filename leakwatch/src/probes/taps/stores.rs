@@ -12,10 +12,8 @@ use super::{Tap, Tapped};
 use crate::observation::{Activity, Pid, WATCHPOINT_HITS};
 use crate::probes::perf::IOC_REFRESH;
 
-/// The kernel switches the event off after this many unread hits. One would also lose the switch that follows it.
-const UNREAD_HITS: usize = 2;
-/// However few of them have had frames.
-const MAX_HITS: usize = 20 * WATCHPOINT_HITS as usize;
+/// The kernel switches the event off for good after this many hits that its reader has not seen.
+const UNSEEN_HITS: u64 = 32;
 
 /// A watched word, as the taps of all threads know it.
 #[derive(Clone)]
@@ -39,8 +37,8 @@ impl Length {
 struct Stores {
     word: u64,
     length: Length,
-    /// `None` until the event is on.
-    hits: Option<usize>,
+    /// The count at which the kernel switches the event off. 0 until it is on.
+    limit: u64,
     sent: u32,
 }
 
@@ -58,7 +56,7 @@ impl Tap {
             Stores {
                 word,
                 length,
-                hits: None,
+                limit: 0,
                 sent: 0,
             },
         )
@@ -67,29 +65,15 @@ impl Tap {
 
 impl Listener for Stores {
     fn listen(&mut self, reader: &mut Reader, mut hits: Vec<Hit>) -> io::Result<()> {
-        let (count, allowance) = (hits.len(), self.hits.map_or(UNREAD_HITS, |_| hits.len()));
-        if allowance == 0 {
+        if hits.is_empty() && self.limit != 0 {
             return Ok(());
         }
-        let seen = self.hits.get_or_insert(0);
-        *seen += count;
-        if *seen >= MAX_HITS || self.sent >= WATCHPOINT_HITS {
-            return Err(io::ErrorKind::QuotaExceeded.into());
-        }
-        if count >= UNREAD_HITS {
-            // The first store after a pause is the one that a reader is most likely to be in time for.
-            std::thread::sleep(Duration::from_millis(fastrand::u64(1..30)));
-        }
-        // SAFETY: the request takes a number of hits.
-        unsafe { reader.control(IOC_REFRESH, allowance) }?;
-        let Some(value) = reader.tapped.memory.resident_value::<u64>(self.word) else {
-            return Ok(());
-        };
-        let mut values = self.length.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let change = value.wrapping_sub(std::mem::replace(&mut values.read, value));
-        if let Some(mut hit) = hits.pop().filter(|_| count == 1)
+        if let [_] = hits[..]
+            && let Some(mut hit) = hits.pop()
+            && let Some(change) = self.change(reader)
             && reader.complete(&mut hit)
         {
+            let mut values = self.length.0.lock().unwrap_or_else(PoisonError::into_inner);
             values.told = values.told.wrapping_add(change);
             self.sent += 1;
             reader.send(
@@ -101,7 +85,29 @@ impl Listener for Stores {
                 Some(hit.stack),
                 None,
             );
+        } else if self.limit != 0 {
+            // The first store after a pause is the one that a reader is most likely to be in time for.
+            reader.sampler.disable()?;
+            std::thread::sleep(Duration::from_millis(fastrand::u64(1..30)));
+            reader.discard();
         }
+        let count = reader.sampler.read()?;
+        if (self.limit != 0 && count >= self.limit) || self.sent >= WATCHPOINT_HITS {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        let more = count + UNSEEN_HITS - std::mem::replace(&mut self.limit, count + UNSEEN_HITS);
+        // SAFETY: the request takes a number of hits.
+        unsafe { reader.control(IOC_REFRESH, more as usize) }?;
+        self.change(reader);
         Ok(())
+    }
+}
+
+impl Stores {
+    /// Since any thread's tap last read the word.
+    fn change(&self, reader: &Reader) -> Option<u64> {
+        let mut values = self.length.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let value = reader.tapped.memory.resident_value::<u64>(self.word)?;
+        Some(value.wrapping_sub(std::mem::replace(&mut values.read, value)))
     }
 }
