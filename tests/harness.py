@@ -22,7 +22,7 @@ PACKAGES = TESTS.parent / os.environ.get("CARGO_TARGET_DIR", "target") / "packag
 AS_USER = [sys.executable, str(PROGRAMS / "as_user.py")]
 NO_DAEMON = "/nonexistent/leakwatch.sock"
 MIB = 1 << 20
-INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 15)}
+INTERPRETERS = {f"3.{minor}": CACHE / f"python-3.{minor}/bin/python" for minor in range(8, 16)}
 # Debian's is static, stripped and not position-independent; the tests' own may use a libpython.
 INTERPRETERS |= {"debian": "/usr/bin/python3", "own": sys.executable}
 
@@ -127,7 +127,7 @@ class Daemon:
 
         def address():
             assert self.process.poll() is None, self.log.read_text()
-            return re.search(r"http://([\d.:]+)/", self.log.read_text())
+            return re.search(r"https?://([\d.:]+)/", self.log.read_text())
 
         self.address = eventually(address)[1]
 

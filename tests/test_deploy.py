@@ -9,13 +9,45 @@ import tarfile
 import urllib.parse
 
 import pytest
-from harness import MIB, NO_DAEMON, PACKAGES, SHAPES, STEADY, TESTS, assert_rate, eventually, fetch, in_cgroup
+import yaml
+from harness import (
+    CACHE,
+    MIB,
+    NO_DAEMON,
+    PACKAGES,
+    SHAPES,
+    STEADY,
+    TESTS,
+    assert_rate,
+    eventually,
+    fetch,
+    in_cgroup,
+    leakwatch,
+)
 
 DEPLOY = TESTS.parent / "deploy"
 
 
 def test_the_rules_pass_their_unit_tests():
     subprocess.run(["promtool", "test", "rules", "leakwatch.rules.test.yml"], cwd=DEPLOY, check=True)
+
+
+@pytest.mark.parametrize("values", [[], ["--set=webConfigSecret=web,serviceMonitor.labels.release=main,port=9900"]])
+def test_the_chart_renders_a_daemon_that_is_scraped_with_the_shipped_rules(values, tmp_path):
+    helm = CACHE / "helm/bin/helm"
+    subprocess.run([helm, "lint", "--strict", DEPLOY / "chart", *values], check=True)
+    rendered = subprocess.check_output([helm, "template", "gpu", DEPLOY / "chart", *values])
+    kinds = {document["kind"]: document for document in yaml.safe_load_all(rendered)}
+    assert kinds["PrometheusRule"]["spec"] == yaml.safe_load((DEPLOY / "leakwatch.rules.yml").read_text())
+    pod, service, monitor = kinds["DaemonSet"]["spec"]["template"], kinds["Service"], kinds["ServiceMonitor"]["spec"]
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    [container] = pod["spec"]["containers"]
+    assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"] == container["ports"][0]["name"]
+    (tmp_path / "leakwatch.toml").write_text(kinds["ConfigMap"]["data"]["leakwatch.toml"])
+    (tmp_path / "web.yml").touch()
+    arguments = [re.sub(r"/etc/leakwatch(-web)?", str(tmp_path), word) for word in container["args"]]
+    assert f"address: :{container['ports'][0]['containerPort']}" in leakwatch(*arguments, "--check").stdout
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import (
+    CACHE,
     INTERPRETERS,
     MIB,
     PROGRAMS,
@@ -46,6 +47,14 @@ def test_exact_lines(start, version):
     inner, outer = (sites.index(marked("python_frames.py", mark)) for mark in ("callback", "mapper"))
     between = callback["stacks"][0]["frames"][inner + 1 : outer]
     assert between and all(frame["language"] == "native" for frame in between), "map() lies between the two"
+
+
+@pytest.mark.parametrize("version", ["3.13t", "3.14t"])
+def test_a_free_threaded_python_has_lines_in_all_threads_and_says_that_it_has_no_holders(start, version):
+    report = inspect(start(CACHE / f"python-{version}/bin/python", "python_frames.py", cwd=PROGRAMS).pid, 8)
+    for mark in ["released", "generator", "deep", "callback"]:
+        assert finding_at(report, marked("python_frames.py", mark))["bytes_per_second"] > MIB
+    assert report["holders"] == [] and "free-threaded" in str(report["gaps"])
 
 
 @pytest.mark.parametrize("library", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"])

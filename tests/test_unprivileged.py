@@ -75,7 +75,9 @@ def test_inspect_names_the_holder_and_the_line(venv, start, version):
     assert report["growth_bytes_per_second"] == pytest.approx(4 * MIB, rel=0.15)
     assert (report["answer"]["holder"], site(report["answer"]["kept_at"])) == ("__main__.kept", STEADY)
     # Its temporaries touch the heap's new pages first.
-    assert report["findings"] and all(site(f) == STEADY or not f["confirmed"] for f in report["findings"]), outline(report)
+    assert report["findings"] and all(site(f) == STEADY or not f["confirmed"] for f in report["findings"]), outline(
+        report
+    )
     assert "no-bpf" in gap_codes(report) and "no-perf-events" not in gap_codes(report)
 
 

@@ -22,6 +22,11 @@ INCLUDES = """\
 #include <frameobject.h>
 #include <stddef.h>
 #include <internal/pycore_pystate.h>
+#ifdef Py_GIL_DISABLED
+#define FREE_THREADED 1
+#else
+#define FREE_THREADED 0
+#endif
 #if PY_MINOR_VERSION >= 9
 #include <internal/pycore_interp.h>
 #include <internal/pycore_runtime.h>
@@ -39,6 +44,7 @@ INCLUDES = """\
 # Numbers stand for a struct that older versions keep out of their headers.
 FIELDS: dict[str, dict[int, str]] = {
     "minor": {8: "PY_MINOR_VERSION"},
+    "free_threaded": {8: "FREE_THREADED"},
     "runtime_interpreter": {8: "offsetof(_PyRuntimeState, interpreters.main)", 13: ""},
     "interpreter_threads": {
         8: "offsetof(PyInterpreterState, tstate_head)",
@@ -75,10 +81,12 @@ FIELDS: dict[str, dict[int, str]] = {
     "code_first_line": {8: "offsetof(PyCodeObject, co_firstlineno)"},
     "code_line_table": {8: "offsetof(PyCodeObject, co_lnotab)", 10: "offsetof(PyCodeObject, co_linetable)"},
     "code_instructions": {11: "offsetof(PyCodeObject, co_code_adaptive)"},
+    "code_thread_copies": {14: "offsetof(PyCodeObject, co_tlbc)"},
     "bytes_length": {8: "offsetof(PyVarObject, ob_size)"},
     "bytes_data": {8: "offsetof(PyBytesObject, ob_sval)"},
     "string_length": {8: "offsetof(PyASCIIObject, length)"},
     "string_state": {8: "offsetof(PyASCIIObject, state)"},
+    "string_kind_bit": {8: "({ PyASCIIObject text = {.state.kind = 1}; __builtin_ctz(*(short *)&text.state); })"},
     "string_ascii_data": {8: "sizeof(PyASCIIObject)"},
     "string_compact_data": {8: "sizeof(PyCompactUnicodeObject)"},
     "interpreter_modules": {
@@ -120,11 +128,13 @@ FIELDS: dict[str, dict[int, str]] = {
 
 
 def offsets_of(python: str) -> str:
-    query = "import sys, sysconfig; print(sys.version_info.minor, sysconfig.get_path('include'))"
-    minor, include = subprocess.check_output([python, "-c", query], text=True).strip().split(" ", 1)
+    query = "import sys, sysconfig; print(sys.version_info.minor, 't' in sys.abiflags, sysconfig.get_path('include'))"
+    minor, free_threaded, include = subprocess.check_output([python, "-c", query], text=True).strip().split(" ", 2)
     statements = []
     for name, history in FIELDS.items():
         expression = history.get(max((since for since in history if since <= int(minor)), default=0))
+        if name == "code_thread_copies" and free_threaded == "False":
+            expression = None
         value = f'%ld,\\n", (long)({expression})' if expression else 'ABSENT,\\n"'
         statements.append(f'printf("        {name}: {value});')
     with tempfile.TemporaryDirectory() as folder:

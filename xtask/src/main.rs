@@ -50,6 +50,8 @@ enum Task {
         #[arg(long, default_value_t = 2)]
         kills: u32,
     },
+    /// Install the .deb in a Debian guest, and have its systemd unit find a leak there
+    Unit,
     /// Record the programs of tests/cases anew, for the tests that replay them
     Record {
         /// All of them if none is named
@@ -83,6 +85,7 @@ fn main() -> Result<()> {
         Task::Bench { arguments } => suite::bench(&arguments),
         Task::Vm { windows, kills } => suite::vm(windows, kills),
         Task::Record { names } => suite::record(&names),
+        Task::Unit => suite::unit(),
         Task::Gpu => suite::gpu(),
         Task::Fuzz { seconds } => fuzz::run_all(seconds),
         Task::Wheel => package::wheel().map(drop),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::shell::{as_root, cargo, run};
 use crate::{ebpf, package, tools};
 
-const TEST_PACKAGES: [&str; 12] = [
+const TEST_PACKAGES: [&str; 13] = [
     "chromium",
     "g++",
     "golang-go",
@@ -16,6 +16,7 @@ const TEST_PACKAGES: [&str; 12] = [
     "libmimalloc2.0",
     "libtcmalloc-minimal4",
     "musl-tools",
+    "openssl",
     "prometheus",
     "python3",
     "systemd",
@@ -44,6 +45,7 @@ fn test_python() -> Result<Command> {
 pub fn test(pytest_arguments: &[String]) -> Result<()> {
     tools::debian_packages(&TEST_PACKAGES)?;
     tools::interpreters()?;
+    tools::helm()?;
     if pytest_arguments.is_empty() {
         run(&mut cargo("test --locked --lib"))?;
     }
@@ -72,12 +74,26 @@ pub fn vm(windows: u32, kills: u32) -> Result<()> {
         "--dist",
         "loadgroup",
         "-rP",
-        "tests/vm",
+        "tests/vm/test_kernels.py",
     ];
     run(test_python()?
         .env("LEAKWATCH_WINDOWS", windows.to_string())
         .env("LEAKWATCH_KILLS", kills.to_string())
         .args(tests))
+}
+
+pub fn unit() -> Result<()> {
+    tools::debian_packages(&[&VM_PACKAGES[..], &["mmdebstrap"]].concat())?;
+    tools::guest_kernels()?;
+    package::build()?;
+    run(test_python()?.args([
+        "-m",
+        "pytest",
+        "--numprocesses",
+        "0",
+        "-rP",
+        "tests/vm/unit",
+    ]))
 }
 
 pub fn record(names: &[String]) -> Result<()> {

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, as_root, cargo, output, run};
 
-pub const PYTHON_VERSIONS: [&str; 7] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
+pub const PYTHON_VERSIONS: [&str; 10] = [
+    "3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.13t", "3.14", "3.14t", "3.15",
+];
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 
 pub fn cache() -> PathBuf {
@@ -94,13 +96,30 @@ fn conda_package(prefix: &Path, arguments: &[&str]) -> Result<()> {
         .args(arguments))
 }
 
+pub fn helm() -> Result<()> {
+    let prefix = cache().join("helm");
+    if prefix.join("bin/helm").exists() {
+        Ok(())
+    } else {
+        conda_package(&prefix, &["kubernetes-helm"])
+    }
+}
+
 /// One real interpreter of each supported version.
 pub fn interpreters() -> Result<Vec<PathBuf>> {
     let install = |version: &&str| {
         let prefix = cache().join(format!("python-{version}"));
         let python = prefix.join("bin/python");
         if !python.exists() {
-            conda_package(&prefix, &[&format!("python={version}")])?;
+            let name = if version.ends_with('t') {
+                "python-freethreading"
+            } else {
+                "python"
+            };
+            conda_package(
+                &prefix,
+                &[&format!("{name}={}", version.trim_end_matches('t'))],
+            )?;
         }
         Ok(python)
     };

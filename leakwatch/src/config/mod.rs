@@ -1,7 +1,9 @@
 //! The daemon's settings: flags, over the config file, over the defaults.
 
 mod checks;
+mod tls;
 mod values;
+mod web;
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +12,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 use self::values::{Duration, address, duration, paths, pattern, percent, pids, size, user};
+pub use self::web::WebConfig;
 use crate::analysis::watch::Thresholds;
 use crate::engine::{Policy, Rule, Rules, Scope};
 use crate::observation::{MIB, Pid, Uid};
@@ -83,6 +86,16 @@ struct Web {
     #[arg(long = "web.listen-address", value_name = "HOST:PORT")]
     #[serde(deserialize_with = "address")]
     listen_address: Option<String>,
+    #[command(flatten)]
+    config: WebConfigOption,
+}
+
+#[derive(Debug, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct WebConfigOption {
+    /// TLS and basic auth, in the YAML of Prometheus's exporter toolkit
+    #[arg(long = "web.config.file", value_name = "FILE")]
+    file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -101,6 +114,7 @@ pub struct Settings {
     pub scope: Scope,
     pub policy: Policy,
     pub listen_address: String,
+    pub web_config: Option<PathBuf>,
     pub socket: PathBuf,
     pub state_dir: PathBuf,
     pub retention: Retention,
@@ -177,6 +191,9 @@ impl Options {
             cgroup,
             web: Web {
                 listen_address: self.web.listen_address.or(file.web.listen_address),
+                config: WebConfigOption {
+                    file: self.web.config.file.or(file.web.config.file),
+                },
             },
             socket: self.socket.or(file.socket),
             state_dir: self.state_dir.or(file.state_dir),
@@ -194,6 +211,11 @@ impl Options {
         let settings = merged.with_defaults()?;
         checks::listen_address(&settings.listen_address)?;
         checks::socket(&settings.socket)?;
+        settings
+            .web_config
+            .as_deref()
+            .map(WebConfig::read)
+            .transpose()?;
         Ok(settings)
     }
 
@@ -248,6 +270,11 @@ impl Options {
                 },
             },
             listen_address: self.web.listen_address.unwrap_or("127.0.0.1:9847".into()),
+            web_config: self
+                .web
+                .config
+                .file
+                .filter(|path| !path.as_os_str().is_empty()),
             socket: self.socket.unwrap_or(api::DEFAULT_SOCKET.into()),
             state_dir: self.state_dir.unwrap_or(DEFAULT_STATE_DIR.into()),
             retention: Retention {
@@ -367,6 +394,9 @@ impl std::fmt::Display for Settings {
             "max-state-size: {}",
             units::bytes(self.retention.bytes as f64)
         )?;
+        if let Some(path) = &self.web_config {
+            writeln!(out, "web.config.file: {}", path.display())?;
+        }
         if let Some(library) = &self.nvml_library {
             writeln!(out, "nvml-library: {}", library.display())?;
         }

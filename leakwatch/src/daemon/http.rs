@@ -9,10 +9,14 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
+use tokio_rustls::TlsAcceptor;
 
+use super::guard::{ConfigFile, Guard};
 use super::handle::EngineHandle;
+use crate::config::WebConfig;
 use crate::observation::Seconds;
 use crate::{clock, metrics};
 
@@ -26,11 +30,19 @@ const TEXT: &str = "text/plain; charset=utf-8";
 /// The text of one snapshot, which all its scrapes share.
 type Cache = std::sync::Mutex<Option<(Seconds, Bytes)>>;
 
-pub async fn serve(listener: TcpListener, engine: EngineHandle) {
-    let (mut connections, cache) = (
-        std::collections::VecDeque::<JoinHandle<_>>::new(),
-        Arc::new(Cache::default()),
-    );
+struct Server {
+    engine: EngineHandle,
+    cache: Cache,
+    guard: Guard,
+}
+
+pub async fn serve(listener: TcpListener, mut file: ConfigFile, engine: EngineHandle) {
+    let mut connections = std::collections::VecDeque::<JoinHandle<_>>::new();
+    let server = Arc::new(Server {
+        engine,
+        cache: Cache::default(),
+        guard: Guard::default(),
+    });
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -40,18 +52,58 @@ pub async fn serve(listener: TcpListener, engine: EngineHandle) {
         if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front().inspect(|oldest| oldest.abort());
         }
-        let (engine, cache) = (engine.clone(), cache.clone());
-        let service =
-            service_fn(move |request| std::future::ready(respond(&request, &engine, &cache)));
-        let mut builder = http1::Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
-            .max_buf_size(MAX_HEADER_BYTES)
-            .keep_alive(false);
-        let connection = builder.serve_connection(TokioIo::new(stream), service);
-        connections.push_back(tokio::spawn(tokio::time::timeout(3 * PATIENCE, connection)));
+        if let Some(config) = file.current() {
+            connections.push_back(tokio::spawn(tokio::time::timeout(
+                3 * PATIENCE,
+                greet(stream, config, server.clone()),
+            )));
+        }
     }
+}
+
+async fn greet(stream: TcpStream, config: Arc<WebConfig>, server: Arc<Server>) {
+    let Some(tls) = &config.tls else {
+        return converse(stream, &config, &server).await;
+    };
+    if let Ok(stream) = TlsAcceptor::from(tls.server.clone()).accept(stream).await
+        && tls.allows(
+            stream
+                .get_ref()
+                .1
+                .peer_certificates()
+                .and_then(<[_]>::first),
+        )
+    {
+        converse(stream, &config, &server).await;
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    config: &WebConfig,
+    server: &Server,
+) {
+    let service = service_fn(|request: Request<_>| async move {
+        let mut response = match server.guard.refusal(config, request.headers()).await {
+            Some(status) => Response::builder()
+                .status(status)
+                .header(header::WWW_AUTHENTICATE, "Basic")
+                .body(format!("{status}\n").into()),
+            None => respond(&request, &server.engine, &server.cache),
+        }?;
+        response.headers_mut().extend(config.headers.clone());
+        hyper::http::Result::Ok(response)
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .keep_alive(false);
+    // A client that goes away is its own concern.
+    let _ = builder
+        .serve_connection(TokioIo::new(stream), service)
+        .await;
 }
 
 fn respond<B>(

@@ -1,5 +1,6 @@
 //! `leakwatch daemon`: the engine on one thread, and tokio serving what it knows.
 
+mod guard;
 mod handle;
 mod http;
 pub mod queries;
@@ -32,6 +33,15 @@ async fn serve(settings: Settings) -> Result<()> {
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
+    let mut web_config = guard::ConfigFile::open(settings.web_config.clone())?;
+    let scheme = if web_config
+        .current()
+        .is_some_and(|config| config.tls.is_some())
+    {
+        "https"
+    } else {
+        "http"
+    };
     let socket = QuerySocket::bind(&settings.socket)?;
     let web = listen(&settings.listen_address).await?;
     let (engine, mut stopped) = EngineHandle::start(&settings)?;
@@ -42,12 +52,12 @@ async fn serve(settings: Settings) -> Result<()> {
             .inspect(|cause| log::warn!("the {} probes are not attached: {cause}", family.name()));
     }
     log::info!(
-        "serving metrics on http://{}/metrics and queries on {}",
+        "serving metrics on {scheme}://{}/metrics and queries on {}",
         web.local_addr()?,
         settings.socket.display()
     );
     tokio::select! {
-        () = http::serve(web, engine.clone()) => {}
+        () = http::serve(web, web_config, engine.clone()) => {}
         () = socket.serve(engine.clone()) => {}
         _ = &mut stopped => bail!("the engine stopped unexpectedly: please report the message above"),
         _ = terminate.recv() => {}

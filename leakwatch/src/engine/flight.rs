@@ -1,6 +1,7 @@
 //! The engine's side of a job's flight recorder: a worker that is sent its levels and stacks, and names its peak.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::event::PollFd;
 use serde_bytes::ByteBuf;
@@ -21,6 +22,9 @@ const PATIENCE: Seconds = 30.0;
 const MAX_BACKLOG: [usize; 2] = [8 << 20, 12 << 20];
 /// While nobody waits, peaks are named with this share of a CPU, and at most this often.
 const NAMING: (f64, Seconds) = (0.005, 10.0);
+
+/// For recorders that were behind.
+pub static STACKS_DROPPED: AtomicU64 = AtomicU64::new(0);
 
 pub enum News {
     Orders(Box<Orders>),
@@ -69,6 +73,10 @@ impl FlightRecorder {
         let bytes = if self.link.backlog() < MAX_BACKLOG[0] {
             record
         } else {
+            STACKS_DROPPED.fetch_add(
+                (events::bare(record).len() < record.len()).into(),
+                Ordering::Relaxed,
+            );
             events::bare(record)
         };
         self.link.send(&Request::Activity(ByteBuf::from(bytes)));

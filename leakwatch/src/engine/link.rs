@@ -17,6 +17,9 @@ use crate::worker::protocol::{Reply, Request};
 /// About a hundred stacks, which a window can make between two turns of the engine's loop.
 const SOCKET_BYTES: usize = 4 << 20;
 
+/// What made a worker fail will likely do so again.
+pub const PAUSE_AFTER_FAILURE: crate::observation::Seconds = 120.0;
+
 pub struct Link {
     child: Option<Child>,
     pub pid: Pid,

@@ -15,18 +15,20 @@ mod monitor;
 mod process_set;
 mod processes;
 mod questions;
+mod readings;
 mod recorders;
 mod requests;
+mod resuming;
 mod roster;
 mod rules;
 mod snapshot;
 mod supervisor;
 mod survey;
 mod tracing;
+mod turns;
 
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -37,7 +39,6 @@ pub use self::looks::Look;
 use self::looks::{Asker, Looks, Outcome};
 use self::monitor::Monitor;
 pub use self::monitor::Policy;
-use self::processes::SetId;
 use self::questions::Questions;
 pub use self::requests::{EngineError, Inspection, Question};
 pub use self::roster::Scope;
@@ -48,11 +49,9 @@ use self::supervisor::Phase;
 pub use self::supervisor::Terms;
 use self::tracing::Tracing;
 
-use crate::analysis::policy::job::History;
 use crate::gpu::GpuMonitor;
-use crate::observation::{Measurement, Pid, ROOT, Seconds, Uid, may_see};
+use crate::observation::{Pid, ROOT, Seconds, Uid, may_see};
 use crate::probes::Probes;
-use crate::report::Report;
 use crate::store::Update;
 use crate::summary::JobSummary;
 use crate::target::Process;
@@ -61,7 +60,6 @@ use crate::{clock, health};
 /// How long the loop sleeps when no ring has a backlog.
 const BUSY_NAP: Seconds = 0.02;
 const IDLE_NAP: std::ops::Range<Seconds> = 0.1..0.5;
-const LIMIT_INTERVAL: Seconds = 1.0;
 
 /// How long workers get for their last reports when the daemon stops.
 const SHUTDOWN_PATIENCE: Seconds = 20.0;
@@ -318,169 +316,6 @@ impl Engine {
         );
     }
 
-    fn follow_gpus(&mut self) {
-        let Some((time, mut shares)) = self
-            .gpus
-            .shares(&mut self.roster.processes, self.probes.is_in_namespace())
-        else {
-            return;
-        };
-        for (id, set) in &mut self.roster.sets {
-            let shares = shares.remove(id).unwrap_or_default();
-            if shares.is_empty() && set.usage.gpu.is_none() {
-                continue;
-            }
-            set.note(time, Measurement::Gpus(shares));
-            if let Some((job, monitor)) = set.job.as_mut().zip(self.monitor.as_ref()) {
-                job.follow_gpu(
-                    &mut set.usage,
-                    &monitor.policy.thresholds,
-                    monitor::moment(),
-                );
-            }
-        }
-    }
-
-    fn measure(&mut self) {
-        let (now, may_roll_up) = (clock::now(), self.tracing.is_quiet());
-        let Roster {
-            sets,
-            processes,
-            oom_kills,
-            ..
-        } = &mut self.roster;
-        if let Some(monitor) = &mut self.monitor {
-            for (job_id, id) in oom_kills.drain(..) {
-                monitor.note_oom_kill(job_id, id.and_then(|id| sets.get(&id)));
-            }
-        }
-        let mut unrecorded = Vec::new();
-        for (id, set) in sets
-            .iter_mut()
-            .filter(|(_, set)| set.meter.is_due(now) || set.meter.has_results())
-        {
-            if set.has_ended() || !set.measure(processes, &self.probes, may_roll_up) {
-                continue;
-            }
-            if let Some(monitor) = &mut self.monitor {
-                monitor.follow(set, processes);
-            }
-            if set.recorder.is_none() && (set.is_large() || !set.usage.gpu_users.is_empty()) {
-                unrecorded.push(*id);
-            }
-            let grows = set
-                .job
-                .as_ref()
-                .is_some_and(|job| job.grown_for().is_some());
-            // An epoch that outgrows all earlier ones is no growth, and can still reach the limit.
-            let swings = set
-                .job
-                .as_ref()
-                .is_some_and(|job| job.history.watch.has_moved());
-            let interval = if grows || set.investigation.is_some() {
-                LIMIT_INTERVAL
-            } else {
-                10.0 * LIMIT_INTERVAL
-            };
-            set.limit_checks.hasten(now + interval);
-            if (grows || swings || set.is_large() || set.investigation.is_some())
-                && set.limit_checks.is_due(now)
-            {
-                set.limit_checks.done(now, now, 1.0, interval);
-                set.read_limits(processes);
-                gaps::refresh(set, processes, &self.probes, &self.gpus.monitor);
-                if let Some(monitor) = &mut self.monitor {
-                    monitor.judge(set);
-                    if let Some(request) = monitor.look_if_near_limit(set, processes) {
-                        // With others waiting, it is tried again once it has grown further.
-                        let _ = self.looks.add(request, Asker::Job(*id));
-                    }
-                }
-            }
-        }
-        for id in unrecorded {
-            self.roster.start_recorder(id);
-        }
-    }
-
-    fn note_report(&mut self, id: SetId, report: Report) {
-        if self.inspections.has(id) {
-            self.inspections.note_report(id, report);
-        } else if let Some((monitor, set)) =
-            self.monitor.as_mut().zip(self.roster.sets.get_mut(&id))
-        {
-            monitor.note_report(set, report);
-        }
-    }
-
-    /// Ends the turns whose workers are done, and the sets that are over.
-    fn conclude(&mut self) {
-        let (now, mut over) = (clock::now(), Vec::new());
-        for (id, set) in &mut self.roster.sets {
-            let has_ended = set.has_ended();
-            match &mut set.investigation {
-                Some(found) if found.phase != Phase::Over && has_ended => found.stop(),
-                Some(found) if found.phase != Phase::Over => {}
-                // An inspection whose worker failed goes on with the counters.
-                Some(found) if self.inspections.has(*id) => {
-                    let is_over = has_ended
-                        || self.inspections.is_cut_short(*id)
-                        || found.is_past_deadline(now);
-                    over.extend(is_over.then_some(*id));
-                }
-                _ if has_ended => over.push(*id),
-                _ => {
-                    if let Some(monitor) = &self.monitor {
-                        monitor.end_turn(set);
-                    }
-                }
-            }
-        }
-        for id in over {
-            if self.roster.sets.get_mut(&id).is_some_and(|set| {
-                set.recorder.is_some() && monitor::leaves_report(set) && set.ask_recorder()
-            }) {
-                continue;
-            }
-            let Some(mut set) = self.roster.remove_set(id, &mut self.probes) else {
-                continue;
-            };
-            gaps::refresh(
-                &mut set,
-                &self.roster.processes,
-                &self.probes,
-                &self.gpus.monitor,
-            );
-            match &mut self.monitor {
-                Some(monitor) if set.job.is_some() => monitor.close(set),
-                _ => self.inspections.deliver(id, set),
-            }
-        }
-    }
-
-    fn take_turns(&mut self) {
-        let Some(monitor) = &self.monitor else { return };
-        let placed = monitor.take_turns(&mut self.roster.sets);
-        let starts: Vec<_> = placed
-            .into_iter()
-            .filter_map(|id| Some((id, monitor.terms_for(self.roster.sets.get(&id)?)?)))
-            .collect();
-        for (id, terms) in starts {
-            self.is_sampling = true;
-            if let Err(error) = self.dispatch().start(id, terms, None) {
-                log::debug!("cannot start sampling: {error:#}");
-                if let Some(job) = self
-                    .roster
-                    .sets
-                    .get_mut(&id)
-                    .and_then(|set| set.job.as_mut())
-                {
-                    job.calm_down();
-                }
-            }
-        }
-    }
-
     /// Gives everyone who waits a report of what was seen so far, and returns the last things to store.
     pub fn shut_down(mut self) -> Vec<Update> {
         let deadline = clock::now() + SHUTDOWN_PATIENCE;
@@ -516,56 +351,6 @@ impl Engine {
             }
         }
         self.take_updates()
-    }
-
-    pub fn take_updates(&mut self) -> Vec<Update> {
-        self.monitor
-            .as_mut()
-            .map(|monitor| std::mem::take(&mut monitor.updates))
-            .unwrap_or_default()
-    }
-
-    /// Each job's id, and the Unix time at which it started.
-    pub fn job_starts(&self) -> Vec<(String, Seconds)> {
-        let sets = self.roster.sets.values();
-        sets.filter_map(|set| {
-            Some((
-                set.usage.job_id.clone(),
-                set.job.as_ref()?.started + clock::unix_offset(),
-            ))
-        })
-        .collect()
-    }
-
-    /// Takes up a job where an earlier daemon left it.
-    pub fn restore(
-        &mut self,
-        job_id: &str,
-        history: Option<History>,
-        report: Option<(Uid, Report)>,
-    ) {
-        let Some(set) = self
-            .roster
-            .jobs
-            .get(job_id)
-            .and_then(|id| self.roster.sets.get_mut(id))
-        else {
-            return;
-        };
-        let Some(job) = &mut set.job else { return };
-        if let Some(history) = history {
-            job.resume(history, &mut set.usage);
-        }
-        if let Some((owner, report)) =
-            report.filter(|(_, report)| report.all_findings().next().is_some())
-        {
-            let made = report
-                .timeline
-                .last()
-                .map_or(0.0, |point| point.unix_seconds - clock::unix_offset());
-            job.owner = owner;
-            job.findings = Some((made, Arc::new(report)));
-        }
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::link::PAUSE_AFTER_FAILURE;
 use super::process_set::ProcessSet;
 use super::processes::{ProcessTable, SetId};
 use super::rules::Rules;
@@ -28,8 +29,7 @@ const OVERSPENDING: (Seconds, f64) = (40.0, 3.0);
 const REPORT_INTERVAL: std::ops::Range<Seconds> = 8.0..120.0;
 /// After its turn, so that a job that waits gets the place.
 const STAND_ASIDE: Seconds = 3.0;
-/// What made a worker fail will likely do so again.
-const PAUSE_AFTER_FAILURE: Seconds = 120.0;
+
 const SAVE_HISTORY_INTERVAL: Seconds = 300.0;
 /// Long enough for an alert to fire, though the job is gone.
 const OOM_KILLS_SHOWN_FOR: Seconds = 900.0;

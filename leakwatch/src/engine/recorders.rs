@@ -1,6 +1,7 @@
 //! Which jobs have a flight recorder, and what is done with what the recorders say.
 
 use super::flight::{FlightRecorder, MAX_RECORDERS, News};
+use super::link::PAUSE_AFTER_FAILURE;
 use super::process_set::ProcessSet;
 use super::processes::SetId;
 use super::roster::Roster;
@@ -12,8 +13,6 @@ use crate::probes::{Probes, events};
 use crate::report::Culprit;
 use crate::target::cgroup;
 
-/// What made a worker fail will likely do so again.
-const PAUSE_AFTER_FAILURE: Seconds = 120.0;
 /// A job takes another's recorder once it is this much larger, so that two alike do not take turns.
 const MARGIN: f64 = 1.5;
 /// A peak is named once it has stood for this long.

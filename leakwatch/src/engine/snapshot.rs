@@ -102,6 +102,7 @@ impl Snapshot {
             events_lost: counters.lifecycle_lost
                 + counters.samples_lost
                 + counters.stacks_lost
+                + super::flight::STACKS_DROPPED.load(std::sync::atomic::Ordering::Relaxed)
                 + counters.processes_lost,
             oom_kill_count: monitor.map_or(0, |monitor| monitor.oom_kill_count),
             oom_kills: monitor.map(Monitor::recent_oom_kills).unwrap_or_default(),

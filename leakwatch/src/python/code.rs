@@ -84,9 +84,9 @@ pub fn string(memory: &mut impl Readable, offsets: &Offsets, address: u64) -> Op
     let length = memory
         .word(address, offsets.string_length)
         .filter(|length| *length <= MAX_NAME_CHARACTERS)?;
-    // Bit fields: interned:2, kind:3 (bytes to a character), compact:1, ascii:1.
-    let state: u8 = memory.field(address, offsets.string_state)?;
-    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 0x20 != 0, state & 0x40 != 0);
+    // Bit fields: kind:3 (bytes to a character), compact:1, ascii:1.
+    let state = memory.field::<u16>(address, offsets.string_state)? >> offsets.string_kind_bit;
+    let (width, is_compact, is_ascii) = (state & 7, state & 0x8 != 0, state & 0x10 != 0);
     if !is_compact || ![1, 2, 4].contains(&width) {
         return None;
     }

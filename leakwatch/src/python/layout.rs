@@ -1,10 +1,14 @@
 //! Where the fields of CPython's structs lie.
 
-use leakwatch_common::PythonFrame;
+use leakwatch_common::{ABSENT, PythonFrame};
+
+use crate::target::{Memory, Readable};
 
 /// Byte offsets into one CPython version's structs; `ABSENT` where it has no such field.
 pub struct Offsets {
     pub minor: u32,
+    /// 1 for a build without the GIL.
+    pub free_threaded: u32,
     pub runtime_interpreter: u32,
     pub interpreter_threads: u32,
     /// Where in the runtime the interpreter itself publishes an offset or a flag.
@@ -27,10 +31,14 @@ pub struct Offsets {
     pub code_first_line: u32,
     pub code_line_table: u32,
     pub code_instructions: u32,
+    /// Without the GIL, threads run copies of the instructions.
+    pub code_thread_copies: u32,
     pub bytes_length: u32,
     pub bytes_data: u32,
     pub string_length: u32,
     pub string_state: u32,
+    /// Not an offset: the bit of the state at which its kind begins.
+    pub string_kind_bit: u32,
     pub string_ascii_data: u32,
     pub string_compact_data: u32,
     pub interpreter_modules: u32,
@@ -69,17 +77,38 @@ pub struct Offsets {
 
 impl Offsets {
     /// In two-byte code units; negative before the first instruction.
-    pub fn instruction_index(&self, frame: &PythonFrame) -> i64 {
+    pub fn instruction_index(&self, frame: &PythonFrame, memories: &[&Memory]) -> i64 {
         match self.minor {
             ..=9 => i64::from(frame.instruction as i32) >> 1,
             10 => i64::from(frame.instruction as i32),
             _ => {
-                frame
-                    .instruction
-                    .wrapping_sub(frame.code)
-                    .wrapping_sub(self.code_instructions.into()) as i64
+                let start = memories
+                    .iter()
+                    .find_map(|memory| self.thread_copy(frame, memory));
+                frame.instruction.wrapping_sub(
+                    start.unwrap_or(frame.code.wrapping_add(self.code_instructions.into())),
+                ) as i64
                     >> 1
             }
         }
+    }
+
+    /// Where the copy of the instructions begins that the frame runs: the nearest below it.
+    fn thread_copy(&self, frame: &PythonFrame, mut memory: &Memory) -> Option<u64> {
+        const MAX_COPIES: u64 = 4096;
+        let table = memory.word(
+            frame.code,
+            Some(self.code_thread_copies).filter(|offset| *offset != ABSENT)?,
+        )?;
+        let count = memory.word(table, 0)?.min(MAX_COPIES);
+        let starts: Vec<u64> = memory
+            .bytes(table, 8, count * 8)?
+            .chunks_exact(8)
+            .map(bytemuck::pod_read_unaligned)
+            .collect();
+        starts
+            .into_iter()
+            .filter(|start| *start <= frame.instruction)
+            .max()
     }
 }

@@ -125,6 +125,11 @@ impl Interpreter {
         })
     }
 
+    /// Without the GIL its objects lie in other heaps, which are not walked.
+    pub fn has_readable_objects(&self) -> bool {
+        self.offsets.free_threaded == 0
+    }
+
     pub fn layout(&self) -> PythonLayout {
         self.layout
     }
@@ -178,7 +183,7 @@ impl Interpreter {
         });
         let line = code
             .as_ref()
-            .and_then(|code| code.line_at(self.offsets.instruction_index(frame)));
+            .and_then(|code| code.line_at(self.offsets.instruction_index(frame, memories)));
         PythonLocation {
             function: code.map(|code| code.function.clone()),
             line,

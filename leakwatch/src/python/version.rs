@@ -76,15 +76,18 @@ fn identify(binary: &Binary) -> Result<(u64, &'static Offsets), Unsupported> {
             .map(|(_, minor)| *minor)
     });
     let minor = minor.ok_or_else(|| Unsupported("a CPython older than 3.8".into()))?;
-    let known = binary
+    let find = |runtime: u64| {
+        let is_free_threaded = |offset: u32| {
+            offset != ABSENT && binary.bytes_at(runtime + u64::from(offset), 1) == Some(&[1])
+        };
+        let fits = |offsets: &&Offsets| {
+            offsets.minor == minor
+                && is_free_threaded(offsets.published_free_threaded) == (offsets.free_threaded == 1)
+        };
+        Some((runtime, VERSIONS.iter().find(fits)?))
+    };
+    binary
         .exported("_PyRuntime")
-        .zip(VERSIONS.iter().find(|offsets| offsets.minor == minor));
-    let (runtime, offsets) = known.ok_or_else(|| Unsupported(format!("CPython 3.{minor}")))?;
-    let published_flag =
-        |offset: u32| binary.bytes_at(runtime + u64::from(offset), 1) == Some(&[1]);
-    if offsets.published_free_threaded != ABSENT && published_flag(offsets.published_free_threaded)
-    {
-        return Err(Unsupported(format!("free-threaded CPython 3.{minor}")));
-    }
-    Ok((runtime, offsets))
+        .and_then(find)
+        .ok_or_else(|| Unsupported(format!("CPython 3.{minor}")))
 }

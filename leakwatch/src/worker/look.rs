@@ -171,7 +171,7 @@ impl Reader<'_> {
         let mut memory = CachedMemory::open(process).ok()?;
         memory.memory.note_swap(process.counters().ok()?.swap > 0);
         memory.counted = Some(counted);
-        let python = own.interpreter.as_ref().map(|python| {
+        let python = own.objects().map(|python| {
             python.heap(&own.space).inventory(
                 &mut memory,
                 &|file| own_code.has_python(file),

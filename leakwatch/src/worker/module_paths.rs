@@ -33,7 +33,7 @@ impl ModulePaths {
         let process = sampled.process.as_ref()?;
         let key = (process.pid(), model);
         if !self.models.contains_key(&key) && self.models.len() < MAX_MODELS {
-            let heap = sampled.interpreter.as_ref()?.heap(&sampled.space);
+            let heap = sampled.objects()?.heap(&sampled.space);
             self.models
                 .insert(key, heap.submodules(process, model).unwrap_or_default());
         }

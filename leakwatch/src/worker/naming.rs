@@ -222,8 +222,7 @@ impl Naming {
         let in_notebook = || {
             let own = sampled.by_pid.get(&pid)?;
             let (cell, lines) = own
-                .interpreter
-                .as_ref()?
+                .objects()?
                 .heap(&own.space)
                 .cell_sources(own.process.as_ref()?, file)?;
             Some((cell, lines.into_iter().nth(index)?))

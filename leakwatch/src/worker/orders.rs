@@ -61,7 +61,7 @@ impl Orders {
             .collect()
     }
 
-    /// For those of `users` that run PyTorch, once each.
+    /// For those of `users` that run PyTorch. An order is repeated until its trap shows, since the engine may drop it.
     pub fn for_out_of_memory(
         &mut self,
         users: &[Pid],

@@ -123,10 +123,21 @@ Some(Allocator::Static) => gaps.push(Gap::new( GapCode::AllocatorNotTraced, "A s
         gaps
     }
 
+    /// The interpreter, if its objects can be read.
+    pub fn objects(&self) -> Option<&Interpreter> {
+        self.interpreter
+            .as_ref()
+            .filter(|python| python.has_readable_objects())
+    }
+
     pub fn unknown_interpreter(&self) -> Option<Gap> {
+        if self.interpreter.is_some() && self.objects().is_none() {
+            let message = "The job runs a free-threaded CPython, whose lines are named but whose objects are not read, so no holders are known.";
+            return Some(Gap::new(GapCode::UnknownInterpreter, message));
+        }
         let Unsupported(name) = self.runtime.as_ref()?.as_ref().err()?;
         let message = format!(
-            "The job runs {name}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.14 is understood."
+            "The job runs {name}, so its stacks are native only and its objects are not read. CPython 3.8 to 3.15 is understood."
         );
         Some(Gap::new(GapCode::UnknownInterpreter, message))
     }
@@ -139,7 +150,7 @@ Some(Allocator::Static) => gaps.push(Gap::new( GapCode::AllocatorNotTraced, "A s
                 _ => Malloc::Untraceable,
             },
             python: match (&self.runtime, &self.interpreter) {
-                (Some(Ok(_)), Some(_)) => Python::Running,
+                (Some(Ok(_)), Some(python)) if python.has_readable_objects() => Python::Running,
                 (Some(Ok(_)), None) => Python::Unread,
                 _ => Python::Absent,
             },

@@ -56,7 +56,7 @@ impl Scans {
         let of_process = sampled.by_pid.get(&pid)?;
         let (process, heap) = (
             of_process.process.clone()?,
-            of_process.interpreter.as_ref()?.heap(&of_process.space),
+            of_process.objects()?.heap(&of_process.space),
         );
         let heap = if extent == Extent::UsersOnly {
             heap.users_only()

@@ -1,0 +1,1 @@
+../leakwatch.rules.yml
