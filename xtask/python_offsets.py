@@ -110,6 +110,7 @@ FIELDS: dict[str, dict[int, str]] = {
     "function_closure": {8: "offsetof(PyFunctionObject, func_closure)"},
     "generator_frame": {8: "offsetof(PyGenObject, gi_frame)", 11: "offsetof(PyGenObject, gi_iframe)"},
     "generator_state": {11: "offsetof(PyGenObject, gi_frame_state)"},
+    "generator_running": {11: "FRAME_EXECUTING"},
     "tuple_items": {8: "offsetof(PyTupleObject, ob_item)"},
     "keys_entry_count": {8: "32", 11: "offsetof(PyDictKeysObject, dk_nentries)"},
     "keys_indices": {8: "40", 11: "offsetof(PyDictKeysObject, dk_indices)"},

@@ -59,6 +59,8 @@ pub struct Offsets {
     pub function_closure: u32,
     pub generator_frame: u32,
     pub generator_state: u32,
+    /// Not an offset: in any higher state a generator has finished.
+    pub generator_running: u32,
     pub tuple_items: u32,
     pub keys_entry_count: u32,
     pub keys_indices: u32,

@@ -55,8 +55,10 @@ impl<M: Objects> Walk<'_, M> {
         let offsets = self.heap.offsets;
         let frame = match offsets.generator_state {
             ABSENT => self.memory.word(address, offsets.generator_frame)?,
-            // Above zero, it has finished and its slots are stale.
-            state if self.memory.field::<i8>(address, state)? <= 0 => {
+            // Once it has finished, its slots are stale.
+            state
+                if self.memory.field::<i8>(address, state)? <= offsets.generator_running as i8 =>
+            {
                 address + u64::from(offsets.generator_frame)
             }
             _ => return None,
