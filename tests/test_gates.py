@@ -30,6 +30,12 @@ def test_a_peak_fails_only_above_the_size(env):
     assert gate(program, "--fail-on-peak", "250MiB", "--fail-on-growth", "8MiB", env=env).returncode == 0
 
 
+def test_a_short_pause_before_the_exit_hides_no_leak_and_a_long_one_is_a_plateau():
+    slowly = GROWS.replace("0.01", "0.025")
+    assert gate(slowly + "time.sleep(3.5)", "--fail-on-growth", "20MiB").returncode == 3
+    assert gate(GROWS + "time.sleep(6)", "--fail-on-growth", "20MiB").returncode == 0
+
+
 def test_the_commands_own_failure_comes_first():
     assert gate(GROWS + "raise SystemExit(9)", "--fail-on-growth", "1MiB").returncode == 9
 

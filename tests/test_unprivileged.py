@@ -116,6 +116,11 @@ def test_a_peak_is_named_after_its_job_has_ended(venv):
     assert site(report["peak"]["findings"][0]) == ("<string>", 3)
 
 
+def test_segments_that_are_left_behind_count(venv):
+    status, report = run(venv, venv / "python", CASES / "shm_never_unlinked.py", 8, flags=["--fail-on-growth=16MiB"])
+    assert status == 3 and report["growth_bytes_per_second"] == pytest.approx(4 * MIB, rel=0.25)
+
+
 def test_another_users_process_is_refused_with_the_remedy(venv, start):
     pid = start(sys.executable, SHAPES, "idle").pid
     for command in ["inspect", "explain"]:

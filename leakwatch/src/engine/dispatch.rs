@@ -233,6 +233,16 @@ impl Dispatch<'_> {
     }
 
     fn carry_out(&mut self, id: SetId, mut orders: Orders) {
+        for (pid, file) in orders.shared_files.drain(..) {
+            if self
+                .roster
+                .processes
+                .get(pid)
+                .is_some_and(|tracked| tracked.sets.contains(&id))
+            {
+                self.roster.on_shared_memory(pid, Some(file));
+            }
+        }
         let now = clock::now();
         let Some(investigation) = self
             .roster

@@ -12,7 +12,7 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
     let mut gaps = Vec::from_iter(set.failure.clone());
     if let Probes::Polled(_, cause) = probes {
         let message = format!(
-            "Without BPF, blocks of malloc and of the GPU are not followed, files that the job leaves in /dev/shm are missed, \
+            "Without BPF, blocks of malloc and of the GPU are not followed, files that the job leaves in /dev/shm can be missed, \
 pages copied on write look like new ones, and an OOM kill like any SIGKILL: {cause}."
         );
         gaps.push(Gap::new(GapCode::NoBpf, message));

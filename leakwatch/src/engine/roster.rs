@@ -12,7 +12,7 @@ use crate::analysis::policy::job::Job;
 use crate::analysis::policy::jobs::{self, Newcomer, Parent};
 use crate::clock;
 use crate::health::Stage;
-use crate::observation::{Ending, Event, Lifecycle, Measurement, Pid, ROOT, Seconds};
+use crate::observation::{Ending, Event, FileId, Lifecycle, Measurement, Pid, ROOT, Seconds};
 use crate::probes::{Probes, events};
 use crate::target::discovery;
 
@@ -162,21 +162,23 @@ impl Roster {
                 Lifecycle::Exit { wait_status } => self.on_exit(pid, wait_status, time, probes),
                 Lifecycle::OomKill => self.on_oom_kill(pid, time),
                 Lifecycle::Flight(record) => self.on_flight(&record),
-                Lifecycle::SharedMemory { file } => {
-                    if let Some(tracked) = self.processes.get_mut(pid) {
-                        tracked.uses_shared_memory = true;
-                    }
-                    for id in self
-                        .processes
-                        .nearest(pid)
-                        .iter()
-                        .flat_map(|tracked| &tracked.sets)
-                    {
-                        if let Some((set, file)) = self.sets.get_mut(id).zip(file) {
-                            set.meter.note_shared_file(file);
-                        }
-                    }
-                }
+                Lifecycle::SharedMemory { file } => self.on_shared_memory(pid, file),
+            }
+        }
+    }
+
+    pub(super) fn on_shared_memory(&mut self, pid: Pid, file: Option<FileId>) {
+        if let Some(tracked) = self.processes.get_mut(pid) {
+            tracked.uses_shared_memory = true;
+        }
+        for id in self
+            .processes
+            .nearest(pid)
+            .iter()
+            .flat_map(|tracked| &tracked.sets)
+        {
+            if let Some((set, file)) = self.sets.get_mut(id).zip(file) {
+                set.meter.note_shared_file(file);
             }
         }
     }

@@ -13,8 +13,8 @@ use leakwatch_common::device_call::{
 };
 use leakwatch_common::{EPOCH_SHIFT, GpuProbeState, space};
 
-use super::Plain;
 use super::attach::{Handler, Located, Method, ProbeSet, close_in};
+use super::bpf::Plain;
 use super::calibration::Calibration;
 use super::helper::Link;
 use super::refusal::Refusal;

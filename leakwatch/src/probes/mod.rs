@@ -1,6 +1,7 @@
 //! What the kernel tells of a job: through our BPF programs, or without them through /proc and perf events.
 
 mod attach;
+mod bpf;
 mod calibration;
 pub mod events;
 mod gpu;
@@ -31,7 +32,6 @@ pub use self::gpu::{
 };
 use self::poller::Poller;
 pub use self::programs::Programs;
-use self::programs::{CounterMap, Plain};
 pub use self::refusal::Refusal;
 pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow};
-use aya::maps::{HashMap, Map, MapData, PerCpuArray, RingBuf};
+use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::programs::{FExit, PerfEvent, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader};
@@ -14,40 +14,13 @@ use aya_log::EbpfLogger;
 use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, Watched};
 
 use super::attach::Method;
+use super::bpf::{CounterMap, OBJECT, Plain, summary};
 use super::gpu::GpuProber;
 use super::{
     DISABLE_VARIABLE, Family, ProbeError, Status, Tracer, events, is_disabled, kernel_layout, perf,
     timers,
 };
 use crate::observation::{Event, Lifecycle, Pid, Space};
-
-pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/src/probes/leakwatch.bpf.o"
-));
-
-/// Lets aya store a record of `leakwatch-common`.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub(super) struct Plain<T>(pub T);
-// SAFETY: bytemuck's `Pod` promises all that aya's does.
-unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
-
-#[derive(Clone)]
-pub(super) struct CounterMap(Arc<PerCpuArray<MapData, Plain<Counters>>>);
-
-impl CounterMap {
-    pub fn total(&self) -> Counters {
-        let mut total: Counters = bytemuck::Zeroable::zeroed();
-        for cpu in self.0.get(&0, 0).iter().flat_map(|values| values.iter()) {
-            let sums: &mut [u64] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut total));
-            sums.iter_mut()
-                .zip(bytemuck::cast_slice(bytemuck::bytes_of(&cpu.0)))
-                .for_each(|(sum, n): (_, &u64)| *sum += n);
-        }
-        total
-    }
-}
 
 /// What exists only while some process is sampled. Mapping the ring alone adds 64 MiB to our RSS.
 struct SamplingSession {
@@ -381,17 +354,5 @@ impl Programs {
         bytes.clear();
         bytes.extend_from_slice(events::trimmed(&record));
         true
-    }
-}
-
-/// The end of a verifier log says why; the pages before it do not.
-pub(super) fn summary(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
-    log::debug!("{text}");
-    let lines: Vec<_> = text.lines().collect();
-    if lines.len() <= 6 {
-        lines.join(" ")
-    } else {
-        format!("{} ... {}", lines[0], lines[lines.len() - 5..].join(" "))
     }
 }

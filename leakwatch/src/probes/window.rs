@@ -12,11 +12,11 @@ use aya::maps::{Array, MapData};
 use leakwatch_common::{SIZE_OCTAVES, Window};
 
 use super::attach::{Handler, ProbeSet, WINDOW_PROBES, close_in};
+use super::bpf::{CounterMap, Plain};
 use super::calibration::Calibration;
 use super::gpu::GpuProber;
 use super::point::Point;
 use super::refusal::Refusal;
-use super::{CounterMap, Plain};
 use crate::clock;
 use crate::observation::{Phase, Seconds, WindowOutcome, WindowPlan};
 use crate::target::Process;
@@ -195,7 +195,7 @@ impl Worker {
                 _ => {
                     let measured = self
                         .calibrate()
-                        .map_err(|error| super::programs::summary(&error));
+                        .map_err(|error| super::bpf::summary(&error));
                     log::debug!("calibrated: {measured:?}");
                     calibration = measured.clone().ok();
                     Done::Calibrated(measured)

@@ -7,7 +7,7 @@ use super::journal::Journal;
 use super::sampled::{Sampled, SampledSet};
 use crate::analysis::policy::governor::Pacer;
 use crate::clock;
-use crate::observation::{Fact, GapCode, Pid, Seconds};
+use crate::observation::{Fact, FileId, GapCode, Pid, Seconds};
 use crate::probes::taps::{self, News, Sample, Tap, Tapped};
 
 /// Each has a thread of ours and 132 KiB of locked memory.
@@ -37,13 +37,16 @@ pub struct Faults {
     stall: Seconds,
     /// How many samples there were with a stack, and without.
     stacks: (u64, u64),
+    /// For the engine, which counts them.
+    pub shared_files: Vec<(Pid, FileId)>,
     /// The kernel allows no perf events at all.
     pub is_refused: bool,
 }
 
 impl Faults {
     pub fn new() -> Self {
-        let (processes, threads, unfiled, searches, stall, stacks, is_refused) = Default::default();
+        let (processes, threads, unfiled, searches, stall, stacks, shared_files, is_refused) =
+            Default::default();
         Self {
             processes,
             threads,
@@ -52,6 +55,7 @@ impl Faults {
             searches,
             stall,
             stacks,
+            shared_files,
             is_refused,
         }
     }
@@ -80,6 +84,7 @@ impl Faults {
                         .partition_point(|earlier| earlier.event.time <= sample.event.time);
                     self.unfiled.insert(place, sample);
                 }
+                News::SharedFile(pid, file) => self.shared_files.push((pid, file)),
                 News::Stall(seconds) => self.stall += seconds,
             }
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::health::Health;
-use crate::observation::{Joiner, Pid, Record, Seconds, Setup, Space, Uid, WindowPlan};
+use crate::observation::{FileId, Joiner, Pid, Record, Seconds, Setup, Space, Uid, WindowPlan};
 use crate::probes::ProbeOrder;
 use crate::report::Holdings;
 
@@ -96,6 +96,8 @@ pub struct Status {
 pub struct Orders {
     /// Each is the bytes of a [`leakwatch_common::Sampling`] that has changed.
     pub sampling: Vec<(Pid, Vec<u8>)>,
+    /// Where only the worker hears of mappings: the shared files that each process has mapped.
+    pub shared_files: Vec<(Pid, FileId)>,
     pub forget_blocks: Vec<(Pid, Option<Space>, u64)>,
     pub window: Option<(Pid, ProbeOrder, WindowPlan)>,
     pub gpu_probes: Vec<(Pid, Vec<ProbeOrder>)>,

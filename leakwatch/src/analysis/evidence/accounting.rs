@@ -13,7 +13,7 @@ use crate::report::MemoryByType;
 
 const MAX_DEPARTED: usize = 256;
 /// How long a program may take to free its memory on its way out.
-const TEARDOWN: Seconds = 5.0;
+pub const TEARDOWN: Seconds = 5.0;
 /// Points kept of the job and of each process: while it is investigated, and otherwise.
 const DETAILED_POINTS: (usize, usize) = (1200, 96);
 const IDLE_POINTS: (usize, usize) = (16, 16);

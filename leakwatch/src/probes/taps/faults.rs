@@ -47,12 +47,9 @@ impl Tap {
             unread_bytes: 0.0,
             period: 0,
         };
-        Self::open(
-            Builder::new(Software::PAGE_FAULTS_MIN),
-            tapped,
-            thread,
-            faults,
-        )
+        let mut event = Builder::new(Software::PAGE_FAULTS_MIN);
+        event.mmap_data(true).mmap2(true);
+        Self::open(event, tapped, thread, faults)
     }
 }
 

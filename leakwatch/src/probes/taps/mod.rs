@@ -16,7 +16,7 @@ use leakwatch_common::{PythonLayout, StackCapture};
 
 pub use self::reader::Tap;
 pub use self::stores::Length;
-use crate::observation::{Activity, Counters, Event, Seconds};
+use crate::observation::{Activity, Counters, Event, FileId, Pid, Seconds};
 use crate::target::{Memory, Process};
 
 /// What a tap has seen.
@@ -29,6 +29,8 @@ pub struct Sample {
 
 pub enum News {
     Sample(Sample),
+    /// It has mapped a file that may lie in memory, and may outlast the mapping.
+    SharedFile(Pid, FileId),
     /// For how long a thread was held up.
     Stall(Seconds),
 }

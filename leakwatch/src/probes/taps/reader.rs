@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{News, Sample, Tapped, frames};
-use crate::observation::{Activity, Counters, Event, PAGE_SIZE, Pid, Seconds};
+use crate::observation::{Activity, Counters, Event, FileId, PAGE_SIZE, Pid, Seconds};
 use crate::probes::is_disabled;
 use crate::{arch, clock};
 
@@ -207,6 +207,25 @@ impl Reader {
                 Ok(Record::Sample(sample)) => {
                     self.cpu = sample.cpu().unwrap_or(self.cpu);
                     hit(&sample).map(Entry::Hit)
+                }
+                // A tmpfs has no device of its own.
+                Ok(Record::Mmap2(mapping))
+                    if mapping.flags & libc::MAP_SHARED as u32 != 0 && mapping.maj() == Some(0) =>
+                {
+                    let file = mapping
+                        .min()
+                        .zip(mapping.ino())
+                        .map(|(minor, inode)| FileId {
+                            device: rustix::fs::makedev(0, minor),
+                            inode,
+                        });
+                    file.and_then(|file| {
+                        self.tapped
+                            .news
+                            .try_send(News::SharedFile(self.tapped.process.pid(), file))
+                            .ok()
+                    });
+                    None
                 }
                 // Its body begins with the time.
                 _ if (record.ty(), record.misc() & PREEMPTED) == (SWITCH, PREEMPTED) => record

@@ -299,6 +299,11 @@ impl Session {
             self.order_gpu_probes(probed, &mut orders);
             orders.out_of_memory_probes = self.orders.for_out_of_memory(probed, &self.sampled);
         }
+        orders.shared_files.extend(
+            self.faults
+                .iter_mut()
+                .flat_map(|faults| faults.shared_files.drain(..)),
+        );
         orders.forget_blocks = self.journal.take_forgotten();
         let governor = &self.journal.state().governor;
         let standing = Standing {
