@@ -2,7 +2,7 @@
 
 use super::attribution::Attribution;
 use super::findings;
-use crate::analysis::evidence::accounting::{Accounting, Reading, TEARDOWN};
+use crate::analysis::evidence::accounting::{Accounting, Reading};
 use crate::analysis::evidence::gpu::GpuSeries;
 use crate::analysis::evidence::ledgers::Ledgers;
 use crate::analysis::evidence::usage::Usage;
@@ -30,19 +30,7 @@ impl Circumstances<'_> {
         let of =
             |height: Height| Trend::of(&project(self.readings, height), self.min_growth as f64);
         let mut trend = of(held)?;
-        // A job that saves its work and shuts down has not stopped leaking.
-        if let Some(((start, _), (end, _))) = self.readings.first().zip(self.readings.last())
-            && self.usage.ending.is_some()
-            && trend.reason == Reason::LevelledOff
-            && trend.duration <= TEARDOWN.min((end - start) / 3.0)
-        {
-            let working = &self.readings[..self
-                .readings
-                .partition_point(|(time, _)| *time <= end - trend.duration)];
-            trend = Trend::of(&project(working, held), self.min_growth as f64)
-                .filter(|earlier| earlier.reason == Reason::Rising)
-                .unwrap_or(trend);
-        }
+
         if trend.reason == Reason::Flat {
             // People see RSS or VSZ rise and worry, so say what it is that rises.
             let harmless: [(Reason, Height); 2] = [

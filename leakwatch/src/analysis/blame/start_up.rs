@@ -87,7 +87,14 @@ pub fn end_of_loading(points: &[Point]) -> Option<Seconds> {
     let tolerance = (rate * (end - start) / 20.0).max(MIB as f64);
     let on_line = |index: usize| floor[middle] - rate * (points[middle].0 - points[index].0);
     let first = (0..=middle).find(|index| on_line(*index) - floor[*index] <= tolerance)?;
-    (first > 0).then_some(points[first].0)
+    // The last of the loading lies within the tolerance, but is still far steeper than the line.
+    let is_steep = |index: &usize| {
+        floor[*index] - floor[index - 1]
+            > 4.0 * rate * (points[*index].0 - points[index - 1].0) + (MIB / 8) as f64
+    };
+    let soon_after =
+        (first + 1..=middle).take_while(|index| points[*index].0 - points[first].0 <= 1.0);
+    (first > 0).then(|| points[soon_after.filter(is_steep).last().unwrap_or(first)].0)
 }
 
 #[cfg(test)]
@@ -141,5 +148,20 @@ mod tests {
             imports.note(worker, time + 1.0);
         }
         assert_eq!(imports.ended(), Some(9.0));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_bytes_of_the_loading_are_start_up_too() {
+        let height = |time: f64| (time * 49.5).min(150.0) + 2.0 * (time - 3.0).max(0.0);
+        let points: Vec<_> = (0..250)
+            .map(|step| f64::from(step) / 10.0)
+            .map(|time| (time, height(time) * MIB as f64))
+            .collect();
+        assert_eq!(end_of_loading(&points), Some(3.1));
     }
 }

@@ -5,15 +5,16 @@ use super::state::Investigation;
 use crate::analysis::blame::conclusion::{self, Circumstances};
 use crate::analysis::blame::{answer, holders, start_up};
 use crate::analysis::blame::{death, peak};
+use crate::analysis::evidence::accounting::TEARDOWN;
 use crate::analysis::policy::patience;
 use crate::analysis::trend::Trend;
-use crate::observation::{Fact, Gap, GapCode, Record, Seconds};
-use crate::report::{Kind, Report, Verdict};
+use crate::observation::{Fact, Gap, GapCode, MIB, Record, Seconds};
+use crate::report::{Kind, Reason, Report, Verdict};
 use crate::units;
 
 impl Investigation {
     /// `None` if no start-up was seen.
-    fn start_up_ended(&self) -> Option<Seconds> {
+    fn start_up_ended(&self, until: Seconds) -> Option<Seconds> {
         let imported = self
             .imports
             .ended()
@@ -28,7 +29,9 @@ impl Investigation {
             .accounting
             .series
             .project(|reading| reading.bytes.held() as f64);
-        points.retain(|(time, _)| imported.is_none_or(|imported| *time >= imported));
+        points.retain(|(time, _)| {
+            *time <= until && imported.is_none_or(|imported| *time >= imported)
+        });
         start_up::end_of_loading(&points).or(imported)
     }
 
@@ -62,26 +65,64 @@ impl Investigation {
         report
     }
 
+    /// A job that saves its work and shuts down has not stopped leaking: this is when such a last pause began.
+    fn last_pause(&self) -> Option<Seconds> {
+        let points = self.usage.accounting.series.points();
+        let ((start, _), (end, last)) = (
+            points.first().filter(|_| self.usage.ending.is_some())?,
+            points.last()?,
+        );
+        let below = points
+            .iter()
+            .rposition(|(_, reading)| reading.bytes.held() + MIB / 2 < last.bytes.held())?;
+        Some(points[below + 1].0).filter(|began| end - began <= TEARDOWN.min((end - start) / 3.0))
+    }
+
+    /// The time between the start-up, whose end comes with it, and `until`.
+    fn working_time(&self, until: Seconds) -> (Circumstances<'_>, Option<Seconds>) {
+        let (all, start_up_ended) = (
+            self.usage.accounting.series.points(),
+            self.start_up_ended(until),
+        );
+        let all = &all[..all.partition_point(|(time, _)| *time <= until)];
+        let readings = &all
+            [all.partition_point(|(time, _)| start_up_ended.is_some_and(|ended| *time < ended))..];
+        (
+            Circumstances {
+                usage: &self.usage,
+                readings,
+                min_growth: self.setup.min_growth,
+                unix_offset: self.setup.unix_offset,
+            },
+            start_up_ended,
+        )
+    }
+
     fn current(&self) -> Report {
         let (usage, ledgers, names) = (&self.usage, &self.ledgers, &self.names.stacks);
-        let (all, start_up_ended) = (usage.accounting.series.points(), self.start_up_ended());
-        let since = start_up_ended.unwrap_or(Seconds::NEG_INFINITY);
-        let circumstances = Circumstances {
-            usage,
-            readings: &all[all.partition_point(|(time, _)| *time < since)..],
-            min_growth: self.setup.min_growth,
-            unix_offset: self.setup.unix_offset,
+        let is = |time: &Circumstances, reasons: &[Reason]| {
+            time.trend()
+                .is_some_and(|trend| reasons.contains(&trend.reason))
         };
+        let whole = self.working_time(Seconds::INFINITY);
+        let unpaused = self
+            .last_pause()
+            .filter(|_| is(&whole.0, &[Reason::LevelledOff, Reason::Slowing]))
+            .map(|began| self.working_time(began));
+        let unpaused = unpaused.filter(|(time, _)| is(time, &[Reason::Rising]));
+        let (all, has_paused) = (usage.accounting.series.points(), unpaused.is_some());
+        let (circumstances, start_up_ended) = unpaused.unwrap_or(whole);
+        let since = start_up_ended.unwrap_or(Seconds::NEG_INFINITY);
         let trend = circumstances.trend();
         let mut report = circumstances.report(trend.as_ref());
         if let Some((first, last)) = all
             .first()
             .zip(all.last())
-            .filter(|_| start_up_ended.is_some())
+            .filter(|_| start_up_ended.is_some() || has_paused)
         {
             report.timeline = conclusion::timeline(all, self.setup.unix_offset);
             report.observed_seconds = ((last.0 - first.0) * 10.0).round() / 10.0;
-            let seconds = units::duration(since.min(last.0) - first.0);
+            let seconds = units::duration(since.clamp(first.0, last.0) - first.0);
             let message = format!(
                 "The first {seconds} were the job's start-up, and count as neither growth nor findings."
             );
