@@ -52,7 +52,7 @@ kill $daemon; wait $daemon
 dmesg -c | grep -E 'BUG|WARNING|Oops' >kernel-warnings
 
 # Debian forbids perf events to users. Under Yama the job, a grandchild of `run`, is no descendant of its worker.
-as_user() { python3 -S -c 'import os, sys; os.setgid(65534); os.setuid(65534); os.execvp(sys.argv[1], sys.argv[1:])' "$@"; }
+as_user() { python3 -S -c 'import os, sys; os.setgid(65534); os.setuid(65534); os.execv("/programs/" + sys.argv[1], sys.argv[1:])' "$@"; }
 chmod 755 /; chmod 1777 /tmp
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 as_user leakwatch doctor >doctor.user
