@@ -149,11 +149,6 @@ mod tests {
         }
         assert_eq!(imports.ended(), Some(9.0));
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
     fn the_last_bytes_of_the_loading_are_start_up_too() {
