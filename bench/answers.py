@@ -1,15 +1,18 @@
 """How often the answer on a slow leak is right, and what its watchpoints cost."""
 
 import json
+import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from rig import BENCH, Table, inspector, started, tell
-from rounds import Rounds, twins
+from rig import BENCH, Table, daemon, inspect, inspector, started, tell
+from rounds import Rounds, Stretch, Twins, twins
 from slowdown import LEAK_LINE, WORKLOADS, under_inspect
 from twins import FIXED_HEAP
 
 RUNS, RUNS_OF_ONE_PROCESS, SECONDS = 20, 5, 20
+DAEMON_SECONDS = 50
+LOOPS = [*((f"`{name}`", name) for name in WORKLOADS), ("a list that is appended to", "appending")]
 
 
 def reports_on(workload: str) -> list[dict]:
@@ -56,9 +59,28 @@ def slow_leaks() -> Table:
 
 def watchpoints() -> Table:
     table = [["`inspect` (budget 1.05)", "slowdown", "keeping line found"]]
-    for title, workload in [*((f"`{name}`", name) for name in WORKLOADS), ("a list that is appended to", "appending")]:
+    for title, workload in LOOPS:
         with twins(workload) as pair:
             rounds = Rounds(pair, under_inspect)
         found = sum("kept_at" in lines(report) for report in rounds.reports)
         table.append([title, rounds.slowdown("inspect", 1.05), f"{found} of {len(rounds.reports)}"])
+    return table
+
+
+def as_a_daemon_explains(pair: Twins) -> tuple[dict[str, Stretch], dict]:
+    """An investigation's dearest part: its first window is had on credit, and its scans and watchpoints come early."""
+    with daemon(pair.pid) as watcher:
+        pair.run(until=lambda: bool(watcher.value("job_growth_bytes_per_second")))
+        return {"daemon": pair.run(DAEMON_SECONDS)}, inspect(pair.pid, None, socket=watcher.socket)
+
+
+def daemon_watchpoints() -> Table:
+    table = [["the daemon (budget 1.01)", "slowdown", "its own estimate", "keeping line found"]]
+    for title, workload in LOOPS:
+        with twins(workload) as pair:
+            rounds = Rounds(pair, as_a_daemon_explains)
+        found = sum("kept_at" in lines(report) for report in rounds.reports)
+        estimate = 1 + statistics.mean(report["overhead"]["estimated_ratio"] for report in rounds.reports)
+        table.append([title, rounds.slowdown("daemon", 1.01), f"{estimate:.3f}", f"{found} of {len(rounds.reports)}"])
+        print(table[-1], file=sys.stderr, flush=True)
     return table

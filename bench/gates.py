@@ -9,8 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import AS_USER, CASES, LEAKWATCH
-from rig import Table
+from rig import AS_USER, CASES, LEAKWATCH, Table
 
 SECONDS, AT_ONCE, SIZE = 15, 4, "16MiB"
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 BENCH = Path(__file__).parent
 sys.path.append(str(BENCH.parent / "tests"))
-from harness import CASES, LEAKWATCH, MIB, NO_DAEMON, PROGRAMS, Daemon, inspect  # noqa: E402
+from harness import AS_USER, CASES, LEAKWATCH, MIB, NO_DAEMON, PROGRAMS, Daemon, inspect  # noqa: E402
 
-__all__ = ["CASES", "LEAKWATCH", "MIB", "NO_DAEMON", "PROGRAMS", "inspect"]
+__all__ = ["AS_USER", "CASES", "LEAKWATCH", "MIB", "NO_DAEMON", "PROGRAMS", "inspect"]
 
 Table = list[list[str]]
 

@@ -1,4 +1,4 @@
-"""Runs benchmarks, and prints each as a table. All of them take about two hours."""
+"""Runs benchmarks, and prints each as a table. All of them take about three hours."""
 
 import argparse
 
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "variants": slowdown.variants,
     "slow-leaks": answers.slow_leaks,
     "watchpoints": answers.watchpoints,
+    "daemon-watchpoints": answers.daemon_watchpoints,
     "recorder": recorder.recorder,
     "storm": recorder.storm,
     "explain": looks.explain,

@@ -15,7 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 TESTS = Path(__file__).parent
 PROGRAMS, CASES = TESTS / "programs", TESTS / "cases"
-LEAKWATCH = Path(os.environ.get("LEAKWATCH", TESTS.parent / "target/x86_64-unknown-linux-gnu/release/leakwatch"))
+BUILT = TESTS.parent / f"target/{os.uname().machine}-unknown-linux-gnu/release/leakwatch"
+LEAKWATCH = Path(os.environ.get("LEAKWATCH", BUILT))
 CACHE = Path(os.environ.get("LEAKWATCH_CACHE", Path.home() / ".cache/leakwatch"))
 PACKAGES = TESTS.parent / os.environ.get("CARGO_TARGET_DIR", "target") / "package"
 # To put before a command.

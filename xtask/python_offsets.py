@@ -1,6 +1,7 @@
 """Writes CPython's struct offsets as Rust, by compiling a probe against each interpreter's headers."""
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -128,29 +129,41 @@ FIELDS: dict[str, dict[int, str]] = {
 }
 
 
-def offsets_of(python: str) -> str:
+def offsets_of(python: str, cross_compiler: str | None) -> str:
     query = "import sys, sysconfig; print(sys.version_info.minor, 't' in sys.abiflags, sysconfig.get_path('include'))"
     minor, free_threaded, include = subprocess.check_output([python, "-c", query], text=True).strip().split(" ", 2)
-    statements = []
+    statements, expressions = [], {}
     for name, history in FIELDS.items():
         expression = history.get(max((since for since in history if since <= int(minor)), default=0))
         if name == "code_thread_copies" and free_threaded == "False":
             expression = None
         value = f'%ld,\\n", (long)({expression})' if expression else 'ABSENT,\\n"'
         statements.append(f'printf("        {name}: {value});')
+        expressions[name] = expression or ""
     with tempfile.TemporaryDirectory() as folder:
         source, probe = Path(folder, "probe.c"), Path(folder, "probe")
         source.write_text(INCLUDES + "int main(void) {" + "\n".join(statements) + "}\n")
-        subprocess.run(["cc", "-w", f"-I{include}", f"-I{include}/internal", source, "-o", probe], check=True)
-        return "    Offsets {\n" + subprocess.check_output([probe], text=True) + "    },\n"
+        flags = ["-w", f"-I{include}", f"-I{include}/internal"]
+        subprocess.run(["cc", *flags, source, "-o", probe], check=True)
+        fields = subprocess.check_output([probe], text=True)
+        if cross_compiler:
+            asserts = [
+                f'_Static_assert({expressions[name]} == {number}, "{name}");\n'
+                for name, number in re.findall(r"(\w+): (\d+)", fields)
+                if expressions[name].startswith(("offsetof", "sizeof"))
+            ]
+            source.write_text(INCLUDES + "".join(asserts))
+            subprocess.run([cross_compiler, *flags, "-fsyntax-only", source], check=True)
+        return "    Offsets {\n" + fields + "    },\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the committed file differs")
+    parser.add_argument("--cross-compiler", help="fail if an offset differs on this compiler's processor")
     parser.add_argument("interpreters", nargs="+")
     args = parser.parse_args()
-    text = HEADER + "".join(map(offsets_of, args.interpreters)) + "];\n"
+    text = HEADER + "".join(offsets_of(python, args.cross_compiler) for python in args.interpreters) + "];\n"
     if not args.check:
         OUTPUT.write_text(text)
     elif OUTPUT.read_text() != text:

@@ -16,6 +16,7 @@ runtimeClassName: ""
 priorityClassName: ""
 nodeSelector:
   kubernetes.io/os: linux
+  # What the image was built for. Set it to null with an image for both amd64 and arm64.
   kubernetes.io/arch: amd64
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

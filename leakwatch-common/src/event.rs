@@ -49,7 +49,7 @@ pub mod kind {
     pub const DEVICE_MAP: u32 = 28;
     /// `address`, `size`.
     pub const DEVICE_UNMAP: u32 = 29;
-    /// `address`: a watched word; `size`: its new value.
+    /// `address`: a watched word; `size`: its value at the trap.
     pub const STORE: u32 = 30;
 }
 
@@ -101,10 +101,12 @@ record! {
         pub instruction_pointer: u64,
         pub stack_pointer: u64,
         pub frame_pointer: u64,
+        /// 0 where calls leave their return address on the stack.
+        pub link_register: u64,
         /// An address in the function that has just returned to `instruction_pointer`, or 0.
         pub returned_from: u64,
-        /// Where a return probe has replaced a return address (0 if nowhere), and the true one.
-        pub replaced_slot: u64,
+        /// If a return probe has replaced a return address: the stack pointer after that return, and the true address.
+        pub replaced_frame: u64,
         pub replaced_return: u64,
         /// Pages of `memory` that hold the stack, from the page of `stack_pointer` up.
         pub pages: u32,

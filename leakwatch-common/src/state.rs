@@ -16,6 +16,8 @@ record! {
         /// Inode of the daemon's PID namespace, or 0 if that is the host's.
         pub pid_namespace: u32,
         pub page_seed: u32,
+        /// A page of the kernel's is 2^this of [`crate::arch::PAGE_SIZE`].
+        pub page_order: u32,
         pub task_pid: u32,
         pub task_tgid: u32,
         pub task_group_leader: u32,
@@ -84,7 +86,7 @@ record! {
     pub struct PythonLayout {
         /// Address of the pointer to the first thread state.
         pub thread_list: u64,
-        /// Offset from the thread pointer to the thread's own state, or [`ABSENT`] to search the list.
+        /// Signed offset from the thread pointer to the thread's own state, or [`ABSENT`] to search the list.
         pub state_slot: u32,
         pub state_next: u32,
         pub state_thread_id: u32,
@@ -103,6 +105,9 @@ record! {
         pub frame_locals: u32,
     }
 }
+
+/// CPython 3.14 keeps flags in the low bits of a frame's code pointer.
+pub const POINTER_TAG: u64 = 0b111;
 
 /// See [`crate::PythonFrame::identity`].
 pub const fn code_identity(filename: u64, line_table: u64) -> u32 {

@@ -62,14 +62,14 @@ pub fn on_call(context: ProbeContext) -> u32 {
 #[inline(always)]
 fn begin_call(window: &Window, registers: &Registers, size: u64, result_slot: u64) {
     let Some(thread) = maps::thread() else { return };
-    let return_slot = registers.stack_pointer();
+    let (return_address, frame) = registers.continuation(|slot| kernel::read_user(slot, 0));
     // realloc and memalign may call malloc: only the outermost call counts.
-    if thread.call_window == window.id && return_slot <= thread.call_return_slot {
+    if thread.call_window == window.id && frame <= thread.call_frame {
         return;
     }
     thread.call_function = registers.instruction_pointer();
-    thread.call_return_slot = return_slot;
-    thread.call_return_address = kernel::read_user(return_slot, 0);
+    thread.call_frame = frame;
+    thread.call_return_address = return_address;
     let octave = octave_of(size);
     maps::count(|counters| counters.allocations[octave] += 1);
     let interval = u64::from(window.interval_bytes[octave]);
@@ -101,9 +101,7 @@ pub fn on_return(context: RetProbeContext) -> u32 {
     let Some(thread) = maps::thread() else {
         return 0;
     };
-    if thread.call_window != window.id
-        || registers(&context).stack_pointer() <= thread.call_return_slot
-    {
+    if thread.call_window != window.id || registers(&context).stack_pointer() < thread.call_frame {
         return 0;
     }
     // Consumed, because a tail call returns through here twice.

@@ -6,7 +6,7 @@
 use aya_ebpf::bindings::bpf_perf_event_data;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use leakwatch_common::arch::{Registers, syscall};
+use leakwatch_common::arch::{self, Registers, syscall};
 use leakwatch_common::{Event, Flight, MIN_RECORDED_BYTES, kind};
 
 use crate::output::{self, Sender, event};
@@ -65,7 +65,7 @@ fn sample(sender: Sender, is_in_kernel: bool, step_bytes: u64) -> Option<()> {
         return None;
     }
     let call = kernel::syscall_in_progress();
-    let is_adding = is_in_kernel && syscall::adds_pages(call) && level > flight.reported_level;
+    let is_adding = is_in_kernel && arch::adds_pages(call) && level > flight.reported_level;
     let is_highest = level > flight.highest_level;
     let has_stack = is_adding && takes_stack(flight, event.nanoseconds, is_highest);
     if !has_stack && level.abs_diff(flight.reported_level) < step_bytes {
@@ -75,7 +75,7 @@ fn sample(sender: Sender, is_in_kernel: bool, step_bytes: u64) -> Option<()> {
     // is overfull is not where the pages went.
     if is_in_kernel && call == syscall::MUNMAP {
         event.kind = kind::LEVEL_AFTER_UNMAP;
-        [event.address, event.weight] = kernel::first_syscall_arguments();
+        (event.address, event.weight) = (kernel::syscall_argument(0), kernel::syscall_argument(1));
     } else if call != syscall::MMAP
         && level <= flight.level_before_mapping + flight.mapping_bytes + STEP_BYTES
     {

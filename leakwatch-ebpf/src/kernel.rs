@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::{
 };
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_probe_read_user};
 use leakwatch_common::KernelLayout;
-use leakwatch_common::arch::Registers;
+use leakwatch_common::arch::{PAGE_SIZE, Registers};
 
 #[unsafe(no_mangle)]
 // SAFETY: the layout is made of integers.
@@ -52,46 +52,28 @@ pub fn current_task() -> u64 {
     unsafe { bpf_get_current_task() }
 }
 
-/// The registers with which the current thread entered the kernel.
+/// One of the registers with which the current thread entered the kernel. All would not fit on the 512-byte stack.
 #[inline(always)]
-pub fn user_registers() -> Option<Registers> {
-    // SAFETY: the helpers check their arguments, and the registers are integers.
-    unsafe {
-        let saved = bpf_task_pt_regs(bpf_get_current_task_btf());
-        bpf_probe_read_kernel(saved as *const Registers).ok()
-    }
-}
-
-/// Three of [`user_registers`], without the room that all take on the 512-byte stack.
-#[inline(always)]
-pub fn user_pointers() -> [u64; 3] {
-    let [instruction, stack, frame] = Registers::POINTER_OFFSETS;
-    [
-        user_register(instruction),
-        user_register(stack),
-        user_register(frame),
-    ]
-}
-
-/// One of [`user_registers`].
-#[inline(always)]
-fn user_register(offset: usize) -> u64 {
+pub fn user_register<T: Default>(offset: usize) -> T {
     // SAFETY: the helpers check their arguments.
-    read(
-        unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64,
-        offset as u32,
-    )
+    let saved = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) };
+    read(saved as u64, offset as u32)
 }
 
 #[inline(always)]
-pub fn syscall_in_progress() -> u64 {
-    user_register(Registers::SYSCALL_NUMBER_OFFSET as usize)
+pub fn syscall_in_progress() -> i32 {
+    user_register(Registers::SYSCALL_NUMBER)
 }
 
 #[inline(always)]
-pub fn first_syscall_arguments() -> [u64; 2] {
-    let [first, second] = Registers::ARGUMENT_OFFSETS;
-    [user_register(first), user_register(second)]
+pub fn syscall_argument(index: usize) -> u64 {
+    user_register(Registers::SYSCALL_ARGUMENTS[index])
+}
+
+/// Of this kernel's smallest page.
+#[inline(always)]
+pub fn page_bytes() -> u64 {
+    PAGE_SIZE << layout!(page_order)
 }
 
 /// The current process's anonymous and swapped bytes, and its shared ones. `None` once it has given up its memory.
@@ -109,7 +91,7 @@ pub fn resident_bytes() -> Option<(u64, u64)> {
             layout!(memory_counts) + index * layout!(memory_count_stride),
         )
         .max(0) as u64
-            * leakwatch_common::arch::PAGE_SIZE
+            * page_bytes()
     };
     (memory != 0).then(|| (bytes(ANONYMOUS) + bytes(SWAPPED), bytes(SHARED)))
 }

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{fexit, raw_tracepoint};
 use aya_ebpf::programs::{FExitContext, RawTracePointContext};
-use leakwatch_common::arch::{PAGE_SIZE, Registers, syscall};
+use leakwatch_common::arch::{Registers, syscall};
 use leakwatch_common::{Event, Watched, kind};
 
 use crate::output::{self, event};
@@ -32,7 +32,7 @@ probe_on_return!(on_mremap, syscall::MREMAP);
 /// For kernels without fexit. Every system call of the host passes through here.
 #[raw_tracepoint(tracepoint = "sys_exit")]
 pub fn on_any_syscall(context: RawTracePointContext) -> u32 {
-    let number = kernel::read(context.arg(0), Registers::SYSCALL_NUMBER_OFFSET as u32);
+    let number = kernel::read(context.arg(0), Registers::SYSCALL_NUMBER as u32);
     if matches!(
         number,
         syscall::BRK | syscall::MMAP | syscall::MUNMAP | syscall::MREMAP
@@ -44,11 +44,12 @@ pub fn on_any_syscall(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn whole_pages(bytes: u64) -> u64 {
-    bytes.wrapping_add(PAGE_SIZE - 1) & !(PAGE_SIZE - 1)
+    let mask = kernel::page_bytes() - 1;
+    bytes.wrapping_add(mask) & !mask
 }
 
 #[inline(always)]
-fn returned(number: u64, result: u64) {
+fn returned(number: i32, result: u64) {
     let pid = kernel::current_pid();
     let Some(process) = maps::watched(pid) else {
         return;
@@ -112,9 +113,16 @@ fn returned(number: u64, result: u64) {
 
 #[inline(always)]
 fn native_arguments() -> Option<[u64; 5]> {
-    kernel::user_registers()
-        .filter(Registers::is_native)
-        .map(|registers| registers.syscall_arguments())
+    use kernel::syscall_argument as argument;
+    Registers::is_native(kernel::user_register(Registers::MODE)).then(|| {
+        [
+            argument(0),
+            argument(1),
+            argument(2),
+            argument(3),
+            argument(4),
+        ]
+    })
 }
 
 /// A failed brk returns the old break, so it changes nothing here.

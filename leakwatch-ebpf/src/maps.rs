@@ -41,7 +41,8 @@ pub struct Thread {
     /// The window in which the allocator call below began; 0 once it has returned.
     pub call_window: u32,
     pub call_function: u64,
-    pub call_return_slot: u64,
+    /// The stack pointer once it has returned.
+    pub call_frame: u64,
     pub call_return_address: u64,
     pub call_size: u64,
     /// 0 if the call is not sampled.

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEU
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_ns, bpf_probe_read_user};
 use aya_ebpf::maps::RingBuf;
-use leakwatch_common::arch::PAGE_SIZE;
+use leakwatch_common::arch::{PAGE_SIZE, Registers};
 use leakwatch_common::*;
 
 use crate::maps::{self, LIFECYCLE, SAMPLES};
@@ -167,13 +167,12 @@ pub fn send_with_stack(event: &Event, sampling: &Sampling) {
 #[inline(always)]
 fn copy_native_stack(stack: &mut StackCapture, event: Option<&Event>) {
     stack.pages = 0;
-    stack.replaced_slot = 0;
+    stack.replaced_frame = 0;
     stack.returned_from = 0;
-    [
-        stack.instruction_pointer,
-        stack.stack_pointer,
-        stack.frame_pointer,
-    ] = kernel::user_pointers();
+    stack.instruction_pointer = kernel::user_register(Registers::INSTRUCTION_POINTER);
+    stack.stack_pointer = kernel::user_register(Registers::STACK_POINTER);
+    stack.frame_pointer = kernel::user_register(Registers::FRAME_POINTER);
+    stack.link_register = Registers::LINK.map_or(0, kernel::user_register);
     match (maps::thread(), event) {
         (_, Some(event)) if event.kind == kind::DEVICE_ALLOCATE => {
             stack.returned_from = event.old_address
@@ -182,7 +181,7 @@ fn copy_native_stack(stack: &mut StackCapture, event: Option<&Event>) {
             stack.returned_from = thread.call_function
         }
         (Some(thread), _) if thread.call_window != 0 => {
-            stack.replaced_slot = thread.call_return_slot;
+            stack.replaced_frame = thread.call_frame;
             stack.replaced_return = thread.call_return_address;
         }
         _ => {}

@@ -6,7 +6,7 @@
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use leakwatch_common::arch::{FAULT_WRITE_TO_PRESENT, PAGE_SIZE, USER_ADDRESS_END, syscall};
+use leakwatch_common::arch::{self, NO_SYSCALL, PAGE_SIZE, USER_ADDRESS_END};
 use leakwatch_common::{Event, PAGE_COPIED, Sampling, kind, page_rank};
 
 use crate::kernel::{self, layout};
@@ -16,28 +16,42 @@ use crate::output::{self, event};
 const GFP_MOVABLE: u32 = 0x08;
 const GFP_ZERO: u32 = 0x100;
 
+#[cfg(bpf_target_arch = "x86_64")]
 #[raw_tracepoint(tracepoint = "page_fault_user")]
 pub fn on_user_fault(context: RawTracePointContext) -> u32 {
-    note_fault(&context, true);
+    note_fault(context.arg(0), context.arg(2), true);
     0
 }
 
 /// read() and its like touch the caller's buffer in kernel mode.
+#[cfg(bpf_target_arch = "x86_64")]
 #[raw_tracepoint(tracepoint = "page_fault_kernel")]
 pub fn on_kernel_fault(context: RawTracePointContext) -> u32 {
-    if context.arg::<u64>(0) < USER_ADDRESS_END {
-        note_fault(&context, false);
-    }
+    note_fault(context.arg(0), context.arg(2), false);
+    0
+}
+
+/// arm64 has no tracepoint for a fault.
+#[cfg(bpf_target_arch = "aarch64")]
+#[aya_ebpf::macros::fentry]
+pub fn on_abort(context: aya_ebpf::programs::FEntryContext) -> u32 {
+    let syndrome = context.arg(1);
+    note_fault(
+        arch::untagged(context.arg(0)),
+        syndrome,
+        arch::is_from_user_mode(syndrome),
+    );
     0
 }
 
 #[inline(always)]
-fn note_fault(context: &RawTracePointContext, in_user_mode: bool) {
-    if maps::sampled(kernel::current_pid()).is_some()
+fn note_fault(address: u64, code: u32, in_user_mode: bool) {
+    if address < USER_ADDRESS_END
+        && maps::sampled(kernel::current_pid()).is_some()
         && let Some(thread) = maps::thread()
     {
-        thread.fault_address = context.arg(0);
-        thread.fault_code = context.arg(2);
+        thread.fault_address = address;
+        thread.fault_code = code;
         thread.fault_in_user_mode = in_user_mode.into();
     }
 }
@@ -53,9 +67,8 @@ pub fn on_page(context: RawTracePointContext) -> u32 {
     let Some(sampling) = maps::sampled(pid) else {
         return 0;
     };
-    let Some((number, descriptor)) = current_syscall() else {
-        return 0;
-    };
+    let (number, order) = (kernel::syscall_in_progress(), order + layout!(page_order));
+    let descriptor = arch::written_descriptor(number).map(kernel::user_register);
     let mut sample = Event {
         size: PAGE_SIZE << (order & 31),
         ..event(kind::PAGE, pid)
@@ -68,17 +81,6 @@ pub fn on_page(context: RawTracePointContext) -> u32 {
         output::send_with_stack(&sample, sampling);
     }
     0
-}
-
-/// The number of the call in progress, and the descriptor that it writes to.
-#[inline(always)]
-fn current_syscall() -> Option<(u64, Option<u64>)> {
-    let registers = kernel::user_registers()?;
-    let (number, arguments) = (registers.syscall_number(), registers.syscall_arguments());
-    Some((
-        number,
-        syscall::written_descriptor(number).map(|index| arguments[index]),
-    ))
 }
 
 #[inline(always)]
@@ -95,7 +97,7 @@ fn written_page(file: (u64, u32), order: u32, sampling: &Sampling, sample: &mut 
 
 #[inline(always)]
 fn faulted_page(
-    syscall: u64,
+    syscall: i32,
     order: u32,
     flags: u32,
     sampling: &Sampling,
@@ -106,13 +108,11 @@ fn faulted_page(
     };
     let address = core::mem::take(&mut thread.fault_address);
     // A user-mode fault that needed no page is over once the thread is in a system call.
-    if address == 0 || (thread.fault_in_user_mode != 0) != (syscall == syscall::NONE) {
+    if address == 0 || (thread.fault_in_user_mode != 0) != (syscall == NO_SYSCALL) {
         return false;
     }
     // Replacing the zero page is also a write to a present page, but copies nothing.
-    if u64::from(thread.fault_code) & FAULT_WRITE_TO_PRESENT == FAULT_WRITE_TO_PRESENT
-        && flags & GFP_ZERO == 0
-    {
+    if arch::is_write_to_present(thread.fault_code) && flags & GFP_ZERO == 0 {
         sample.flags = PAGE_COPIED;
         if let Some(process) = maps::watched(sample.pid) {
             maps::add(&mut process.copied_bytes, sample.size);

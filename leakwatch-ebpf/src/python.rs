@@ -1,13 +1,14 @@
 //! Records the current thread's Python frames, which are gone by the time the daemon could look.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
-use leakwatch_common::{ABSENT, PythonFrame, PythonLayout, StackCapture, code_identity};
+use leakwatch_common::arch::PAGE_SIZE;
+use leakwatch_common::{
+    ABSENT, POINTER_TAG, PythonFrame, PythonLayout, StackCapture, code_identity,
+};
 
 use crate::kernel::{self, layout};
 
 const MAX_THREADS_SEARCHED: u32 = 64;
-/// CPython 3.14 keeps flags in the low bits of a frame's code pointer.
-const POINTER_TAG: u64 = 0b111;
 
 /// Unlike `kernel::read_user` this has no branch, which the verifier would follow for each frame.
 #[inline(always)]
@@ -23,11 +24,17 @@ fn word(base: u64, offset: u32) -> u64 {
 fn thread_state(python: &PythonLayout) -> u64 {
     let thread_pointer: u64 = kernel::read(kernel::current_task(), layout!(task_thread_pointer));
     if python.state_slot != ABSENT {
-        return word(thread_pointer, python.state_slot);
+        return word(
+            thread_pointer.wrapping_add_signed((python.state_slot as i32).into()),
+            0,
+        );
     }
     let mut state = word(python.thread_list, 0);
     for _ in 0..MAX_THREADS_SEARCHED {
-        if state == 0 || word(state, python.state_thread_id) == thread_pointer {
+        // Python knows a thread by libc's descriptor of it, which lies at the thread pointer or just below.
+        if state == 0
+            || thread_pointer.wrapping_sub(word(state, python.state_thread_id)) < PAGE_SIZE
+        {
             return state;
         }
         state = word(state, python.state_next);

@@ -49,7 +49,6 @@ pub fn examine(socket: &Path, nvml_library: Option<&Path>) -> Vec<Check> {
             checks.extend(
                 probes
                     .statuses()
-                    .iter()
                     .map(|(family, status)| probe_family(*family, status)),
             );
             checks.extend(traps(&mut tracer));
@@ -78,7 +77,10 @@ fn probe_family(family: Family, status: &Result<String, String>) -> Check {
             "large blocks are blamed by first touch only",
             "CONFIG_FTRACE_SYSCALLS",
         ),
-        Family::Pages => ("growth is measured but not attributed", "CONFIG_BPF_EVENTS"),
+        Family::Pages => (
+            "growth is measured but not attributed",
+            crate::arch::FAULT_PROBES_NEED,
+        ),
         Family::FlightRecorder => (
             "peaks have no lines, and short ones are missed",
             "CONFIG_PERF_EVENTS",
@@ -150,10 +152,7 @@ fn perf_events() -> Check {
 }
 
 fn memory_access() -> Check {
-    let may_trace = rustix::thread::capabilities(None).is_ok_and(|ours| {
-        ours.effective
-            .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
-    });
+    let may_trace = target::is_capable(rustix::thread::CapabilitySet::SYS_PTRACE);
     match (target::ptrace_scope(), may_trace) {
         (..=2, true) => check(Grade::Works, "memory", "that of any process can be read"),
         (0, false) => check(

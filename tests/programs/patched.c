@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static long hooked;
 
@@ -19,17 +20,25 @@ static void *hook(size_t size)
 
 static void patch(unsigned char *function)
 {
+    void *page = (void *)((long)function & -(long)getpagesize()), *target = hook;
+    long bytes = function + 16 - (unsigned char *)page;
+    if (mprotect(page, bytes, PROT_READ | PROT_WRITE | PROT_EXEC))
+        exit(99);
+#ifdef __aarch64__
+    /* ldr x16, target; br x16 */
+    memcpy(function, (unsigned[]){0x58000050, 0xd61f0200}, 8);
+    memcpy(function + 8, &target, 8);
+    __builtin___clear_cache(function, function + 16);
+#else
     unsigned char *near = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    void *page = (void *)((long)function & ~4095L), *target = hook;
     /* movabs target, %rax; jmp *%rax */
     memcpy(near, "\x48\xb8........\xff\xe0", 12);
     memcpy(near + 2, &target, 8);
     int distance = near - (function + 5);
-    if (mprotect(page, 8192, PROT_READ | PROT_WRITE | PROT_EXEC))
-        exit(99);
     function[0] = 0xe9;
     memcpy(function + 1, &distance, 4);
-    mprotect(page, 8192, PROT_READ | PROT_EXEC);
+#endif
+    mprotect(page, bytes, PROT_READ | PROT_EXEC);
 }
 
 int main(int, char **arguments)

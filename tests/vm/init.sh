@@ -1,19 +1,13 @@
 #!/bin/busybox sh
-# The guest's first process. What it leaves in /out goes to the second serial port.
-/bin/busybox --install -s /bin
-export PATH=/bin:/usr/bin:/programs
-mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t cgroup2 none /sys/fs/cgroup
-ip link set lo up
-export PYTHONHOME=/usr
-mkdir -p /out /tmp /sys/fs/cgroup/job; cd /out
-exec 2>errors
+# The first process of a guest whose whole host is watched.
+. /prologue.sh
+mkdir /sys/fs/cgroup/job
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 within() { seconds=$1; shift; for _ in $(seq "$seconds"); do "$@" && return; sleep 1; done; }
 scrape() { wget -q -O metrics http://127.0.0.1:9847/metrics; }
 has_site() { scrape && grep -q "^leakwatch_site_growth.*$1" metrics; }
 has_window() { leakwatch inspect "$1" --format json >"$2" && grep -q '"evidence": "malloc"' "$2"; }
 
-uname -r >release
 leakwatch doctor >doctor
 for _ in $(seq 30); do sleep 9999 & done
 leakwatch daemon --budget 50% 2>daemon.log &
@@ -81,10 +75,4 @@ ordeal() { name=$1; shift; ordeal.sh leakwatch traps "$WINDOWS" "$KILLS" "$@" >"
 ordeal c++ self_checking
 ordeal go self_checking_go
 ordeal seccomp self_checking confined
-
-# A warning of any wording taints the kernel.
-dmesg | grep -E 'BUG|WARNING|Oops|leaking uprobe' >>kernel-warnings
-cat /proc/sys/kernel/tainted >tainted
-stty -F /dev/ttyS1 raw
-tar c . >/dev/ttyS1
-poweroff -f
+finish

@@ -1,36 +1,32 @@
-"""Whole-host mode on Debian's kernels, in QEMU. init.sh is what the guest does."""
+"""Whole-host mode on several kernels, in QEMU. init.sh is what the guest does."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
-from harness import CACHE, LEAKWATCH, PROGRAMS, finding_at, functions, marked
+from guest import ARM64, boot, install, lay_arm64_debian, unpacked
+from harness import LEAKWATCH, PROGRAMS, finding_at, functions, marked
 from ordeal import JOBS, KILLS, WINDOWS, assert_left_alone, assert_unharmed, build_jobs, build_patched
 
 HERE = Path(__file__).parent
 KERNELS = [pytest.param(version, marks=pytest.mark.xdist_group(version)) for version in ["6.1", "6.12"]]
+KERNELS.append(pytest.param(ARM64, marks=[pytest.mark.arm64, pytest.mark.xdist_group(ARM64)]))
 
 
-def install(root, source, destination=None):
-    target = root / Path(destination or source).relative_to("/")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(source, target)
-
-
-def initial_filesystem(root):
-    programs = root / "programs"
-    for folder in [programs, root / "proc", root / "sys", root / "dev"]:
-        folder.mkdir(parents=True)
+def build_programs(programs):
     build_jobs(programs)
     build_patched(programs)
     subprocess.run(["cc", "-O2", "-g", PROGRAMS / "simple_leak.c", "-o", programs / "simple_leak"], check=True)
-    for source in [LEAKWATCH, PROGRAMS / "ordeal.sh", HERE / "guest_leak.py", HERE / "guest_spike.py"]:
-        shutil.copy(source, programs / ("leakwatch" if source == LEAKWATCH else source.name))
-    install(root, HERE / "init.sh", "/init")
+
+
+def lay_x86_64(root):
+    (programs := root / "programs").mkdir(parents=True)
+    build_programs(programs)
+    shutil.copy(LEAKWATCH, programs / "leakwatch")
     install(root, shutil.which("busybox"), "/bin/busybox")
     install(root, "/usr/bin/python3")
     for library in Path("/usr/lib").glob("python3.*/os.py"):
@@ -39,28 +35,32 @@ def initial_filesystem(root):
     needed = subprocess.run(["ldd", "/usr/bin/python3", *programs.iterdir()], capture_output=True, text=True).stdout
     for library in set(re.findall(r"\s(/(?:usr/)?lib\S+) \(", needed)):
         install(root, library)
-    return subprocess.check_output("find . | cpio --quiet -o -H newc", shell=True, cwd=root)
+
+
+def lay_arm64(root):
+    lay_arm64_debian(root)
+    (root / "programs/leakwatch").symlink_to("/usr/bin/leakwatch")
+    # With signed return addresses, as Ubuntu and RHEL build everything.
+    for name, compiler in [("cc", "gcc"), ("c++", "g++")]:
+        (root.parent / name).write_text(f'#!/bin/sh\nexec aarch64-linux-gnu-{compiler} -mbranch-protection=standard "$@"')
+        (root.parent / name).chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        for variable, value in [("PATH", f"{root.parent}:{os.environ['PATH']}"), ("GOARCH", "arm64"), ("CC", "cc")]:
+            patch.setenv(variable, value)
+        build_programs(root / "programs")
 
 
 @pytest.fixture(scope="module", params=KERNELS)
 def guest(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guest")
-    (folder / "initrd").write_bytes(initial_filesystem(folder / "root"))
-    # With a thread for each CPU, QEMU before 8.1 now and then runs kernel code that has just been patched away, and the
-    # guest panics with "Oops: int3".
-    machine = "-accel tcg,thread=single -cpu max -smp 2 -m 3G -nic none -display none -no-reboot".split()
-    boot = ["-kernel", CACHE / f"kernel-{request.param}", "-initrd", "initrd"]
-    boot += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off WINDOWS={WINDOWS} KILLS={KILLS}"]
-    ports = ["-serial", "file:console", "-serial", "file:out.tar"]
-    timeout = 900 + 8 * WINDOWS + 60 * KILLS
-    subprocess.run(["qemu-system-x86_64", *machine, *boot, *ports], cwd=folder, check=True, timeout=timeout)
-    console = (folder / "console").read_text(errors="replace")
-    print(console)
-    assert "Power down" in console, "the guest did not get to its end"
-    with tarfile.open(folder / "out.tar") as archive:
-        left = {Path(file.name).name: archive.extractfile(file).read().decode() for file in archive if file.isfile()}
+    (lay_arm64 if request.param == ARM64 else lay_x86_64)(root := folder / "root")
+    for source in [PROGRAMS / "ordeal.sh", HERE / "guest_leak.py", HERE / "guest_spike.py"]:
+        shutil.copy(source, root / "programs")
+    install(root, HERE / "init.sh", "/init")
+    shutil.copy(HERE / "prologue.sh", root)
+    left = unpacked(boot(request.param, folder, f"WINDOWS={WINDOWS} KILLS={KILLS}", 900 + 8 * WINDOWS + 60 * KILLS))
     print(left["errors"], left["daemon.log"])
-    assert left["release"].startswith(f"{request.param}.")
+    assert left["release"].startswith(f"{request.param.split('-')[0]}.")
     return left
 
 

@@ -7,19 +7,27 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::architecture::Architecture;
 use crate::shell::{self, cargo, run};
 use crate::tools;
 
-const OBJECT: &str = "leakwatch/src/probes/leakwatch.bpf.o";
 /// Builds differ by the paths in their debug info, so staleness is judged by a digest of the inputs.
 const DIGEST: &str = "leakwatch/src/probes/leakwatch.bpf.sha256";
 
-fn bpf_cargo(subcommand: &str) -> Result<Command> {
+fn object(architecture: Architecture) -> PathBuf {
+    format!(
+        "leakwatch/src/probes/leakwatch.{}.bpf.o",
+        architecture.name()
+    )
+    .into()
+}
+
+fn bpf_cargo(subcommand: &str, architecture: Architecture) -> Result<Command> {
     let sources = tools::rust_sources()?;
     let cargo_home =
         std::env::var("CARGO_HOME").or(std::env::var("HOME").map(|home| home + "/.cargo"))?;
     let mut flags = vec![
-        r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
+        format!(r#"--cfg=bpf_target_arch="{}""#, architecture.name()),
         "-Clink-arg=--btf".to_owned(),
     ];
     // BTF carries source paths, which must not be this machine's.
@@ -54,39 +62,49 @@ fn bpf_cargo(subcommand: &str) -> Result<Command> {
 }
 
 pub fn rebuild() -> Result<()> {
-    run(&mut bpf_cargo("build")?)?;
     let built = shell::target_directory().join("ebpf/bpfel-unknown-none/release/leakwatch-ebpf");
     let path = tools::path_with_bpf_linker()?;
-    run(Command::new("llvm-objcopy")
-        .env("PATH", path)
-        .arg("--strip-debug")
-        .arg(built)
-        .arg(OBJECT))?;
+    for architecture in Architecture::ALL {
+        run(&mut bpf_cargo("build", architecture)?)?;
+        run(Command::new("llvm-objcopy")
+            .env("PATH", &path)
+            .arg("--strip-debug")
+            .arg(&built)
+            .arg(object(architecture)))?;
+    }
     Ok(fs::write(DIGEST, digest()?)?)
 }
 
 pub fn check() -> Result<()> {
     ensure!(
         fs::read_to_string(DIGEST)? == digest()?,
-        "{OBJECT} is stale: run `cargo xtask ebpf` and commit it"
+        "the kernel programs' objects are stale: run `cargo xtask ebpf` and commit them"
     );
     Ok(())
 }
 
 pub fn clippy() -> Result<()> {
-    run(bpf_cargo("clippy")?.args(["--", "--deny", "warnings"]))
+    Architecture::ALL.into_iter().try_for_each(|architecture| {
+        run(bpf_cargo("clippy", architecture)?.args(["--", "--deny", "warnings"]))
+    })
 }
 
 fn digest() -> Result<String> {
-    let mut inputs = [
-        "leakwatch-ebpf/Cargo.toml",
-        "leakwatch-ebpf/Cargo.lock",
-        OBJECT,
-    ]
-    .map(PathBuf::from)
-    .to_vec();
-    for folder in ["leakwatch-ebpf/src", "leakwatch-common/src"] {
-        inputs.extend(fs::read_dir(folder)?.flatten().map(|entry| entry.path()));
+    let mut inputs = ["leakwatch-ebpf/Cargo.toml", "leakwatch-ebpf/Cargo.lock"]
+        .map(PathBuf::from)
+        .to_vec();
+    inputs.extend(Architecture::ALL.map(object));
+    for folder in [
+        "leakwatch-ebpf/src",
+        "leakwatch-common/src",
+        "leakwatch-common/src/arch",
+    ] {
+        inputs.extend(
+            fs::read_dir(folder)?
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| path.is_file()),
+        );
     }
     inputs.sort();
     let mut hasher = Sha256::new();

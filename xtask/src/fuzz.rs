@@ -40,7 +40,12 @@ pub fn run_all(seconds: u32) -> Result<()> {
                 .current_dir("fuzz/seeds")
                 .env("PWD", "/proc/self/cwd"))?;
         }
-        let mut fuzzer = as_root(built.join("x86_64-unknown-linux-gnu/release").join(name));
+        let mut fuzzer = as_root(
+            built
+                .join(crate::architecture::Architecture::HOST.target())
+                .join("release")
+                .join(name),
+        );
         fuzzer.args([
             format!("-max_total_time={seconds}"),
             "-timeout=10".into(),

@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod architecture;
 mod demo;
 mod ebpf;
 mod fuzz;
@@ -10,6 +11,8 @@ mod tools;
 
 use anyhow::Result;
 use clap::Parser;
+
+use crate::architecture::Architecture;
 
 #[derive(Parser)]
 enum Task {
@@ -50,6 +53,8 @@ enum Task {
         #[arg(long, default_value_t = 2)]
         kills: u32,
     },
+    /// Build for arm64, and do the same on a kernel with 64 KiB pages, with PyTorch too
+    Arm64,
     /// Install the .deb in a Debian guest, and have its systemd unit find a leak there
     Unit,
     /// Record the programs of tests/cases anew, for the tests that replay them
@@ -68,7 +73,11 @@ enum Task {
     /// Build the wheel, and with it the binary that the other tasks run
     Wheel,
     /// Build a wheel, a .deb and a tarball in target/package
-    Package,
+    Package {
+        /// For another processor than this host's, in target/package-ARCH
+        #[arg(long, value_enum, default_value_t = Architecture::HOST)]
+        arch: Architecture,
+    },
 }
 
 fn main() -> Result<()> {
@@ -88,7 +97,8 @@ fn main() -> Result<()> {
         Task::Unit => suite::unit(),
         Task::Gpu => suite::gpu(),
         Task::Fuzz { seconds } => fuzz::run_all(seconds),
-        Task::Wheel => package::wheel().map(drop),
-        Task::Package => package::build(),
+        Task::Wheel => package::wheel(Architecture::HOST).map(drop),
+        Task::Package { arch } => package::build(arch),
+        Task::Arm64 => suite::arm64(),
     }
 }

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::architecture::Architecture;
 use crate::shell::{as_root, cargo, run};
 use crate::{ebpf, package, tools};
 
@@ -32,11 +33,24 @@ const VM_PACKAGES: [&str; 6] = [
     "qemu-system-x86",
 ];
 
+const ARM64_PACKAGES: [&str; 10] = [
+    "bc",
+    "bison",
+    "cpio",
+    "dwarves",
+    "flex",
+    "g++-aarch64-linux-gnu",
+    "golang-go",
+    "libelf-dev",
+    "mmdebstrap",
+    "qemu-system-arm",
+];
+
 /// The test environment's Python, as root, told where the binary and the cache are.
 fn test_python() -> Result<Command> {
     let mut python = as_root(tools::python_environment()?.join("python"));
     python
-        .env("LEAKWATCH", package::wheel()?)
+        .env("LEAKWATCH", package::wheel(Architecture::HOST)?)
         .env("LEAKWATCH_CACHE", tools::cache());
     python.env("PYTHONDONTWRITEBYTECODE", "1");
     Ok(python)
@@ -49,7 +63,7 @@ pub fn test(pytest_arguments: &[String]) -> Result<()> {
     if pytest_arguments.is_empty() {
         run(&mut cargo("test --locked --lib"))?;
     }
-    package::build()?;
+    package::build(Architecture::HOST)?;
     let pytest = |arguments: &[&str]| run(test_python()?.args(["-m", "pytest"]).args(arguments));
     if !pytest_arguments.is_empty() {
         return pytest(
@@ -74,6 +88,8 @@ pub fn vm(windows: u32, kills: u32) -> Result<()> {
         "--dist",
         "loadgroup",
         "-rP",
+        "-m",
+        "not arm64",
         "tests/vm/test_kernels.py",
     ];
     run(test_python()?
@@ -85,7 +101,7 @@ pub fn vm(windows: u32, kills: u32) -> Result<()> {
 pub fn unit() -> Result<()> {
     tools::debian_packages(&[&VM_PACKAGES[..], &["mmdebstrap"]].concat())?;
     tools::guest_kernels()?;
-    package::build()?;
+    package::build(Architecture::HOST)?;
     run(test_python()?.args([
         "-m",
         "pytest",
@@ -94,6 +110,19 @@ pub fn unit() -> Result<()> {
         "-rP",
         "tests/vm/unit",
     ]))
+}
+
+pub fn arm64() -> Result<()> {
+    tools::debian_packages(&ARM64_PACKAGES)?;
+    python_offsets(&["--check", "--cross-compiler", "aarch64-linux-gnu-gcc"])?;
+    let kernel = tools::cache().join("kernel-6.12-arm64-64k");
+    if !kernel.exists() {
+        run(Command::new("tests/vm/arm64/build_kernel.sh").arg(kernel))?;
+    }
+    package::build(Architecture::Aarch64)?;
+    run(test_python()?
+        .envs([("LEAKWATCH_WINDOWS", "2"), ("LEAKWATCH_KILLS", "2")])
+        .args("-m pytest --numprocesses 2 --dist loadgroup -rP -m arm64 tests/vm/arm64 tests/vm/test_kernels.py".split(' ')))
 }
 
 pub fn record(names: &[String]) -> Result<()> {

@@ -5,15 +5,13 @@ use std::cmp::Reverse;
 use anyhow::Result;
 use clap::error::ErrorKind;
 
-use crate::observation::{MIB, Pid, may_see};
+use crate::observation::{Pid, may_see};
 use crate::render::{
     self,
     table::{self, Candidate},
 };
 use crate::target::{Process, discovery, own_user};
 
-/// An idle interpreter is smaller.
-const LARGE_BYTES: u64 = 32 * MIB;
 const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
@@ -30,7 +28,8 @@ impl Choice {
             return Ok(pid);
         }
         let mut candidates = own_processes();
-        let is_large = |candidate: &Candidate| candidate.bytes >= LARGE_BYTES;
+        let is_large =
+            |candidate: &Candidate| candidate.bytes >= leakwatch_common::MIN_RECORDED_BYTES;
         let problem = match self
             .process
             .as_deref()

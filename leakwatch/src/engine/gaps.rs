@@ -17,7 +17,7 @@ pages copied on write look like new ones, and an OOM kill like any SIGKILL: {cau
         );
         gaps.push(Gap::new(GapCode::NoBpf, message));
     }
-    for (family, status) in &probes.statuses() {
+    for (family, status) in probes.statuses() {
         if let Err(cause) = status {
             gaps.push(Gap::new(
                 GapCode::ProbeFailed,

@@ -37,9 +37,7 @@ impl Link {
         // Our own file, even if an upgrade has replaced it. In a group of its own, Ctrl-C does not reach it.
         let mut command = Command::new("/proc/self/exe");
         if crate::target::ptrace_scope() == 1
-            && !rustix::thread::capabilities(None)?
-                .effective
-                .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
+            && !crate::target::is_capable(rustix::thread::CapabilitySet::SYS_PTRACE)
         {
             crate::target::lender::serve(&mut command)?;
         }

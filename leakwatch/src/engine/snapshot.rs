@@ -98,7 +98,10 @@ impl Snapshot {
                 .collect(),
             jobs_left_out: ranked.len().saturating_sub(MAX_JOBS),
             jobs_waiting: ranked.iter().filter(is_waiting).count(),
-            probes: probes.statuses().into_iter().collect(),
+            probes: probes
+                .statuses()
+                .map(|(family, status)| (*family, status.clone()))
+                .collect(),
             events_lost: counters.lifecycle_lost
                 + counters.samples_lost
                 + counters.stacks_lost

@@ -111,7 +111,7 @@ pub enum Activity {
         address: u64,
     },
     Device(DeviceActivity),
-    /// A watchpoint was hit. `length` is the word's new value if it is a container's length, else 0.
+    /// A watchpoint was hit. `length` is the word's value at the trap if it is a container's length, else 0.
     Store {
         word: u64,
         length: u64,

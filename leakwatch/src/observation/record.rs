@@ -132,6 +132,17 @@ pub enum Fact {
     },
     /// How long the user says that the job's start-up lasts.
     WarmUp(Seconds),
+    /// Comes first. Without it, the host is as x86-64 is.
+    Host {
+        page_bytes: u64,
+        watchpoint_precedes_store: bool,
+    },
+    /// The value of a length that a watchpoint is on, where a hit tells only the value before.
+    WatchedLength {
+        pid: Pid,
+        word: u64,
+        length: u64,
+    },
 }
 
 /// What is known of any watched job, investigated or not.

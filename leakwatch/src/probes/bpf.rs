@@ -1,14 +1,9 @@
-//! The compiled kernel programs, and what all their users need to reach their maps.
+//! What all users of the kernel programs need to reach their maps.
 
 use std::sync::Arc;
 
 use aya::maps::{MapData, PerCpuArray};
 use leakwatch_common::Counters;
-
-pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/src/probes/leakwatch.bpf.o"
-));
 
 /// Lets aya store a record of `leakwatch-common`.
 #[repr(transparent)]

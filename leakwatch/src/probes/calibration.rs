@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use leakwatch_common::arch::syscall;
+
 use leakwatch_common::{Counters, cookie};
 
 use super::attach::{Handler, close_in};
@@ -161,6 +161,8 @@ fn run_specimens(mut socket: UnixStream) -> std::io::Result<()> {
 }
 
 fn die_on_uretprobe_syscall() -> std::io::Result<()> {
+    /// Made by the kernel's own trampoline on x86-64. No call has this number on arm64.
+    const URETPROBE: u32 = 335;
     let statement = |code: u32, jf, k| libc::sock_filter {
         code: code as u16,
         jt: 0,
@@ -169,11 +171,7 @@ fn die_on_uretprobe_syscall() -> std::io::Result<()> {
     };
     let mut filter = [
         statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        statement(
-            libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
-            1,
-            syscall::URETPROBE as u32,
-        ),
+        statement(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, URETPROBE),
         statement(
             libc::BPF_RET | libc::BPF_K,
             0,

@@ -34,6 +34,7 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
     let layout = KernelLayout {
         pid_namespace: nested_pid_namespace().unwrap_or(0),
         page_seed: fastrand::u32(..),
+        page_order: (crate::target::page_bytes() / leakwatch_common::arch::PAGE_SIZE).ilog2(),
         task_pid: offset("task_struct", &["pid"])?,
         task_tgid: offset("task_struct", &["tgid"])?,
         task_group_leader: offset("task_struct", &["group_leader"])?,
@@ -41,7 +42,7 @@ pub fn read() -> Result<(KernelLayout, bool), ProbeError> {
         task_signal: offset("task_struct", &["signal"])?,
         task_exit_code: offset("task_struct", &["exit_code"])?,
         task_files: offset("task_struct", &["files"])?,
-        task_thread_pointer: offset("task_struct", &THREAD_POINTER_FIELD)?,
+        task_thread_pointer: offset("task_struct", THREAD_POINTER_FIELD)?,
         task_memory: offset("task_struct", &["mm"])?,
         memory_counts: offset("mm_struct", &["rss_stat"])? + within_count,
         memory_count_stride,

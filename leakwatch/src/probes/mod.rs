@@ -21,7 +21,6 @@ mod uprobe_perf;
 mod watchpoint;
 mod window;
 
-use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 
 use leakwatch_common::{Counters, PythonLayout, Sampling, Watched};
@@ -37,7 +36,7 @@ pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 
-/// Kernel features to do without, separated by commas: `bpf`, `perf-events`, `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
+/// Kernel features to do without, separated by commas: `bpf`, `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
 /// `watchpoints`, `flight-recorder`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 
@@ -121,10 +120,10 @@ impl Probes {
         }
     }
 
-    pub fn statuses(&self) -> BTreeMap<Family, Status> {
+    pub fn statuses(&self) -> impl Iterator<Item = (&Family, &Status)> {
         self.programs()
-            .map(|programs| programs.statuses.clone())
-            .unwrap_or_default()
+            .into_iter()
+            .flat_map(|programs| &programs.statuses)
     }
 
     pub fn page_seed(&self) -> u32 {

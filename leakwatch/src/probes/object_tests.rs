@@ -6,7 +6,7 @@ use object::{Object, ObjectSection, ObjectSymbol};
 fn every_map_is_preallocated() {
     /// From the kernel's `uapi/linux/bpf.h`.
     const BPF_F_NO_PREALLOC: u32 = 1;
-    let file = object::File::parse(super::bpf::OBJECT).unwrap();
+    let file = object::File::parse(crate::arch::PROGRAMS).unwrap();
     let section = file.section_by_name("maps").unwrap();
     let mut names = Vec::new();
     for map in file

@@ -62,9 +62,20 @@ impl PerfEvent {
 
     pub fn control(&self, request: libc::Ioctl, argument: i32) -> io::Result<()> {
         // SAFETY: the requests that are named here take an integer.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) } {
-            ..0 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
-        }
+        unsafe { control(&self.0, request, argument as usize) }
+    }
+}
+
+/// # Safety
+/// `argument` must be what `request` takes.
+pub unsafe fn control(
+    event: &impl AsRawFd,
+    request: libc::Ioctl,
+    argument: usize,
+) -> io::Result<()> {
+    // SAFETY: up to the caller.
+    match unsafe { libc::ioctl(event.as_raw_fd(), request, argument) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
     }
 }

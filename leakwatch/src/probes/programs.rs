@@ -7,26 +7,31 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
+use aya::programs::links::FdLink;
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{FExit, PerfEvent, RawTracePoint};
+use aya::programs::{FEntry, FExit, PerfEvent, RawTracePoint};
+use aya::util::KernelVersion;
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use leakwatch_common::{BlockKey, Counters, SYSCALL_NAMES, Sampling, Watched};
 
 use super::attach::Method;
-use super::bpf::{CounterMap, OBJECT, Plain, summary};
+use super::bpf::{CounterMap, Plain, summary};
 use super::gpu::GpuProber;
 use super::{
     DISABLE_VARIABLE, Family, ProbeError, Status, Tracer, events, is_disabled, kernel_layout, perf,
     timers,
 };
+use crate::arch;
 use crate::observation::{Event, Lifecycle, Pid, Space};
 
 /// What exists only while some process is sampled. Mapping the ring alone adds 64 MiB to our RSS.
 struct SamplingSession {
     ring: RingBuf<MapData>,
-    _links: Vec<RawTracePointLink>,
+    _links: PageLinks,
 }
+
+type PageLinks = (Vec<RawTracePointLink>, Vec<FdLink>);
 
 pub struct Programs {
     programs: Ebpf,
@@ -47,11 +52,6 @@ pub struct Programs {
     pub is_in_namespace: bool,
 }
 
-const PAGE_PROBES: [(&str, &str); 3] = [
-    ("on_user_fault", "page_fault_user"),
-    ("on_kernel_fault", "page_fault_kernel"),
-    ("on_page", "mm_page_alloc"),
-];
 const LIFECYCLE_PROBES: [(&str, &str); 3] = [
     ("on_fork", "sched_process_fork"),
     ("on_exec", "sched_process_exec"),
@@ -92,7 +92,7 @@ impl Programs {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("LAYOUT", &Plain(layout), true)
-            .load(OBJECT)?;
+            .load(arch::PROGRAMS)?;
         let method = Method::best(&mut ebpf);
         let malloc_status = method
             .as_ref()
@@ -151,7 +151,13 @@ impl Programs {
                 self.keep_attached(&[("on_any_syscall", "sys_exit")])
                     .map(|()| "the sys_exit tracepoint")
             });
-        let pages = self.attach(&PAGE_PROBES).map(|_| TRACEPOINTS);
+        let pages = self.attach_page_probes().map(|(_, entries)| {
+            if entries.is_empty() {
+                TRACEPOINTS
+            } else {
+                "fentry"
+            }
+        });
         let flight = self.start_flight_recorder().map(|()| "a timer on each CPU");
         let families = [
             Family::Lifecycle,
@@ -220,6 +226,28 @@ impl Programs {
             .collect()
     }
 
+    fn attach_page_probes(&mut self) -> anyhow::Result<PageLinks> {
+        let tracepoints =
+            self.attach(&[arch::FAULT_TRACEPOINTS, &[("on_page", "mm_page_alloc")]].concat())?;
+        let entries = arch::FAULT_FUNCTIONS
+            .iter()
+            .map(|(name, function)| self.attach_entry(name, function).context(*function));
+        Ok((tracepoints, entries.collect::<Result<_, _>>()?))
+    }
+
+    fn attach_entry(&mut self, name: &str, function: &str) -> anyhow::Result<FdLink> {
+        let program: &mut FEntry = self
+            .programs
+            .program_mut(name)
+            .context("no such program")?
+            .try_into()?;
+        if program.fd().is_err() {
+            program.load(function, &Btf::from_sys_fs()?)?;
+        }
+        let link = program.attach()?;
+        Ok(program.take_link(link)?.into())
+    }
+
     fn attach_syscall_returns(&mut self) -> anyhow::Result<()> {
         anyhow::ensure!(!is_disabled("fexit"), "turned off in {DISABLE_VARIABLE}");
         let (btf, ebpf) = (Btf::from_sys_fs()?, &mut self.programs);
@@ -229,7 +257,7 @@ impl Programs {
                 .program_mut(&format!("on_{call}"))
                 .context("no such program")?
                 .try_into()?;
-            program.load(&format!("{}{call}", crate::arch::SYSCALL_PREFIX), &btf)?;
+            program.load(&format!("{}{call}", arch::SYSCALL_PREFIX), &btf)?;
             let link = program.attach()?;
             links.push(program.take_link(link)?);
         }
@@ -288,6 +316,12 @@ impl Programs {
 
     /// The id of the program that runs when a watchpoint is hit, which is loaded when first needed.
     pub fn watchpoint_program(&mut self) -> Result<u32, String> {
+        // Such a kernel does not step past a store that ran a program, and the thread traps there again and again.
+        if arch::WATCHPOINT_PRECEDES_STORE
+            && !KernelVersion::current().is_ok_and(|running| running >= KernelVersion::new(6, 6, 0))
+        {
+            return Err("on arm64 they need Linux 6.6 or later".into());
+        }
         let mut load = || anyhow::Ok(self.perf_program("on_store", "watchpoints")?.info()?.id());
         load().map_err(|error| summary(&error))
     }
@@ -300,7 +334,7 @@ impl Programs {
             while ring.next().is_some() {}
             self.session = Some(SamplingSession {
                 ring,
-                _links: self.attach(&PAGE_PROBES).unwrap_or_default(),
+                _links: self.attach_page_probes().unwrap_or_default(),
             });
         }
         Ok(())

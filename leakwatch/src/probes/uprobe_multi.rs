@@ -68,7 +68,7 @@ pub struct MultiProgram(OwnedFd);
 impl MultiProgram {
     /// Loads programs of our object, bound to the maps that aya made.
     pub fn load<const N: usize>(ebpf: &Ebpf, names: [&str; N]) -> Result<[Self; N]> {
-        let mut object = aya_obj::Object::parse(super::bpf::OBJECT)?;
+        let mut object = aya_obj::Object::parse(crate::arch::PROGRAMS)?;
         let definitions = std::mem::take(&mut object.maps);
         let maps = definitions
             .iter()

@@ -95,7 +95,9 @@ impl Interpreter {
             .find_map(|state| state_slot(memory, *state, word(*state, offsets.state_thread_id)?));
         let layout = PythonLayout {
             thread_list,
-            state_slot: slot.unwrap_or(ABSENT),
+            state_slot: slot
+                .zip(runtime.descriptor_distance)
+                .map_or(ABSENT, |(slot, distance)| slot.wrapping_sub(distance)),
             state_next: offsets.state_next,
             state_thread_id: offsets.state_thread_id,
             state_frame: offsets.state_frame,
@@ -191,10 +193,10 @@ impl Interpreter {
     }
 }
 
-/// glibc keeps the first `pthread_setspecific` values, the GIL-state slot among them, right behind
-/// the thread pointer. Finding a known state there spares knowing either library's layout.
-fn state_slot(memory: &Memory, state: u64, thread_pointer: u64) -> Option<u32> {
-    let control_block: [u64; 192] = memory.value(thread_pointer)?;
+/// glibc keeps the first `pthread_setspecific` values, the GIL-state slot among them, in its descriptor
+/// of the thread. Finding a known state there spares knowing either library's layout.
+fn state_slot(memory: &Memory, state: u64, descriptor: u64) -> Option<u32> {
+    let control_block: [u64; 192] = memory.value(descriptor)?;
     // Each value follows its key's sequence number, which is small and odd while the key is in use.
     let index = control_block
         .windows(2)

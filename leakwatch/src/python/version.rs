@@ -13,6 +13,8 @@ pub struct Runtime {
     /// Of `_PyRuntime`.
     pub(super) address: u64,
     pub(super) offsets: &'static Offsets,
+    /// From libc's descriptor of a thread up to the thread pointer.
+    pub(super) descriptor_distance: Option<u32>,
 }
 
 /// Names an interpreter whose frames cannot be read.
@@ -25,6 +27,7 @@ impl Runtime {
     pub fn at(minor: u32, address: u64) -> Option<Self> {
         Some(Self {
             prefix: String::new(),
+            descriptor_distance: None,
             address,
             offsets: VERSIONS.iter().find(|offsets| offsets.minor == minor)?,
         })
@@ -52,10 +55,25 @@ impl Runtime {
             Some(identify(binary).map(|(runtime, offsets)| Self {
                 prefix,
                 address: runtime.wrapping_add(module.bias),
+                descriptor_distance: descriptor_distance(space),
                 offsets,
             }))
         })
     }
+}
+
+fn descriptor_distance(space: &AddressSpace) -> Option<u32> {
+    if !crate::arch::DESCRIPTOR_LIES_BELOW {
+        return Some(0);
+    }
+    // glibc has exported this for debuggers since 2.34.
+    let libc = &space
+        .modules()
+        .iter()
+        .find(|module| module.binary.name().starts_with("libc.so"))?
+        .binary;
+    let size = libc.bytes_at(libc.exported("_thread_db_sizeof_pthread")?, 4)?;
+    Some(bytemuck::pod_read_unaligned(size))
 }
 
 fn identify(binary: &Binary) -> Result<(u64, &'static Offsets), Unsupported> {

@@ -12,12 +12,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::Mmap;
 
-use crate::observation::PAGE_SIZE;
+use crate::target::page_bytes;
 
 /// The default `vm.max_map_count` allows no more mappings than this.
 const MAX_MAPPINGS: usize = 65_530;
-/// The kernel maps below 2^47, so a page's number takes 35 bits of a word. The rest count up to 2 TiB.
-const LENGTH_BITS: u32 = 29;
+/// The kernel maps below 2^48, so a page's number takes 36 bits of a word. The rest count up to 1 TiB.
+const LENGTH_BITS: u32 = 28;
 const VACANT: u64 = 0;
 
 /// Each mapping's first page and its number of pages, in one word so that a signal handler can read
@@ -36,11 +36,11 @@ impl MappedFile {
         // SAFETY: the mapping is only read. If the file is rewritten in place we read nonsense,
         // which the parsers check for, as they must for any file.
         let map = unsafe { Mmap::map(file) }?;
-        let pages = (map.len() as u64).div_ceil(PAGE_SIZE);
+        let pages = (map.len() as u64).div_ceil(page_bytes());
         if pages >> LENGTH_BITS != 0 {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        let entry = (map.as_ptr() as u64 / PAGE_SIZE) << LENGTH_BITS | pages;
+        let entry = (map.as_ptr() as u64 / page_bytes()) << LENGTH_BITS | pages;
         let claim = |slot: &&AtomicU64| {
             slot.compare_exchange(VACANT, entry, Ordering::AcqRel, Ordering::Relaxed)
                 .is_ok()
@@ -71,7 +71,7 @@ impl Drop for MappedFile {
 fn is_in_mapped_file(address: u64) -> bool {
     MAPPINGS.iter().any(|slot| {
         let entry = slot.load(Ordering::Acquire);
-        (address / PAGE_SIZE).wrapping_sub(entry >> LENGTH_BITS) < entry % (1 << LENGTH_BITS)
+        (address / page_bytes()).wrapping_sub(entry >> LENGTH_BITS) < entry % (1 << LENGTH_BITS)
     })
 }
 
@@ -81,10 +81,10 @@ extern "C" fn fill_with_zeros(_: c_int, info: *mut libc::siginfo_t, _: *mut c_vo
     // replaced, so nothing that was readable is lost. These calls take no lock.
     unsafe {
         let address = (*info).si_addr() as u64;
-        let page = (address & !(PAGE_SIZE - 1)) as *mut c_void;
+        let page = (address & !(page_bytes() - 1)) as *mut c_void;
         let is_filled = (*info).si_code == libc::BUS_ADRERR
             && is_in_mapped_file(address)
-            && libc::mmap(page, PAGE_SIZE as usize, libc::PROT_READ, flags, -1, 0) == page;
+            && libc::mmap(page, page_bytes() as usize, libc::PROT_READ, flags, -1, 0) == page;
         if !is_filled {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);
             libc::raise(libc::SIGBUS);
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn a_truncated_file_reads_as_zeros_only_through_our_own_mapping() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, [7; 3 * PAGE_SIZE as usize + 1]).unwrap();
+        std::fs::write(&file, vec![7; 3 * page_bytes() as usize + 1]).unwrap();
         let ours = MappedFile::open(file.as_file()).unwrap();
         // SAFETY: only a child reads it, and that one is meant to die.
         let other = unsafe { Mmap::map(file.as_file()) }.unwrap();

@@ -1,12 +1,12 @@
-//! Unwinds a copied stack from `.eh_frame`, since libc, CPython and torch keep no frame pointers.
+//! Unwinds a copied stack.
 
 use std::sync::Arc;
 
-use framehop::{FrameAddress, Unwinder as _};
+use framehop::FrameAddress;
 use leakwatch_common::StackCapture;
 
 use super::{AddressSpace, Binary};
-use crate::arch::{self, Call, UnwindCache, UnwindRegisters};
+use crate::arch::{self, Call, UnwindCache};
 use crate::observation::PAGE_SIZE;
 
 const MAX_FRAMES: usize = 192;
@@ -59,19 +59,14 @@ pub fn unwind<'a>(
     unwound
 }
 
-fn word(space: &AddressSpace, capture: &StackCapture, address: u64) -> Option<u64> {
+fn word(capture: &StackCapture, address: u64) -> Option<u64> {
     let copied = capture
         .memory
         .get(..capture.pages as usize * PAGE_SIZE as usize)?;
     let offset = address.wrapping_sub(capture.stack_pointer & !(PAGE_SIZE - 1));
-    let word = u64::from_ne_bytes(*copied.get(offset as usize..)?.first_chunk()?);
-    // While our return probe is armed, the allocator's return address points at a trampoline.
-    let is_replaced = address == capture.replaced_slot && space.module_at(word).is_none();
-    Some(if is_replaced {
-        capture.replaced_return
-    } else {
-        word
-    })
+    Some(u64::from_ne_bytes(
+        *copied.get(offset as usize..)?.first_chunk()?,
+    ))
 }
 
 impl<'a> Unwinding<'a, '_> {
@@ -81,24 +76,34 @@ impl<'a> Unwinding<'a, '_> {
             .map(|module| (&module.binary, address.wrapping_sub(module.bias)))
     }
 
+    /// While our return probe is armed, the allocator's return address points at a trampoline.
+    fn caller(&self, found: u64, stack_pointer: u64) -> Option<FrameAddress> {
+        let is_replaced =
+            stack_pointer <= self.capture.replaced_frame && self.space.module_at(found).is_none();
+        FrameAddress::from_return_address(if is_replaced {
+            self.capture.replaced_return
+        } else {
+            found
+        })
+    }
+
     fn from(&mut self, mut address: FrameAddress, stack_pointer: u64) -> Unwound<'a> {
-        let mut registers =
-            UnwindRegisters::new(address.address(), stack_pointer, self.capture.frame_pointer);
-        let mut read = |address| word(self.space, self.capture, address).ok_or(());
+        let mut registers = arch::unwind_registers(address, stack_pointer, self.capture);
+        let mut read = |address| word(self.capture, address).ok_or(());
         let mut unwound = Unwound::default();
         while unwound.frames.len() < MAX_FRAMES
             && !unwound.reached_the_end
             && let Some(frame) = self.frame(address.address_for_lookup())
         {
             unwound.frames.push(frame);
-            match self
-                .space
-                .unwinder
-                .unwind_frame(address, &mut registers, self.cache, &mut read)
-            {
-                Ok(Some(caller))
-                    if let Some(caller) = FrameAddress::from_return_address(caller) =>
-                {
+            match arch::unwind_frame(
+                &self.space.unwinder,
+                address,
+                &mut registers,
+                self.cache,
+                &mut read,
+            ) {
+                Ok(Some(caller)) if let Some(caller) = self.caller(caller, registers.sp()) => {
                     address = caller
                 }
                 Ok(_) => unwound.reached_the_end = true,
@@ -117,10 +122,15 @@ impl<'a> Unwinding<'a, '_> {
         };
         (0..MAX_SCANNED_WORDS).find_map(|index| {
             let slot = self.capture.stack_pointer.wrapping_add(index * 8);
-            let address = FrameAddress::from_return_address(word(self.space, self.capture, slot)?)?;
+            let (found, above) = (word(self.capture, slot)?, slot.wrapping_add(8));
+            // Any other word that is no address of code would pass for the trampoline.
+            let address = match above == self.capture.replaced_frame {
+                true => self.caller(found, above)?,
+                false => FrameAddress::from_return_address(found)?,
+            };
             let frame = self.frame(address.address_for_lookup())?;
             let call = call_before(frame)?;
-            let mut found = self.from(address, slot.wrapping_add(8));
+            let mut found = self.from(address, above);
             found.frames.get(1).copied().and_then(call_before)?;
             if let Call::Direct(callee) = call {
                 found.frames.insert(0, (frame.0, callee));

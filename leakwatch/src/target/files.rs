@@ -114,10 +114,9 @@ impl Credentials {
     /// signal the thread, and so end the worker of their own job.
     pub fn assume_on_this_thread(&self) -> Result<(), FileError> {
         // Without the right to change them, the job's files are read with our own.
-        if !rustix::thread::capabilities(None)?
-            .effective
-            .contains(rustix::thread::CapabilitySet::SETUID | rustix::thread::CapabilitySet::SETGID)
-        {
+        if !super::is_capable(
+            rustix::thread::CapabilitySet::SETUID | rustix::thread::CapabilitySet::SETGID,
+        ) {
             return (self.user == rustix::process::geteuid())
                 .then_some(())
                 .ok_or(FileError::Denied);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::MemorySource;
+use super::{MemorySource, page_bytes};
 use crate::health::ReadFailure;
 use crate::observation::{BlockState, PAGE_SIZE, PageState};
 
@@ -88,11 +88,27 @@ impl Memory {
         MemorySource::resident_value(self, address)
     }
 
+    /// One for each [`PAGE_SIZE`] from `address` on. A larger page's entry stands for each of its parts.
+    fn read_entries(&self, address: u64, entries: &mut [u64]) -> io::Result<()> {
+        let parts = (page_bytes() / PAGE_SIZE) as usize;
+        let skipped = (address / PAGE_SIZE) as usize % parts;
+        let pages = (skipped + entries.len()).div_ceil(parts).min(entries.len());
+        self.page_table.read_exact_at(
+            bytemuck::cast_slice_mut(&mut entries[..pages]),
+            address / page_bytes() * 8,
+        )?;
+        if parts > 1 {
+            for part in (0..entries.len()).rev() {
+                entries[part] = entries[(skipped + part) / parts];
+            }
+        }
+        Ok(())
+    }
+
     fn entries(&self, range: &Range<u64>) -> io::Result<Vec<u64>> {
-        let first = range.start / PAGE_SIZE;
-        let mut entries = vec![0_u64; (range.end.div_ceil(PAGE_SIZE) - first) as usize];
-        self.page_table
-            .read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8)
+        let mut entries =
+            vec![0; (range.end.div_ceil(PAGE_SIZE) - range.start / PAGE_SIZE) as usize];
+        self.read_entries(range.start, &mut entries)
             .inspect_err(|_| ReadFailure::PageTable.count())?;
         Ok(entries)
     }
@@ -115,10 +131,7 @@ impl Memory {
         is_private: impl Fn(u64) -> bool,
     ) -> [bool; N] {
         let mut entries = [0_u64; N];
-        let _ = self.page_table.read_exact_at(
-            bytemuck::cast_slice_mut(&mut entries),
-            address / PAGE_SIZE * 8,
-        );
+        let _ = self.read_entries(address, &mut entries);
         std::array::from_fn(|page| {
             entries[page] & PRESENT != 0
                 && (entries[page] & FILE_OR_SHARED == 0

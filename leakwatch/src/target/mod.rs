@@ -33,6 +33,16 @@ pub fn own_user() -> Uid {
     rustix::process::geteuid().as_raw()
 }
 
+/// Of this kernel's smallest page: [`crate::observation::PAGE_SIZE`], or on arm64 up to 16 times that.
+pub fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+/// Whether this thread has all of these capabilities.
+pub fn is_capable(wanted: rustix::thread::CapabilitySet) -> bool {
+    rustix::thread::capabilities(None).is_ok_and(|ours| ours.effective.contains(wanted))
+}
+
 /// Yama's `ptrace_scope`, which is 0 where the kernel has no Yama.
 pub fn ptrace_scope() -> u8 {
     let text = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

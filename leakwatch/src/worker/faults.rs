@@ -37,6 +37,8 @@ pub struct Faults {
     stall: Seconds,
     /// How many samples there were with a stack, and without.
     stacks: (u64, u64),
+    /// Records of any kind that did not fit in a ring.
+    lost: u64,
     /// For the engine, which counts them.
     pub shared_files: Vec<(Pid, FileId)>,
     /// The kernel allows no perf events at all.
@@ -45,7 +47,7 @@ pub struct Faults {
 
 impl Faults {
     pub fn new() -> Self {
-        let (processes, threads, unfiled, searches, stall, stacks, shared_files, is_refused) =
+        let (processes, threads, unfiled, searches, stall, stacks, lost, shared_files, is_refused) =
             Default::default();
         Self {
             processes,
@@ -55,6 +57,7 @@ impl Faults {
             searches,
             stall,
             stacks,
+            lost,
             shared_files,
             is_refused,
         }
@@ -86,6 +89,7 @@ impl Faults {
                 }
                 News::SharedFile(pid, file) => self.shared_files.push((pid, file)),
                 News::Stall(seconds) => self.stall += seconds,
+                News::Lost(records) => self.lost += records,
             }
         }
         self.unfiled
@@ -100,6 +104,10 @@ impl Faults {
             let message = "Most samples have no stack, since the job ran on before its Python frames were read. Without BPF, \
     that needs leave to run on the job's CPUs, and works best from Linux 6.12.";
             journal.note_gap(GapCode::StacksLost, message);
+        }
+        if self.lost > 0 {
+            let message = "Some samples were lost to a full buffer; the growth that they stood for is unexplained.";
+            journal.note_gap(GapCode::EventsLost, message);
         }
         for (pid, own) in &sampled.by_pid {
             self.follow(*pid, own);

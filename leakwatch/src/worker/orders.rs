@@ -8,14 +8,12 @@ use std::sync::{Arc, OnceLock};
 
 use super::sampled::Sampled;
 use super::sampled::SampledSet;
+use crate::arch::TRAP;
 use crate::observation::PageState;
 use crate::observation::Pid;
 use crate::probes::locate_out_of_memory;
 use crate::probes::{Located, ProbeOrder, locate_gpu_probes};
 use crate::stacks::{Allocator, Binary};
-
-/// `int3`, with which the kernel or a debugger marks a probe.
-const TRAP: u8 = 0xcc;
 
 pub enum Verdict {
     Safe(ProbeOrder),
@@ -173,13 +171,13 @@ fn compare(sampled: &Sampled, located: &Located) -> Option<Verdict> {
             let mut actual = vec![0; length];
             memory.read(start, &mut actual)?;
             let mut changed = actual
-                .iter()
-                .zip(expected)
+                .chunks(TRAP.len())
+                .zip(expected.chunks(TRAP.len()))
                 .filter(|(is, was)| is != was)
-                .map(|(is, _)| *is)
+                .map(|(is, _)| is)
                 .peekable();
             has_traps |= changed.peek().is_some();
-            if changed.any(|byte| byte != TRAP) {
+            if changed.any(|code| code != TRAP) {
                 let library = library.name();
                 return Some(Verdict::Unsafe(format!(
                     "the job has patched {function} in {library}, where a probe could crash it"

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 use super::faults::Faults;
 use super::journal::Journal;
@@ -9,7 +10,7 @@ use super::sampled::SampledSet;
 use crate::clock;
 use crate::health::ReadFailure;
 use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
-use crate::probes::taps::{Length, Tap};
+use crate::probes::taps::{Length, Tap, Tapped};
 use crate::probes::{Watchpoint, WatchpointProgram};
 use crate::target::Process;
 
@@ -35,6 +36,8 @@ struct Armed {
     /// With how often each thread had been given a CPU when it was last charged for.
     threads: BTreeMap<Pid, (Watch, u64)>,
     length: Length,
+    /// The length that the journal was last told.
+    noted: u64,
 }
 
 pub struct Watchpoints {
@@ -76,6 +79,9 @@ impl Watchpoints {
         if stall > 0.0 {
             journal.note(Fact::Stall(stall));
         }
+        if crate::arch::WATCHPOINT_PRECEDES_STORE {
+            self.note_lengths(journal, sampled);
+        }
         for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
             let target = self.armed[&(pid, word)].target;
             let is_intact = target.owner.is_none_or(|owner| {
@@ -99,6 +105,22 @@ impl Watchpoints {
                     "No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown."
                 );
                 journal.note_gap(GapCode::NoWatchpoints, message);
+            }
+        }
+    }
+
+    fn note_lengths(&mut self, journal: &mut Journal, sampled: &SampledSet) {
+        for (&(pid, word), armed) in &mut self.armed {
+            if armed.target.kind == WordKind::Length
+                && let Some((_, memory)) = sampled.readable(pid)
+                && armed
+                    .target
+                    .owner
+                    .is_none_or(|owner| owner.length(memory).is_some())
+                && let Some(length) = memory.resident_value(word)
+                && std::mem::replace(&mut armed.noted, length) != length
+            {
+                journal.note(Fact::WatchedLength { pid, word, length });
             }
         }
     }
@@ -164,6 +186,7 @@ impl Watchpoints {
                     target,
                     threads: BTreeMap::new(),
                     length: Length::new(length),
+                    noted: length,
                 },
             );
         }
@@ -173,44 +196,10 @@ impl Watchpoints {
         armed
             .threads
             .retain(|_, (watch, _)| !matches!(watch, Watch::Tap(tap) if tap.has_ended()));
-        let mut threads = process.threads();
-        let added = if let Some(program) = program {
-            let is_capped = threads.len() > MAX_THREADS;
-            threads.truncate(MAX_THREADS);
-            let added = armed.add_threads(process, threads, |thread| {
-                Ok(Watch::Program {
-                    _open: program.watch(thread, target.word)?,
-                })
-            });
-            if is_capped {
-                added.and(Err(io::Error::other(format!(
-                    "in more than {MAX_THREADS} threads"
-                ))))
-            } else {
-                added
-            }
-        } else if let Some(tapped) = faults.and_then(|faults| faults.tapped(pid))
-            && armed.threads.len() < MAX_TAPPED_THREADS
-        {
-            threads.retain(|thread| !armed.threads.contains_key(thread));
-            threads.sort_by_cached_key(|thread| {
-                (
-                    *thread != pid,
-                    std::cmp::Reverse(process.switches_of(*thread)),
-                )
-            });
-            threads.truncate(MAX_TAPPED_THREADS - armed.threads.len());
-            let length = armed.length.clone();
-            armed.add_threads(process, threads, |thread| {
-                Ok(Watch::Tap(Tap::on_stores(
-                    tapped,
-                    thread,
-                    target.word,
-                    length.clone(),
-                )?))
-            })
-        } else {
-            Ok(())
+        let added = match (program, faults.and_then(|faults| faults.tapped(pid))) {
+            (Some(program), _) => armed.run_program(process, program),
+            (None, Some(tapped)) => armed.tap(tapped),
+            (None, None) => Ok(()),
         };
         added.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOSPC) => "the debug registers are taken, perhaps by a debugger".into(),
@@ -220,6 +209,42 @@ impl Watchpoints {
 }
 
 impl Armed {
+    fn run_program(&mut self, process: &Process, program: &WatchpointProgram) -> io::Result<()> {
+        let (mut threads, word) = (process.threads(), self.target.word);
+        let is_capped = threads.len() > MAX_THREADS;
+        threads.truncate(MAX_THREADS);
+        self.add_threads(process, threads, |thread| {
+            Ok(Watch::Program {
+                _open: program.watch(thread, word)?,
+            })
+        })?;
+        match is_capped {
+            true => Err(io::Error::other(format!(
+                "in more than {MAX_THREADS} threads"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    fn tap(&mut self, tapped: &Arc<Tapped>) -> io::Result<()> {
+        if self.threads.len() >= MAX_TAPPED_THREADS {
+            return Ok(());
+        }
+        let process = &tapped.process;
+        let mut threads = process.threads();
+        threads.retain(|thread| !self.threads.contains_key(thread));
+        threads.sort_by_cached_key(|thread| {
+            (
+                *thread != process.pid(),
+                std::cmp::Reverse(process.switches_of(*thread)),
+            )
+        });
+        threads.truncate(MAX_TAPPED_THREADS - self.threads.len());
+        let (word, length) = (self.target.word, self.length.clone());
+        self.add_threads(process, threads, |thread| {
+            Tap::on_stores(tapped, thread, word, length.clone()).map(Watch::Tap)
+        })
+    }
     fn add_threads(
         &mut self,
         process: &Process,

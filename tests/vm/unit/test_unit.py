@@ -3,11 +3,10 @@
 import json
 import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from harness import CACHE, PACKAGES, SHAPES, STEADY, site
+from guest import boot, debian
+from harness import PACKAGES, SHAPES, STEADY, site
 
 # systemd cannot mount in an initramfs.
 INIT = """#!/busybox sh
@@ -39,33 +38,19 @@ systemctl stop leakwatch; systemctl show --property=Result,NRestarts leakwatch; 
 """
 
 
-def root_filesystem():
-    archive = CACHE / "systemd-root.tar"
-    if not archive.exists():
-        packages = "--include=systemd,python3,dbus"
-        subprocess.run(["mmdebstrap", "--variant=apt", packages, "bookworm", f"{archive}.part.tar"], check=True)
-        Path(f"{archive}.part.tar").rename(archive)
-    return archive
-
-
 @pytest.mark.parametrize("kernel", ["6.1", "6.12"])
 def test_the_hardened_unit_finds_a_users_leak(kernel, tmp_path):
-    root = tmp_path / "root"
+    root, archive = tmp_path / "root", debian("systemd-root.tar", "--variant=apt", "--include=systemd,python3,dbus")
     for folder in ["new", "given"]:
         (root / folder).mkdir(parents=True)
-    for source, name in [(shutil.which("busybox"), "busybox"), (root_filesystem(), "root.tar"), (SHAPES, "given")]:
+    for source, name in [(shutil.which("busybox"), "busybox"), (archive, "root.tar"), (SHAPES, "given")]:
         shutil.copy(source, root / name)
     shutil.copy(next(PACKAGES.glob("*.deb")), root / "given")
     for name, text in [("init", INIT), ("given/check.service", SERVICE), ("given/check.sh", CHECK)]:
         (root / name).write_text(text)
     (root / "init").chmod(0o755)
-    subprocess.run("find . | cpio --quiet -o -H newc >../initrd", shell=True, cwd=root, check=True)
-    machine = "-accel tcg,thread=single -cpu max -smp 2 -m 3G -nic none -display none -no-reboot -initrd initrd".split()
-    boot = ["-kernel", CACHE / f"kernel-{kernel}", "-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
-    ports = ["-serial", "file:console", "-serial", "file:said"]
-    subprocess.run(["qemu-system-x86_64", *machine, *boot, *ports], cwd=tmp_path, check=True, timeout=500)
-    said = (tmp_path / "said").read_text()
-    print((tmp_path / "console").read_text(errors="replace")[-2000:], re.sub("REPORT .*", "", said))
+    said = boot(kernel, tmp_path, timeout=500).read_text()
+    print(re.sub("REPORT .*", "", said))
     assert re.search(r"NoNewPrivs:\s+1\s+Seccomp:\s+2", said) and "Result=success" in said and "NRestarts=0" in said
     assert re.findall(r"^leakwatch_probe_up.* (\d)", said, re.M) == ["1"] * 6
     answer = json.loads(re.search("REPORT (.*)", said)[1])["answer"]

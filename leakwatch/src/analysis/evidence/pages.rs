@@ -13,6 +13,8 @@ use crate::observation::{
 
 /// One page in 16, until the job faults so often that this costs too much.
 pub const FIRST_PAGE_THRESHOLD: u32 = 1 << 28;
+/// arm64's largest.
+const MAX_PAGE_BYTES: u64 = 64 << 10;
 const MAX_MAPPINGS: usize = 70_000;
 /// How far into a new mapping pages are looked for that came without a fault.
 const MAX_SWEPT_BYTES: u64 = 64 << 30;
@@ -87,9 +89,9 @@ impl Space {
     }
 
     /// A small first page does not count: malloc writes its header there.
-    fn is_untouched(&self, range: Range<u64>) -> bool {
+    fn is_untouched(&self, range: Range<u64>, page_bytes: u64) -> bool {
         let mut pages = self.pages.range((range.start, false)..(range.end, false));
-        pages.all(|((address, _), page)| *address == range.start && page.bytes == PAGE_SIZE)
+        pages.all(|((address, _), page)| *address == range.start && page.bytes == page_bytes)
     }
 
     fn take_pages(&mut self, range: &Range<u64>) -> Vec<((u64, bool), Page)> {
@@ -112,6 +114,8 @@ pub struct PageLedger {
     finished: Vec<Page>,
     threshold: u32,
     seed: u32,
+    /// Of the kernel's smallest page.
+    page_bytes: u64,
     /// When each check began.
     pub checks: Vec<Seconds>,
 }
@@ -123,8 +127,19 @@ impl PageLedger {
             finished: Vec::new(),
             threshold,
             seed,
+            page_bytes: PAGE_SIZE,
             checks: vec![now],
         }
+    }
+
+    pub fn set_page_bytes(&mut self, bytes: u64) {
+        self.page_bytes = bytes.clamp(PAGE_SIZE, MAX_PAGE_BYTES);
+    }
+
+    /// As the kernel ranks it: a larger page is that many times as likely to be sampled.
+    fn ranker(&self, pid: Pid) -> impl Fn(u64) -> u32 + use<> {
+        let (seed, parts) = (self.seed, (self.page_bytes / PAGE_SIZE) as u32);
+        move |address| page_rank(seed, pid, address) / parts
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Page> {
@@ -325,11 +340,12 @@ impl PageLedger {
         for (&start, &(end, mapping)) in &space.mappings {
             if mapping.purpose == MapPurpose::Memory
                 && mapping.born > space.swept_until
-                && space.is_untouched(start..end)
+                && space.is_untouched(start..end, self.page_bytes)
             {
-                let pages = (start..end.min(start + MAX_SWEPT_BYTES)).step_by(PAGE_SIZE as usize);
-                let chosen =
-                    pages.filter(|address| page_rank(self.seed, pid, *address) < self.threshold);
+                let pages =
+                    (start..end.min(start + MAX_SWEPT_BYTES)).step_by(self.page_bytes as usize);
+                let rank = self.ranker(pid);
+                let chosen = pages.filter(|address| rank(*address) < self.threshold);
                 questions.extend(
                     chosen
                         .take(30_000)
@@ -348,6 +364,7 @@ impl PageLedger {
         heard_until: Seconds,
         time: Seconds,
     ) {
+        let rank = self.ranker(pid);
         let Some(space) = self.spaces.get_mut(&pid) else {
             return;
         };
@@ -360,12 +377,12 @@ impl PageLedger {
             if let (false, PageState::Own, Some(mapping)) =
                 (is_known, state, space.mapping_at(address))
             {
-                let rank = page_rank(self.seed, pid, address);
                 space.pages.insert(
                     (address, false),
                     Page {
+                        bytes: self.page_bytes,
                         mapping: Some(mapping),
-                        ..Page::new(pid, mapping.thread, rank, mapping.born)
+                        ..Page::new(pid, mapping.thread, rank(address), mapping.born)
                     },
                 );
             }

@@ -19,6 +19,8 @@ pub struct Burst {
     pub hits: Vec<(Option<StackId>, i64)>,
     times: Vec<Seconds>,
     length: u64,
+    /// The latest reading of the word, and when it was taken.
+    reading: (u64, Seconds),
     is_trusted: bool,
 }
 
@@ -27,11 +29,28 @@ impl Burst {
     pub fn is_full(&self) -> bool {
         self.hits.len() >= WATCHPOINT_HITS as usize
     }
+
+    /// For a hit that came before its store, whose effect shows only later.
+    fn settle_last_hit(&mut self, length: u64) {
+        if let Some((_, change)) = self.hits.last_mut() {
+            *change = length.wrapping_sub(self.length) as i64;
+        }
+    }
+
+    /// The next hit settles it for good.
+    fn settle_by_reading(&mut self) {
+        let (length, read) = self.reading;
+        if !self.is_full() && self.times.last().is_some_and(|hit| *hit < read) {
+            self.settle_last_hit(length);
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct StoreLedger {
     pub bursts: Vec<Burst>,
+    /// As on arm64. A hit then has the word's old value.
+    pub hits_precede_stores: bool,
 }
 
 impl StoreLedger {
@@ -49,6 +68,7 @@ impl StoreLedger {
             hits: Vec::new(),
             times: Vec::new(),
             length,
+            reading: (length, time),
             is_trusted: true,
         });
     }
@@ -67,7 +87,15 @@ impl StoreLedger {
         burst.is_some_and(|burst| burst.target.kind == WordKind::Length)
     }
 
+    pub fn note_length(&mut self, pid: Pid, word: u64, length: u64, time: Seconds) {
+        if let Some(burst) = self.latest(pid, word) {
+            burst.reading = (length, time);
+            burst.settle_by_reading();
+        }
+    }
+
     pub fn hit(&mut self, pid: Pid, word: u64, length: u64, stack: Option<StackId>, time: Seconds) {
+        let precedes = self.hits_precede_stores;
         let Some(burst) = self.latest(pid, word) else {
             return;
         };
@@ -77,6 +105,11 @@ impl StoreLedger {
             && !burst.is_full()
         {
             let change = match burst.target.kind {
+                WordKind::Length if precedes => {
+                    burst.settle_last_hit(length);
+                    burst.length = length;
+                    0
+                }
                 WordKind::Length => {
                     length.wrapping_sub(std::mem::replace(&mut burst.length, length)) as i64
                 }
@@ -84,6 +117,8 @@ impl StoreLedger {
             };
             burst.hits.push((stack, change));
             burst.times.push(time);
+            // A hit is heard of later than a reading is.
+            burst.settle_by_reading();
         }
     }
 
@@ -201,6 +236,29 @@ mod tests {
             ),
             [1, 4]
         );
+    }
+
+    #[test]
+    fn a_hit_before_its_store_is_settled_by_the_next_or_by_a_reading() {
+        let mut ledger = StoreLedger {
+            hits_precede_stores: true,
+            ..StoreLedger::default()
+        };
+        let changes = |ledger: &StoreLedger| -> Vec<_> {
+            ledger.bursts[0]
+                .hits
+                .iter()
+                .map(|(_, change)| *change)
+                .collect()
+        };
+        ledger.begin(1, LIST, 5, 0.0);
+        ledger.hit(1, LIST.word, 5, None, 1.0);
+        ledger.hit(1, LIST.word, 6, None, 2.0);
+        assert_eq!(changes(&ledger), [1, 0]);
+        // It has the effect of a third hit too, which is still on its way.
+        ledger.note_length(1, LIST.word, 7, 4.0);
+        ledger.hit(1, LIST.word, 5, None, 3.0);
+        assert_eq!(changes(&ledger), [1, -1, 2]);
     }
 
     #[test]

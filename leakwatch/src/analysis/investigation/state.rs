@@ -184,6 +184,16 @@ impl Investigation {
                 }
             }
             Fact::WarmUp(seconds) => self.warm_up_ends = Some(self.setup.time + seconds),
+            Fact::Host {
+                page_bytes,
+                watchpoint_precedes_store,
+            } => {
+                self.ledgers.pages.set_page_bytes(page_bytes);
+                self.ledgers.stores.hits_precede_stores = watchpoint_precedes_store;
+            }
+            Fact::WatchedLength { pid, word, length } => {
+                self.ledgers.stores.note_length(pid, word, length, time)
+            }
             Fact::Stop => self.stop(),
             Fact::Shown | Fact::End => {}
         }

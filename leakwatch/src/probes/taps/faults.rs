@@ -107,9 +107,7 @@ impl Listener for Faults {
             } else {
                 SPACING.0
             };
-            if !stood_still {
-                hit.stack.python_depth = 0;
-            }
+
             reader.send(
                 hit.time,
                 what,
@@ -127,7 +125,13 @@ impl Listener for Faults {
         // The kernel begins a period only as it switches the event on.
         reader.sampler.disable()?;
         // SAFETY: the request takes the address of a period.
-        unsafe { reader.control(IOC_PERIOD, &raw const self.period as usize) }?;
+        unsafe {
+            crate::probes::perf::control(
+                &reader.sampler,
+                IOC_PERIOD,
+                &raw const self.period as usize,
+            )
+        }?;
         reader.sampler.enable()
     }
 }

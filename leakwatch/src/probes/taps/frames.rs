@@ -1,13 +1,13 @@
 //! Reads the Python frames of a thread that stands still, as the kernel program of the same purpose does.
 
-use leakwatch_common::{ABSENT, PythonFrame, PythonLayout, StackCapture, code_identity};
+use leakwatch_common::{
+    ABSENT, POINTER_TAG, PythonFrame, PythonLayout, StackCapture, code_identity,
+};
 
 use crate::observation::{PAGE_SIZE, Pid};
 use crate::target::Memory;
 
 const MAX_THREADS_SEARCHED: usize = 256;
-/// CPython 3.14 keeps flags in the low bits of a frame's code pointer.
-const POINTER_TAG: u64 = 0b111;
 
 /// The words at some offsets of one object, for one read. Zeros if it cannot be read.
 fn words<const N: usize>(memory: &Memory, base: u64, offsets: [u32; N]) -> [u64; N] {

@@ -13,7 +13,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{News, Sample, Tapped, frames};
 use crate::observation::{Activity, Counters, Event, FileId, PAGE_SIZE, Pid, Seconds};
-use crate::probes::is_disabled;
+
 use crate::{arch, clock};
 
 /// Room for three samples. It counts as locked memory, of which a user often has 8 MiB.
@@ -74,9 +74,6 @@ impl Tap {
         thread: Pid,
         mut listener: impl Listener,
     ) -> io::Result<Self> {
-        if is_disabled("perf-events") {
-            return Err(io::Error::from_raw_os_error(libc::EPERM));
-        }
         let fields = SampleFlag::TIME
             | SampleFlag::ADDR
             | SampleFlag::CPU
@@ -208,6 +205,10 @@ impl Reader {
                     self.cpu = sample.cpu().unwrap_or(self.cpu);
                     hit(&sample).map(Entry::Hit)
                 }
+                Ok(Record::Lost(lost)) => {
+                    let _ = self.tapped.news.try_send(News::Lost(lost.lost));
+                    None
+                }
                 // A tmpfs has no device of its own.
                 Ok(Record::Mmap2(mapping))
                     if mapping.flags & libc::MAP_SHARED as u32 != 0 && mapping.maj() == Some(0) =>
@@ -287,28 +288,15 @@ impl Reader {
             counters,
         }));
     }
-
-    /// # Safety
-    /// `argument` must be what `request` takes.
-    pub unsafe fn control(&self, request: libc::Ioctl, argument: usize) -> io::Result<()> {
-        // SAFETY: up to the caller.
-        match unsafe { libc::ioctl(self.sampler.as_raw_fd(), request, argument) } {
-            ..0 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
-        }
-    }
 }
 
 fn hit(sample: &perf_event::data::Sample) -> Option<Hit> {
-    let [frame_pointer, stack_pointer, instruction_pointer] =
-        *sample.regs_user()?.regs.first_chunk()?;
     let mut stack: Box<StackCapture> = Box::new(bytemuck::Zeroable::zeroed());
-    (
-        stack.instruction_pointer,
-        stack.stack_pointer,
-        stack.frame_pointer,
-    ) = (instruction_pointer, stack_pointer, frame_pointer);
-    let (start, copy) = ((stack_pointer % PAGE_SIZE) as usize, sample.stack_user()?);
+    arch::set_pointers(&mut stack, &sample.regs_user()?.regs)?;
+    let (start, copy) = (
+        (stack.stack_pointer % PAGE_SIZE) as usize,
+        sample.stack_user()?,
+    );
     let end = (start + copy.len()).min(STACK_BYTES);
     stack.memory[start..end].copy_from_slice(&copy[..end - start]);
     stack.pages = (end / PAGE_SIZE as usize) as u32;

@@ -10,7 +10,7 @@ use perf_event::events::Breakpoint;
 use super::reader::{Hit, Listener, Reader};
 use super::{Tap, Tapped};
 use crate::observation::{Activity, Pid, WATCHPOINT_HITS};
-use crate::probes::perf::IOC_REFRESH;
+use crate::probes::perf::{self, IOC_REFRESH};
 
 /// The kernel switches the event off for good after this many hits that its reader has not seen.
 const UNSEEN_HITS: u64 = 32;
@@ -49,6 +49,10 @@ impl Tap {
         word: u64,
         length: Length,
     ) -> io::Result<Self> {
+        // Its reader could not tell whether the word's value is from before the store or after.
+        if crate::arch::WATCHPOINT_PRECEDES_STORE {
+            return Err(io::Error::other("on arm64 they need root"));
+        }
         Self::open(
             Builder::new(Breakpoint::write(word, 8)),
             tapped,
@@ -97,7 +101,7 @@ impl Listener for Stores {
         }
         let more = count + UNSEEN_HITS - std::mem::replace(&mut self.limit, count + UNSEEN_HITS);
         // SAFETY: the request takes a number of hits.
-        unsafe { reader.control(IOC_REFRESH, more as usize) }?;
+        unsafe { perf::control(&reader.sampler, IOC_REFRESH, more as usize) }?;
         self.change(reader);
         Ok(())
     }

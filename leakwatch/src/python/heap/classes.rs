@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::shape::ADDRESSES;
 use super::source::Objects;
 
 const MAX_CLASSES: usize = 50_000;
@@ -37,7 +38,7 @@ impl Classes {
     fn of(&mut self, memory: &mut impl Objects, address: u64) -> Option<&Class> {
         let vtable = memory
             .word(address, 0)
-            .filter(|vtable| (0x1_0000..1 << 47).contains(vtable))?;
+            .filter(|vtable| ADDRESSES.contains(vtable))?;
         if !self.0.contains_key(&vtable)
             && vtable.is_multiple_of(8)
             && !memory.is_allocatable(vtable)

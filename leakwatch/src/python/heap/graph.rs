@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::dominators::{NodeId, ROOT, dominators};
 use super::paths::{PathId, TOP};
+use super::shape::ADDRESSES;
 use crate::observation::PAGE_SIZE;
 
 /// Of a scan that is one of many.
@@ -82,7 +83,7 @@ impl Graph {
     #[inline]
     pub fn link(&mut self, source: NodeId, target: u64) -> bool {
         if !target.is_multiple_of(8)
-            || !(0x1_0000..1 << 47).contains(&target)
+            || !ADDRESSES.contains(&target)
             || self.seen >= self.max_objects / 4 * 5
         {
             return false;

@@ -21,6 +21,8 @@ pub const SECOND_FIELD: u32 = 24;
 pub const LENGTH: u32 = 16;
 /// No real buffer is larger.
 pub const MAX_BYTES: u64 = 1 << 44;
+/// Where the kernel maps memory unless it is asked for higher addresses: up to 2^47 on x86-64, and 2^48 on arm64.
+pub const ADDRESSES: std::ops::Range<u64> = 0x1_0000..1 << 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::shape::ADDRESSES;
 use crate::clock;
 use crate::observation::{MIB, PAGE_SIZE};
 use crate::target::{CachedMemory, Memory, Readable};
@@ -89,7 +90,7 @@ impl Objects for CachedMemory<'_> {
     #[inline]
     fn is_allocatable(&self, address: u64) -> bool {
         address.is_multiple_of(8)
-            && (0x1_0000..1 << 47).contains(&address)
+            && ADDRESSES.contains(&address)
             && self
                 .regions
                 .containing(address)

@@ -113,6 +113,13 @@ struct Session {
 impl Session {
     fn new(preparation: Preparation, sampled: SampledSet, setup: Setup) -> Result<Self> {
         let (saved, mut journal) = (setup.time, Journal::begin(setup, preparation.is_recorded)?);
+        journal.note_at(
+            saved,
+            Fact::Host {
+                page_bytes: crate::target::page_bytes(),
+                watchpoint_precedes_store: crate::arch::WATCHPOINT_PRECEDES_STORE,
+            },
+        );
         if preparation.warm_up > 0.0 {
             journal.note(Fact::WarmUp(preparation.warm_up));
         }

@@ -23,3 +23,11 @@ pub struct Layout {
     /// Not an offset.
     pub edge_bytes: u64,
 }
+
+impl Layout {
+    /// The layouts are measured on x86-64. A mutex lies before the edges, and is larger on arm64.
+    pub fn edges_offset(&self) -> u32 {
+        const MEASURED_MUTEX_BYTES: u32 = 40;
+        self.node_edges + size_of::<libc::pthread_mutex_t>() as u32 - MEASURED_MUTEX_BYTES
+    }
+}

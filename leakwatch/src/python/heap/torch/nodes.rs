@@ -66,14 +66,14 @@ fn fits(memory: &mut impl Objects, classes: &mut Classes, node: u64, layout: &La
 }
 
 fn read_edges(memory: &mut impl Readable, node: u64, layout: &Layout) -> Option<Edges> {
-    let [start, end, limit]: [u64; 3] = memory.field(node, layout.node_edges)?;
+    let [start, end, limit]: [u64; 3] = memory.field(node, layout.edges_offset())?;
     let (bytes, edge_bytes) = (end.checked_sub(start)?, layout.edge_bytes);
     (end <= limit && bytes.is_multiple_of(edge_bytes) && bytes / edge_bytes <= MAX_EDGES).then(
         || Edges {
             start,
             end,
             edge_bytes,
-            rest: node + u64::from(layout.node_edges) + 24,
+            rest: node + u64::from(layout.edges_offset()) + 24,
         },
     )
 }

@@ -1,4 +1,4 @@
-//! Everything in the daemon that is specific to x86-64.
+//! x86-64.
 
 use std::collections::BTreeSet;
 
@@ -7,24 +7,59 @@ use iced_x86::{
     Register,
 };
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("leakwatch runs on x86-64 Linux only");
+use framehop::x86_64::UnwindRegsX86_64 as UnwindRegisters;
+pub use framehop::x86_64::{CacheX86_64 as UnwindCache, UnwinderX86_64 as Unwinder};
+use framehop::{Error, FrameAddress, Unwinder as _};
+use leakwatch_common::StackCapture;
 
-pub use framehop::x86_64::{
-    CacheX86_64 as UnwindCache, UnwindRegsX86_64 as UnwindRegisters, UnwinderX86_64 as Unwinder,
-};
+use super::{Call, Placement};
 
+pub static PROGRAMS: &[u8] = aya::include_bytes_aligned!("../probes/leakwatch.x86_64.bpf.o");
 pub const SYSCALL_PREFIX: &str = "__x64_sys_";
-/// Perf's mask for the frame, stack and instruction pointers, in the order in which a sample has them.
-pub const PERF_POINTERS: u64 = 0b111 << 6;
+/// The programs that hear of page faults, each with where it is attached.
+pub const FAULT_TRACEPOINTS: &[(&str, &str)] = &[
+    ("on_user_fault", "page_fault_user"),
+    ("on_kernel_fault", "page_fault_kernel"),
+];
+pub const FAULT_FUNCTIONS: &[(&str, &str)] = &[];
+pub const FAULT_PROBES_NEED: &str = "CONFIG_BPF_EVENTS";
+/// `int3`, with which the kernel or a debugger marks a probe.
+pub const TRAP: &[u8] = &[0xcc];
 /// The path to the user's thread pointer within `task_struct`.
-pub const THREAD_POINTER_FIELD: [&str; 2] = ["thread", "fsbase"];
+pub const THREAD_POINTER_FIELD: &[&str] = &["thread", "fsbase"];
+/// libc's descriptor of a thread begins where the thread pointer points.
+pub const DESCRIPTOR_LIES_BELOW: bool = false;
+pub const WATCHPOINT_PRECEDES_STORE: bool = false;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement {
-    pub address: u64,
-    /// The kernel emulates this instruction, which is several times cheaper than stepping it.
-    pub emulated: bool,
+/// Perf's mask for the registers that [`set_pointers`] takes.
+pub const PERF_POINTERS: u64 = 0b111 << 6;
+
+pub fn set_pointers(stack: &mut StackCapture, sampled: &[u64]) -> Option<()> {
+    [
+        stack.frame_pointer,
+        stack.stack_pointer,
+        stack.instruction_pointer,
+    ] = *sampled.first_chunk()?;
+    Some(())
+}
+
+pub fn unwind_registers(
+    address: FrameAddress,
+    stack_pointer: u64,
+    capture: &StackCapture,
+) -> UnwindRegisters {
+    UnwindRegisters::new(address.address(), stack_pointer, capture.frame_pointer)
+}
+
+/// By the unwind tables, since libc, CPython and torch keep no frame pointers.
+pub fn unwind_frame<Bytes: std::ops::Deref<Target = [u8]>>(
+    unwinder: &Unwinder<Bytes>,
+    address: FrameAddress,
+    registers: &mut UnwindRegisters,
+    cache: &mut UnwindCache,
+    read: &mut impl FnMut(u64) -> Result<u64, ()>,
+) -> Result<Option<u64>, Error> {
+    unwinder.unwind_frame(address, registers, cache, read)
 }
 
 /// For each function entry in `text`, the cheapest place to probe that is provably the same as the
@@ -115,11 +150,6 @@ fn leaves_call_intact(instruction: &Instruction, arguments: usize) -> bool {
 
 pub const MAX_INSTRUCTION_BYTES: u64 = 15;
 pub const MAX_CALL_BYTES: usize = 7;
-
-pub enum Call {
-    Direct(u64),
-    Indirect,
-}
 
 /// The call instruction with which `code` ends at address `end`, if it does.
 pub fn call_ending(code: &[u8], end: u64) -> Option<Call> {
