@@ -47,3 +47,4 @@ def assert_left_alone(patch, report, status):
     code, words = PATCHES[patch][2]
     assert status == 0, "the job crashed, or its jump was overwritten"
     assert any(gap["code"] == code and words in gap["message"] for gap in report["gaps"]), report["gaps"]
+    assert "cannot be walked" not in str(report["gaps"]), "a patched glibc is still glibc"

@@ -42,7 +42,8 @@ def lay_arm64(root):
     (root / "programs/leakwatch").symlink_to("/usr/bin/leakwatch")
     # With signed return addresses, as Ubuntu and RHEL build everything.
     for name, compiler in [("cc", "gcc"), ("c++", "g++")]:
-        (root.parent / name).write_text(f'#!/bin/sh\nexec aarch64-linux-gnu-{compiler} -mbranch-protection=standard "$@"')
+        command = f'exec aarch64-linux-gnu-{compiler} -mbranch-protection=standard "$@"'
+        (root.parent / name).write_text(f"#!/bin/sh\n{command}\n")
         (root.parent / name).chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
         for variable, value in [("PATH", f"{root.parent}:{os.environ['PATH']}"), ("GOARCH", "arm64"), ("CC", "cc")]:

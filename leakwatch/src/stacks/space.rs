@@ -137,9 +137,11 @@ impl AddressSpace {
         let distance = |module: &Module| {
             loader.map_or(0, |loader| module.range.start.abs_diff(loader.range.start))
         };
+        // A job that patches libc splits its mapping, and no part of it replaces another.
         let is_in_effect = |module: &&Module| {
-            glibc.is_none_or(|glibc| distance(module) < distance(glibc))
-                && module.binary.exported("malloc").is_some()
+            glibc.is_none_or(|glibc| {
+                distance(module) < distance(glibc) && !Arc::ptr_eq(&module.binary, &glibc.binary)
+            }) && module.binary.exported("malloc").is_some()
         };
         match (
             named(&[

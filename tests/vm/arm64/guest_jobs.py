@@ -23,7 +23,7 @@ def copying():
     if os.fork():
         print("ready", flush=True)
         os.wait()
-    for step in paced(64, 30):
+    for step in paced(64, 60):
         table[step << 16] = 0  # @copying
 
 

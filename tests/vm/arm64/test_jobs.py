@@ -56,6 +56,8 @@ def test_an_autograd_graph_is_sized_and_its_lines_are_named(guest):
     answer = guest["training"]["answer"]
     print(answer, outline(guest["training"]))
     assert (answer["holder"], site(answer["kept_at"])) == ("training: total", marked(JOBS, "total"))
-    assert site(guest["training"]["findings"][0]) == marked(JOBS, "activation")
-    owners = {owner["path"]: owner["bytes"] for owner in guest["explain"]["owners"]}
+    # mimalloc hands a temporary's block to the next tensor, so first touch divides the growth between the two lines.
+    activation = finding_at(guest["training"], marked(JOBS, "activation"))
+    assert (activation["kind"], activation["confirmed"]) == ("heap", False)
+    owners = {owner["path"]: owner["retained_bytes"] for owner in guest["explain"]["owners"]}
     assert owners["training: total"] >= 31 * MIB

@@ -12,7 +12,7 @@ use crate::analysis::evidence::lives::{self, Life};
 use crate::analysis::evidence::pages::Page;
 use crate::analysis::evidence::segments::Record;
 use crate::analysis::evidence::tasks::{Pile, Task};
-use crate::analysis::site::{Names, site_of};
+use crate::analysis::site::{NamedStack, Names, site_of};
 use crate::analysis::trend;
 use crate::observation::{Malloc, MapPurpose, Pid, Place, Seconds, StackId};
 use crate::report::{Evidence, Kind, SharedUse, Site};
@@ -205,6 +205,10 @@ impl<'a> Attribution<'a> {
     }
 
     fn is_allocators_pool(&self, page: &Page) -> bool {
+        // On arm64, PyTorch has a mimalloc of its own, which no symbol gives away.
+        let is_pytorchs = |stack: &NamedStack| {
+            stack.passes_through("libc10.so") || stack.passes_through("libtorch_cpu.so")
+        };
         match page
             .mapping
             .and_then(|mapping| self.names.get(&mapping.stack?))
@@ -215,8 +219,14 @@ impl<'a> Attribution<'a> {
             {
                 true
             }
-            Some(mapper) => mapper.passes_through_allocator(),
-            None => self.ledgers.malloc_of(page.pid) != Malloc::Glibc,
+            Some(mapper) => mapper.passes_through_allocator() || is_pytorchs(mapper),
+            None => {
+                self.ledgers.malloc_of(page.pid) != Malloc::Glibc
+                    || page
+                        .toucher
+                        .and_then(|toucher| self.names.get(&toucher))
+                        .is_some_and(is_pytorchs)
+            }
         }
     }
 
