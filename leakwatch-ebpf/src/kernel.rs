@@ -124,7 +124,8 @@ fn namespaced_pid(task: u64) -> u32 {
     let pid: u64 = read(leader, layout!(task_thread_pid));
     let depth: u32 = read(pid, layout!(pid_level));
     for level in 1..MAX_NESTING {
-        if level > depth {
+        // LLVM would fold both bounds into one test for equality, in which Linux 6.18's verifier sees no end.
+        if level > core::hint::black_box(depth) {
             break;
         }
         let entry = layout!(pid_numbers) + level * UPID_BYTES;
