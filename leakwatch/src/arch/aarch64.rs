@@ -51,6 +51,11 @@ pub fn unwind_registers(
     )
 }
 
+/// Whether the stack pointer that unwinding has come to can be `known`.
+pub fn may_be_frame(unwound: u64, known: u64) -> bool {
+    unwound <= known
+}
+
 /// Every function that calls another keeps a frame record, so only the innermost needs its tables. framehop cannot
 /// read those of code that signs its return address, and would lose the stack pointer there.
 pub fn unwind_frame<Bytes: std::ops::Deref<Target = [u8]>>(

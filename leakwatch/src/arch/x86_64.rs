@@ -51,6 +51,11 @@ pub fn unwind_registers(
     UnwindRegisters::new(address.address(), stack_pointer, capture.frame_pointer)
 }
 
+/// Whether the stack pointer that unwinding has come to can be `known`.
+pub fn may_be_frame(unwound: u64, known: u64) -> bool {
+    unwound == known
+}
+
 /// By the unwind tables, since libc, CPython and torch keep no frame pointers.
 pub fn unwind_frame<Bytes: std::ops::Deref<Target = [u8]>>(
     unwinder: &Unwinder<Bytes>,

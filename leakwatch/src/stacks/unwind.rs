@@ -78,8 +78,8 @@ impl<'a> Unwinding<'a, '_> {
 
     /// While our return probe is armed, the allocator's return address points at a trampoline.
     fn caller(&self, found: u64, stack_pointer: u64) -> Option<FrameAddress> {
-        let is_replaced =
-            stack_pointer <= self.capture.replaced_frame && self.space.module_at(found).is_none();
+        let is_replaced = arch::may_be_frame(stack_pointer, self.capture.replaced_frame)
+            && self.space.module_at(found).is_none();
         FrameAddress::from_return_address(if is_replaced {
             self.capture.replaced_return
         } else {
