@@ -1,6 +1,7 @@
 """How often the answer on a slow leak is right, and what its watchpoints cost."""
 
 import json
+import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from slowdown import LEAK_LINE, WORKLOADS, under_inspect
 from twins import FIXED_HEAP
 
 RUNS, RUNS_OF_ONE_PROCESS, SECONDS = 20, 5, 20
-DAEMON_SECONDS = 50
+DAEMON_SECONDS = 40
 LOOPS = [*((f"`{name}`", name) for name in WORKLOADS), ("a list that is appended to", "appending")]
 
 
@@ -74,13 +75,21 @@ def as_a_daemon_explains(pair: Twins) -> tuple[dict[str, Stretch], dict]:
         return {"daemon": pair.run(DAEMON_SECONDS)}, inspect(pair.pid, None, socket=watcher.socket)
 
 
+def daemon_row(loop: tuple[str, str], cpu: int) -> list[str]:
+    with twins(loop[1], cpu=str(cpu)) as pair:
+        rounds = Rounds(pair, as_a_daemon_explains)
+    found = sum("kept_at" in lines(report) for report in rounds.reports)
+    estimate = 1 + statistics.mean(report["overhead"]["estimated_ratio"] for report in rounds.reports)
+    row = [loop[0], rounds.slowdown("daemon", 1.01), f"{estimate:.3f}", f"{found} of {len(rounds.reports)}"]
+    print(row, file=sys.stderr, flush=True)
+    return row
+
+
 def daemon_watchpoints() -> Table:
+    """A loop on each core at once."""
     table = [["the daemon (budget 1.01)", "slowdown", "its own estimate", "keeping line found"]]
-    for title, workload in LOOPS:
-        with twins(workload) as pair:
-            rounds = Rounds(pair, as_a_daemon_explains)
-        found = sum("kept_at" in lines(report) for report in rounds.reports)
-        estimate = 1 + statistics.mean(report["overhead"]["estimated_ratio"] for report in rounds.reports)
-        table.append([title, rounds.slowdown("daemon", 1.01), f"{estimate:.3f}", f"{found} of {len(rounds.reports)}"])
-        print(table[-1], file=sys.stderr, flush=True)
+    cpus = sorted(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(len(cpus)) as pool:
+        for first in range(0, len(LOOPS), len(cpus)):
+            table += pool.map(daemon_row, LOOPS[first:], cpus)
     return table

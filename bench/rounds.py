@@ -21,6 +21,7 @@ STUDENTS_T = 2.776  # for that many
 SLICE = 2
 PAUSE = 18
 MAX_STRETCH = 240
+CPU = os.environ.get("BENCH_CPU", str(max(os.sched_getaffinity(0))))
 
 
 @dataclass
@@ -53,8 +54,10 @@ class Twins:
 
 
 @contextlib.contextmanager
-def twins(workload: str, wrap: Sequence[str] = (sys.executable,), default_heap: bool = False) -> Iterator[Twins]:
-    pin = ["taskset", "--cpu-list", os.environ.get("BENCH_CPU", str(max(os.sched_getaffinity(0))))]
+def twins(
+    workload: str, wrap: Sequence[str] = (sys.executable,), default_heap: bool = False, cpu: str = CPU
+) -> Iterator[Twins]:
+    pin = ["taskset", "--cpu-list", cpu]
     env = {"PYTHONHASHSEED": "0"} | ({} if default_heap else FIXED_HEAP)
     with (
         started(*pin, sys.executable, BENCH / "loop.py", workload, env=env) as plain,
