@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from guest import ARM64, ARM64_PACKAGES, boot, install, lay_arm64_debian, unpacked
-from harness import MIB, PROGRAMS, SHAPES, assert_rate, finding_at, marked, outline, site
+from harness import MIB, PROGRAMS, SHAPES, assert_rate, finding_at, marked, outline, rate_at, site
 
 pytestmark = [pytest.mark.arm64, pytest.mark.xdist_group("jobs")]
 HERE = Path(__file__).parent
@@ -57,7 +57,8 @@ def test_an_autograd_graph_is_sized_and_its_lines_are_named(guest):
     print(answer, outline(guest["training"]))
     assert (answer["holder"], site(answer["kept_at"])) == ("training: total", marked(JOBS, "total"))
     # mimalloc hands a temporary's block to the next tensor, so first touch divides the growth between the two lines.
-    activation = finding_at(guest["training"], marked(JOBS, "activation"))
-    assert (activation["kind"], activation["confirmed"]) == ("heap", False)
+    assert finding_at(guest["training"], marked(JOBS, "activation"))["kind"] == "heap"
+    both = rate_at(guest["training"], marked(JOBS, "activation"), marked(JOBS, "total"))
+    assert both == pytest.approx(4 * MIB, rel=0.25)
     owners = {owner["path"]: owner["retained_bytes"] for owner in guest["explain"]["owners"]}
     assert owners["training: total"] >= 31 * MIB
