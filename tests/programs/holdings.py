@@ -75,7 +75,7 @@ def forks():
 
 class Node:
     def __init__(self):
-        self.data, self.callback = b"g" * (20 * MIB), lambda: self
+        self.data, self.callback = b"g" * (MIB // 16), lambda: self
 
 
 def plain():
@@ -85,7 +85,9 @@ def plain():
     recent = records[:]  # noqa: F841
     odd = {sys.intern("<img src=x>\x1b[2J"): b"o" * (9 * MIB)}  # noqa: F841
     gc.disable()
-    Node()
+    # So many that their parts lie in the pools in every order.
+    for _ in range(320):
+        Node()
     ready()
 
 

@@ -40,7 +40,8 @@ impl<M: Objects> Walk<'_, M> {
             .memory
             .word(address, offsets.function_closure)
             .filter(|closure| *closure != 0)?;
-        self.exclude(closure);
+        // In garbage the tuple may have been come upon first, and would then seem to be held from outside.
+        self.exclude(function.node, closure);
         let (names, count) = (self.variables(code), self.memory.word(closure, LENGTH)?);
         let inside = self.inside(function, ".<closure>.");
         for (slot, name) in (0..).zip(names.get(names.len().checked_sub(count as usize)?..)?) {

@@ -151,7 +151,7 @@ impl<M: Objects> Walk<'_, M> {
         let (offsets, entries) = (self.heap.offsets, self.module_table().unwrap_or_default());
         let describe = |entry: Entry| {
             let namespace = self.namespace_of(entry.value)?;
-            (self.exclude(entry.value) && self.exclude(namespace)).then_some(())?;
+            (self.exclude(ROOT, entry.value) && self.exclude(ROOT, namespace)).then_some(())?;
             let name = string(self.memory, offsets, entry.key)?;
             let file = containers::look_up(self.memory, offsets, namespace, "__file__")
                 .and_then(|file| string(self.memory, offsets, file));

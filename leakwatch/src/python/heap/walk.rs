@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 
 use super::classes::Classes;
-use super::dominators::{NodeId, ROOT};
+use super::dominators::NodeId;
 use super::graph::{Graph, Origin};
 use super::layout::Heap;
 use super::notes::Notes;
@@ -137,8 +137,8 @@ impl<'a, M: Objects> Walk<'a, M> {
     }
 
     /// Keeps the walk away from an address. Returns whether it was new.
-    pub fn exclude(&mut self, address: u64) -> bool {
-        let is_new = self.graph.link(ROOT, address);
+    pub fn exclude(&mut self, source: NodeId, address: u64) -> bool {
+        let is_new = self.graph.link(source, address);
         if is_new {
             self.graph.close(address);
         }
