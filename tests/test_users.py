@@ -101,7 +101,7 @@ def test_a_reused_pid_does_not_pass_an_inspection_on(public):
         sleep 2; kill $first; wait $first; echo $((first - 1)) > /proc/sys/kernel/ns_last_pid
         run {OTHER} /usr/bin/python3 shapes.py steady >/dev/null &
         [ $! = $first ] && wait $asking && sleep 1 && ! (run {OWNER} ./leakwatch inspect $first --socket s)"""
-    command = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script]
+    command = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", script]
     done = subprocess.run(command, cwd=public, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0 and "not yours" in done.stderr, done.stderr
     report = json.loads(done.stdout)
