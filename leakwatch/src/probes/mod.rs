@@ -36,7 +36,7 @@ pub use self::watchpoint::{Watchpoint, WatchpointProgram};
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 
-/// Kernel features to do without, separated by commas: `bpf`, `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
+/// Kernel features to do without, separated by commas: `bpf`, `perf-events`, `uprobes`, `uprobe-multi`, `fexit`, `uretprobe-seccomp`,
 /// `watchpoints`, `flight-recorder`.
 const DISABLE_VARIABLE: &str = "LEAKWATCH_DISABLE";
 

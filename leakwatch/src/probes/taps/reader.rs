@@ -14,6 +14,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::{News, Sample, Tapped, frames};
 use crate::observation::{Activity, Counters, Event, FileId, PAGE_SIZE, Pid, Seconds};
 
+use crate::probes::is_disabled;
 use crate::{arch, clock};
 
 /// Room for three samples. It counts as locked memory, of which a user often has 8 MiB.
@@ -74,6 +75,9 @@ impl Tap {
         thread: Pid,
         mut listener: impl Listener,
     ) -> io::Result<Self> {
+        if is_disabled("perf-events") {
+            return Err(io::Error::from_raw_os_error(libc::EPERM));
+        }
         let fields = SampleFlag::TIME
             | SampleFlag::ADDR
             | SampleFlag::CPU
