@@ -137,10 +137,6 @@ impl Governor {
             random: fastrand::Rng::with_seed(seed),
         };
         governor.schedule_window();
-        if deadline.is_none() {
-            // One window on credit, once it shows whose heap grows: a job near its limit cannot wait for it.
-            (governor.credit, governor.not_before) = (governor.next_stall, now + 3.0);
-        }
         governor
     }
 
@@ -239,6 +235,19 @@ impl Governor {
         self.not_before = self.now + (0.05 + self.random.f64() * 0.4) * self.window_scale;
     }
 
+    /// The first window is had on credit: a job near its limit cannot wait for it, nor will a user.
+    /// Returns as much of `stall` as the job's time to come will repay.
+    fn loan(&self, stall: Seconds, tail: Seconds, job_time: Seconds) -> Option<Seconds> {
+        let (stall, limit) = match self.deadline {
+            Some(_) => (stall, job_time * self.spendable / 2.0),
+            None => {
+                let limit = LONGEST_LOAN * self.spendable;
+                (stall.min(limit * self.cpu_share), limit)
+            }
+        };
+        (self.windows == 0 && self.now >= self.lends_from && stall + tail <= limit).then_some(stall)
+    }
+
     /// `tail` is how long traps stay after a window is told to close.
     pub fn plan_window(&self, tail: Seconds) -> Option<WindowPlan> {
         // Survivors need time to be confirmed.
@@ -250,28 +259,22 @@ impl Governor {
             (deadline - self.now) * self.cpu_share + self.job_time
         });
         let stall = self.next_stall.min(job_time * self.spendable / 4.0);
-        // The first is had on credit where the observation will repay it: a job may end early, or a user's patience.
-        let is_lent = self.windows == 0
-            && self.now >= self.lends_from
-            && stall + tail <= job_time * self.spendable / 2.0;
         let is_paid = self.credit >= (stall + tail).min(MAX_CREDIT);
-        (self.now >= self.not_before
-            && (is_paid
-                || (is_lent
-                    && (self.deadline.is_some() || stall + tail <= LONGEST_LOAN * self.spendable)))
-            && left >= 0.3)
-            .then(|| {
-                let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
-                let phase = |seconds, share| Phase {
-                    max_seconds: seconds * shortening,
-                    allowance: stall * share,
-                };
-                WindowPlan {
-                    record: phase(MAX_RECORDING, RECORDING_SHARE),
-                    follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),
-                    interval_bytes: self.interval_bytes,
-                }
-            })
+        let stall = is_paid
+            .then_some(stall)
+            .or(self.loan(stall, tail, job_time))?;
+        (self.now >= self.not_before && left >= 0.3).then(|| {
+            let shortening = (left / (MAX_RECORDING + MAX_FOLLOWING)).min(self.window_scale);
+            let phase = |seconds, share| Phase {
+                max_seconds: seconds * shortening,
+                allowance: stall * share,
+            };
+            WindowPlan {
+                record: phase(MAX_RECORDING, RECORDING_SHARE),
+                follow: phase(MAX_FOLLOWING, 1.0 - RECORDING_SHARE),
+                interval_bytes: self.interval_bytes,
+            }
+        })
     }
 
     /// Sampling by bytes alone would spend a window on large temporaries and miss small leaks, so
@@ -351,13 +354,12 @@ mod tests {
 
     /// Runs a job that windows stall `stall_share` of the time; returns its slowdown and windows.
     fn simulate(
-        budget: f64,
+        mut governor: Governor,
         seconds: f64,
         cpu_share: f64,
         stall_share: f64,
         tail: f64,
     ) -> (f64, u32) {
-        let mut governor = Governor::new(budget, 0.0, Some(seconds), 3);
         let (mut now, mut stalled) = (0.0, 0.0);
         while now < seconds {
             now += 0.02;
@@ -390,12 +392,29 @@ mod tests {
     fn holds_the_budget_and_uses_it() {
         for (budget, seconds) in [(0.05, 10.0), (0.05, 30.0), (0.01, 600.0)] {
             for cpu_share in [1.0, 0.5] {
-                let (slowdown, windows) = simulate(budget, seconds, cpu_share, 0.93, 0.0);
+                let governor = Governor::new(budget, 0.0, Some(seconds), 3);
+                let (slowdown, windows) = simulate(governor, seconds, cpu_share, 0.93, 0.0);
                 assert!(
                     (budget * 0.35..=budget).contains(&slowdown) && windows > 0,
                     "{budget} {seconds} {cpu_share}: {slowdown}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn with_no_deadline_the_first_window_comes_early_and_is_repaid() {
+        for (seed, cpu_share) in (0..20).flat_map(|seed| [(seed, 1.0), (seed, 0.5), (seed, 0.2)]) {
+            let after = |seconds| {
+                let governor = Governor::new(0.01, 0.0, None, seed);
+                simulate(governor, seconds, cpu_share, 0.93, 0.0)
+            };
+            assert_eq!(after(4.0).1, 1, "{seed} {cpu_share}");
+            let (slowdown, _) = after(LONGEST_LOAN + 1.0);
+            assert!(
+                slowdown <= 0.01 * OPEN_ENDED.spendable,
+                "{seed} {cpu_share}: {slowdown}"
+            );
         }
     }
 
@@ -418,7 +437,8 @@ mod tests {
 
     #[test]
     fn a_slow_close_is_paid_for() {
-        let (slowdown, windows) = simulate(0.05, 60.0, 1.0, 0.93, 0.5);
+        let governor = Governor::new(0.05, 0.0, Some(60.0), 3);
+        let (slowdown, windows) = simulate(governor, 60.0, 1.0, 0.93, 0.5);
         assert!(slowdown <= 0.05 && windows >= 2, "{slowdown} {windows}");
     }
 
