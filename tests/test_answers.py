@@ -61,6 +61,22 @@ def test_a_site_in_a_librarys_model_names_the_function_and_the_module(start):
     )
 
 
+@pytest.mark.parametrize(
+    "job, allocates",
+    [
+        ("strings_after_a_temporary", "described"),
+        ("arrays_after_a_temporary", "predicted"),
+        ("graph_beside_a_temporary", "activation"),
+    ],
+)
+def test_where_no_window_sees_a_payload_the_temporary_before_it_is_not_confirmed(start, job, allocates):
+    report = inspect(start(sys.executable, KEEPERS, job).pid, 12, env={"LEAKWATCH_DISABLE": "uprobes"})
+    assert site(report["answer"]["kept_at"]) == line(job), outline(report)
+    first, allocated_at = report["findings"][0], report["answer"]["allocated_at"]
+    assert not first["confirmed"] or site(first) == line(allocates), outline(report)
+    assert not allocated_at or site(allocated_at) == line(allocates), outline(report)
+
+
 def test_every_view_leads_with_the_users_call_into_a_library(start, daemon):
     job = start(sys.executable, KEEPERS, "through_a_library")
     watcher, kept_at = daemon("--pid", job.pid), "{}:{}".format(*line("cached"))

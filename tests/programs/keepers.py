@@ -75,6 +75,47 @@ def in_a_model():
         model(torch.ones(32, 1, 64))
 
 
+def describe(number):
+    scratch = "x" * 300 + str(number)
+    length = len(scratch)
+    del scratch
+    return "y" * length  # @described
+
+
+def strings_after_a_temporary():
+    descriptions = []
+    for _ in paced(100):
+        for number in range(100):
+            descriptions.append(describe(number))  # @strings_after_a_temporary
+
+
+def predict(numpy):
+    scratch = numpy.ones(8192)
+    total = float(scratch.sum())
+    del scratch
+    return numpy.full(8192, total)  # @predicted
+
+
+def arrays_after_a_temporary():
+    import numpy
+
+    outputs = []
+    print("ready", flush=True)
+    for _ in paced(64):
+        outputs.append(predict(numpy))  # @arrays_after_a_temporary
+
+
+def graph_beside_a_temporary():
+    import torch
+
+    torch.set_num_threads(1)
+    weights, total = torch.ones(16384, requires_grad=True), 0
+    print("ready", flush=True)
+    for _ in paced(64):
+        activation = weights.exp()  # @activation
+        total = total + (activation + 1).sum()  # @graph_beside_a_temporary
+
+
 def after_start_up():
     """Loads a table that is far larger than all that it leaks, and is killed early."""
     table, kept = [], []
@@ -86,6 +127,6 @@ def after_start_up():
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "in_a_model":
+    if sys.argv[1] not in ["in_a_model", "arrays_after_a_temporary", "graph_beside_a_temporary"]:
         print("ready", flush=True)
     globals()[sys.argv[1]]()

@@ -162,6 +162,11 @@ impl NamedStack {
         self.frames.iter().any(|frame| module_is(frame, &[module]))
     }
 
+    /// On arm64, PyTorch has a mimalloc of its own, which no symbol gives away.
+    pub fn may_use_bundled_allocator(&self) -> bool {
+        self.passes_through("libc10.so") || self.passes_through("libtorch_cpu.so")
+    }
+
     pub fn passes_through_allocator(&self) -> bool {
         self.frames
             .iter()

@@ -72,7 +72,7 @@ impl Scans {
             .ledgers
             .blocks
             .confirmed_in(pid, clock::now())
-            .map(|(address, _)| address);
+            .map(|(address, ..)| address);
         let mut asked: Vec<_> = pages.chain(blocks).collect();
         asked.sort_unstable();
         let (own_code, cancelled) = (own_code.clone(), Arc::new(AtomicBool::new(false)));

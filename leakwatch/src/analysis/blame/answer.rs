@@ -2,22 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::held::HeldSamples;
 use crate::analysis::evidence::names::NameLedger;
 use crate::analysis::evidence::stores::StoreLedger;
-use crate::analysis::site::{NamedStack, site_of};
-use crate::observation::{Pid, RowKey, StackId};
+use crate::observation::{Pid, RowKey};
 use crate::report::{Answer, Finding, Holder, Kind, Origin, Payload, Report, Site};
 
 const MAX_KEEPING_LINES: usize = 4;
 /// With no holder to speak for it, a finding other than the largest must have this share of the growth.
 const MIN_SHARE: f64 = 0.25;
-
-/// The stacks of the samples that scans found inside one holder's payloads.
-#[derive(Default)]
-pub struct HeldSamples {
-    pub touchers: BTreeSet<StackId>,
-    pub allocators: BTreeSet<StackId>,
-}
 
 pub struct Evidence<'a> {
     pub names: &'a NameLedger,
@@ -31,7 +24,9 @@ impl Evidence<'_> {
         let mut sites_of_holders = Vec::new();
         for (holder, key) in report.holders.iter_mut().zip(keys) {
             let keepers = self.stores.keepers(holder.pid, *key, &self.names.stacks);
-            sites_of_holders.push(self.allocating_sites(holder.pid, *key, &keepers));
+            let held = self.held.get(&(holder.pid, *key));
+            let sites = held.map(|held| held.sites(holder.payload, &keepers, &self.names.stacks));
+            sites_of_holders.push(sites.unwrap_or_default());
             holder.kept_at = keepers
                 .into_iter()
                 .take(MAX_KEEPING_LINES)
@@ -41,42 +36,21 @@ impl Evidence<'_> {
         let gpu = report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings);
         for finding in report.findings.iter_mut().chain(gpu) {
             let Some(site) = &finding.site else { continue };
-            if sites_of_holders.iter().any(|sites| sites.contains(site)) {
+            if sites_of_holders
+                .iter()
+                .any(|sites| sites.confirmed.contains(site))
+            {
                 finding.confirmed = Some(true);
             }
         }
         report.answer = self.answer(
             report,
-            &sites_of_holders.into_iter().next().unwrap_or_default(),
+            &sites_of_holders.into_iter().next().unwrap_or_default().all,
         );
         let gpu = report.gpu.iter_mut().flat_map(|gpu| &mut gpu.findings);
         for finding in report.findings.iter_mut().chain(gpu) {
             self.names.add_source_to(finding);
         }
-    }
-
-    /// A block that a window saw allocated is the holder's beyond doubt. A page may have been a
-    /// temporary's before, unless the very line that stores into the holder was running.
-    fn allocating_sites(&self, pid: Pid, key: RowKey, keepers: &[&Site]) -> BTreeSet<Site> {
-        let Some(held) = self.held.get(&(pid, key)) else {
-            return BTreeSet::new();
-        };
-        let stacks = &self.names.stacks;
-        let runs_keeper = |stack: &NamedStack| {
-            stack
-                .frames
-                .iter()
-                .any(|frame| keepers.iter().any(|keeper| keeper.is_at(frame)))
-        };
-        let touchers = held
-            .touchers
-            .iter()
-            .filter(|id| stacks.get(id).is_some_and(runs_keeper));
-        touchers
-            .chain(&held.allocators)
-            .filter_map(|id| site_of(stacks, Some(*id)))
-            .cloned()
-            .collect()
     }
 
     /// A library's own bookkeeping, with none of the user's code below it, is no line to change.

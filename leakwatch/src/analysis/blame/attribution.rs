@@ -205,10 +205,6 @@ impl<'a> Attribution<'a> {
     }
 
     fn is_allocators_pool(&self, page: &Page) -> bool {
-        // On arm64, PyTorch has a mimalloc of its own, which no symbol gives away.
-        let is_pytorchs = |stack: &NamedStack| {
-            stack.passes_through("libc10.so") || stack.passes_through("libtorch_cpu.so")
-        };
         match page
             .mapping
             .and_then(|mapping| self.names.get(&mapping.stack?))
@@ -219,13 +215,13 @@ impl<'a> Attribution<'a> {
             {
                 true
             }
-            Some(mapper) => mapper.passes_through_allocator() || is_pytorchs(mapper),
+            Some(mapper) => mapper.passes_through_allocator() || mapper.may_use_bundled_allocator(),
             None => {
                 self.ledgers.malloc_of(page.pid) != Malloc::Glibc
                     || page
                         .toucher
                         .and_then(|toucher| self.names.get(&toucher))
-                        .is_some_and(is_pytorchs)
+                        .is_some_and(NamedStack::may_use_bundled_allocator)
             }
         }
     }

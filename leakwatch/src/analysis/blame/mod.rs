@@ -7,6 +7,7 @@ pub mod death;
 mod diagnosis;
 mod findings;
 mod heap;
+pub mod held;
 pub mod holders;
 pub mod job_report;
 pub mod peak;

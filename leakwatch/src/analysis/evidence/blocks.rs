@@ -105,13 +105,17 @@ impl BlockLedger {
             .for_each(|block| block.died = block.died.filter(|died| *died <= moment));
     }
 
-    /// The addresses and stacks of the process's live blocks that were born `before` then, and
+    /// The addresses, sizes and stacks of the process's live blocks that were born `before` then, and
     /// whose headers have been seen since.
-    pub fn confirmed_in(&self, pid: Pid, before: Seconds) -> impl Iterator<Item = (u64, StackId)> {
+    pub fn confirmed_in(
+        &self,
+        pid: Pid,
+        before: Seconds,
+    ) -> impl Iterator<Item = (u64, u64, StackId)> {
         let blocks = self.alive.range((pid, 0)..=(pid, u64::MAX));
         let confirmed =
             blocks.filter(move |(_, block)| block.born < before && block.confirmed.is_some());
-        confirmed.map(|((_, address), block)| (*address, block.stack))
+        confirmed.map(|((_, address), block)| (*address, block.size, block.stack))
     }
 
     pub fn is_crowded(&self) -> bool {

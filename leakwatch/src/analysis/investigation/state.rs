@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::analysis::blame::answer::HeldSamples;
+use crate::analysis::blame::held::HeldSamples;
 use crate::analysis::blame::holders::HolderLedger;
 use crate::analysis::blame::start_up::Imports;
 use crate::analysis::evidence::ledgers::{Ledgers, Profile};
@@ -319,17 +319,15 @@ impl Investigation {
                 .pages
                 .resident(pid)
                 .filter(|(_, page)| page.born < started);
-            held.touchers.extend(
+            held.note_pages(
                 pages
                     .filter(|(at, _)| ledger.holds(key, *at))
                     .filter_map(|(_, page)| page.toucher),
             );
             let blocks = self.ledgers.blocks.confirmed_in(pid, started);
-            held.allocators.extend(
-                blocks
-                    .filter(|(at, _)| ledger.holds(key, *at))
-                    .map(|(_, stack)| stack),
-            );
+            for (_, bytes, stack) in blocks.filter(|(at, ..)| ledger.holds(key, *at)) {
+                held.note_block(stack, bytes);
+            }
         }
     }
 
