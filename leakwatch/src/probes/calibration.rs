@@ -5,7 +5,6 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-
 use leakwatch_common::{Counters, cookie};
 
 use super::attach::{Handler, close_in};

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow};
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::links::FdLink;
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{FEntry, FExit, PerfEvent, RawTracePoint};
+use aya::programs::{FEntry, FExit, PerfEvent, Program, ProgramError, RawTracePoint};
 use aya::util::KernelVersion;
 use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
@@ -24,6 +24,16 @@ use super::{
 };
 use crate::arch;
 use crate::observation::{Event, Lifecycle, Pid, Space};
+
+fn program<'a, Kind>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Kind>
+where
+    &'a mut Kind: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .context("no such program")?
+        .try_into()?)
+}
 
 /// What exists only while some process is sampled. Mapping the ring alone adds 64 MiB to our RSS.
 struct SamplingSession {
@@ -181,11 +191,7 @@ impl Programs {
 
     fn perf_program(&mut self, name: &str, feature: &str) -> anyhow::Result<&mut PerfEvent> {
         anyhow::ensure!(!is_disabled(feature), "turned off in {DISABLE_VARIABLE}");
-        let program: &mut PerfEvent = self
-            .programs
-            .program_mut(name)
-            .context("no such program")?
-            .try_into()?;
+        let program: &mut PerfEvent = program(&mut self.programs, name)?;
         if program.fd().is_err() {
             program.load()?;
         }
@@ -210,10 +216,7 @@ impl Programs {
     fn attach(&mut self, probes: &[(&str, &str)]) -> anyhow::Result<Vec<RawTracePointLink>> {
         let ebpf = &mut self.programs;
         let mut attach_one = |name: &str, tracepoint: &str| -> anyhow::Result<_> {
-            let program: &mut RawTracePoint = ebpf
-                .program_mut(name)
-                .context("no such program")?
-                .try_into()?;
+            let program: &mut RawTracePoint = program(ebpf, name)?;
             if program.fd().is_err() {
                 program.load()?;
             }
@@ -236,11 +239,7 @@ impl Programs {
     }
 
     fn attach_entry(&mut self, name: &str, function: &str) -> anyhow::Result<FdLink> {
-        let program: &mut FEntry = self
-            .programs
-            .program_mut(name)
-            .context("no such program")?
-            .try_into()?;
+        let program: &mut FEntry = program(&mut self.programs, name)?;
         if program.fd().is_err() {
             program.load(function, &Btf::from_sys_fs()?)?;
         }
@@ -253,10 +252,7 @@ impl Programs {
         let (btf, ebpf) = (Btf::from_sys_fs()?, &mut self.programs);
         let mut links = Vec::new();
         for call in SYSCALL_NAMES {
-            let program: &mut FExit = ebpf
-                .program_mut(&format!("on_{call}"))
-                .context("no such program")?
-                .try_into()?;
+            let program: &mut FExit = program(ebpf, &format!("on_{call}"))?;
             program.load(&format!("{}{call}", arch::SYSCALL_PREFIX), &btf)?;
             let link = program.attach()?;
             links.push(program.take_link(link)?);

@@ -37,8 +37,8 @@ pub struct Faults {
     stall: Seconds,
     /// How many samples there were with a stack, and without.
     stacks: (u64, u64),
-    /// Records of any kind that did not fit in a ring.
-    lost: u64,
+    /// Records of some kind did not fit in a ring.
+    has_lost: bool,
     /// For the engine, which counts them.
     pub shared_files: Vec<(Pid, FileId)>,
     /// The kernel allows no perf events at all.
@@ -47,8 +47,17 @@ pub struct Faults {
 
 impl Faults {
     pub fn new() -> Self {
-        let (processes, threads, unfiled, searches, stall, stacks, lost, shared_files, is_refused) =
-            Default::default();
+        let (
+            processes,
+            threads,
+            unfiled,
+            searches,
+            stall,
+            stacks,
+            has_lost,
+            shared_files,
+            is_refused,
+        ) = Default::default();
         Self {
             processes,
             threads,
@@ -57,7 +66,7 @@ impl Faults {
             searches,
             stall,
             stacks,
-            lost,
+            has_lost,
             shared_files,
             is_refused,
         }
@@ -89,7 +98,7 @@ impl Faults {
                 }
                 News::SharedFile(pid, file) => self.shared_files.push((pid, file)),
                 News::Stall(seconds) => self.stall += seconds,
-                News::Lost(records) => self.lost += records,
+                News::Lost => self.has_lost = true,
             }
         }
         self.unfiled
@@ -105,7 +114,7 @@ impl Faults {
     that needs leave to run on the job's CPUs, and works best from Linux 6.12.";
             journal.note_gap(GapCode::StacksLost, message);
         }
-        if self.lost > 0 {
+        if self.has_lost {
             let message = "Some samples were lost to a full buffer; the growth that they stood for is unexplained.";
             journal.note_gap(GapCode::EventsLost, message);
         }

@@ -245,6 +245,7 @@ impl Armed {
             Tap::on_stores(tapped, thread, word, length.clone()).map(Watch::Tap)
         })
     }
+
     fn add_threads(
         &mut self,
         process: &Process,

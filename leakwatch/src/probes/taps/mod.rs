@@ -33,8 +33,8 @@ pub enum News {
     SharedFile(Pid, FileId),
     /// For how long a thread was held up.
     Stall(Seconds),
-    /// How many records did not fit in the ring.
-    Lost(u64),
+    /// Records did not fit in the ring.
+    Lost,
 }
 
 /// One process, as all its taps read it.

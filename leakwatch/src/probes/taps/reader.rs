@@ -13,7 +13,6 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::{News, Sample, Tapped, frames};
 use crate::observation::{Activity, Counters, Event, FileId, PAGE_SIZE, Pid, Seconds};
-
 use crate::probes::is_disabled;
 use crate::{arch, clock};
 
@@ -209,8 +208,8 @@ impl Reader {
                     self.cpu = sample.cpu().unwrap_or(self.cpu);
                     hit(&sample).map(Entry::Hit)
                 }
-                Ok(Record::Lost(lost)) => {
-                    let _ = self.tapped.news.try_send(News::Lost(lost.lost));
+                Ok(Record::Lost(_)) => {
+                    let _ = self.tapped.news.send(News::Lost);
                     None
                 }
                 // A tmpfs has no device of its own.
