@@ -17,7 +17,6 @@ pub fn run_all(seconds: u32) -> Result<()> {
         "build",
         "--sanitizer",
         "none",
-        "--debug-assertions",
         "--release",
         "--codegen-units",
         "16",

@@ -11,7 +11,6 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::analysis::site::NamedStack;
 use crate::arch::UnwindCache;
 use crate::observation::PAGE_SIZE;
-
 use crate::stacks::{self, AddressSpace, Binary, Symbolizer};
 use crate::target::Regions;
 

@@ -66,7 +66,7 @@ impl Specimen {
     }
 
     /// Runs the program up to its next `wait`.
-    #[cfg(test)]
+    #[cfg_attr(fuzzing, allow(dead_code))]
     pub fn resume(&mut self) {
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         self.numbers = read_numbers(&mut self.output);
