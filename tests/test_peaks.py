@@ -84,6 +84,7 @@ def test_what_was_freed_on_the_way_is_left_out_in_every_view(spike):
     "shape, expected",
     [
         ("among_temporaries", {"output": 600}),
+        ("among_empty_mappings", {"populated": 600}),
         ("workers", {"worker": 600, "thread": 300}),
         ("huge_pages", {"read": 900}),
     ],

@@ -23,6 +23,8 @@ const MIN_NANOSECONDS_APART: u64 = 4_000_000;
 /// Below its highest level, a process gets eight stacks a second, and can save up 256.
 const RATION_NANOSECONDS: u64 = 125_000_000;
 const SAVED_NANOSECONDS: u64 = 256 * RATION_NANOSECONDS;
+const MAP_LOCKED: u64 = 0x2000;
+const MAP_POPULATE: u64 = 0x8000;
 const SIGBUS: u32 = 7;
 const SIGKILL: u32 = 9;
 
@@ -65,7 +67,7 @@ fn sample(sender: Sender, is_in_kernel: bool, step_bytes: u64) -> Option<()> {
         return None;
     }
     let call = kernel::syscall_in_progress();
-    let is_adding = is_in_kernel && arch::adds_pages(call) && level > flight.reported_level;
+    let is_adding = is_in_kernel && adds_pages(call) && level > flight.reported_level;
     let is_highest = level > flight.highest_level;
     let has_stack = is_adding && takes_stack(flight, event.nanoseconds, is_highest);
     if !has_stack && level.abs_diff(flight.reported_level) < step_bytes {
@@ -90,6 +92,13 @@ fn sample(sender: Sender, is_in_kernel: bool, step_bytes: u64) -> Option<()> {
         output::send_level(&event);
     }
     Some(())
+}
+
+/// A plain mmap adds none, and its stack would outlast the block, whose address is not yet known.
+#[inline(always)]
+fn adds_pages(call: i32) -> bool {
+    arch::adds_pages(call)
+        && (call != syscall::MMAP || kernel::syscall_argument(3) & (MAP_POPULATE | MAP_LOCKED) != 0)
 }
 
 #[inline(always)]

@@ -29,6 +29,14 @@ def among_temporaries():
         outputs.append(mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))  # @output
 
 
+def among_empty_mappings():
+    outputs = []
+    for _ in range(150):
+        outputs.append(mmap.mmap(-1, 4 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))  # @populated
+        for _ in range(1000):
+            mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE).close()
+
+
 def in_worker(all_full):
     batch = b"w" * (200 * MIB)  # @worker  # noqa: F841
     all_full.wait()
