@@ -13,7 +13,11 @@ from twins import FIXED_HEAP
 
 RUNS, RUNS_OF_ONE_PROCESS, SECONDS = 20, 5, 20
 DAEMON_SECONDS = 40
-LOOPS = [*((f"`{name}`", name) for name in WORKLOADS), ("a list that is appended to", "appending")]
+LOOPS = [
+    *((f"`{name}`", name) for name in WORKLOADS),
+    ("a list that is appended to", "appending"),
+    ("a loop that only copies", "copying"),
+]
 
 
 def reports_on(workload: str) -> list[dict]:

@@ -64,6 +64,17 @@ def appender() -> Callable[[], None]:
     return append
 
 
+def copier() -> Callable[[], None]:
+    """Blocks that fit the cache, which a watchpoint slows most on AMD's processors."""
+    source, target = bytearray(1 << 16), bytearray(1 << 16)
+
+    def copy() -> None:
+        for _ in range(1000):
+            target[:] = source
+
+    return copy
+
+
 def fault() -> None:
     with mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE) as area:
         area[:: mmap.PAGESIZE] = bytes(len(area) // mmap.PAGESIZE)
@@ -75,6 +86,7 @@ def main(workload: str) -> None:
         "sleeping": lambda: (trainer("tree", repeats=40), 1.8),
         "threads": lambda: (in_threads(8), 0.0),
         "appending": lambda: (appender(), 0.0),
+        "copying": lambda: (copier(), 0.0),
         "faulting": lambda: (fault, 0.0),
         "objects": lambda: (trainer("mlp"), 0.0),
     }.get(workload, lambda: (trainer(workload), 0.0))()

@@ -52,6 +52,12 @@ def test_the_kernel_switches_off_a_watchpoint_on_a_hot_list(start):
     assert report["overhead"]["estimated_ratio"] < 0.06
 
 
+def test_a_job_whose_copying_a_watchpoint_can_slow_gets_its_line_within_the_budget(start):
+    report = inspect(start(sys.executable, KEEPERS, "copying").pid, 12)
+    assert site(report["answer"]["kept_at"]) == line("copying"), outline(report)
+    assert report["overhead"]["estimated_ratio"] < 0.06
+
+
 def test_a_site_in_a_librarys_model_names_the_function_and_the_module(start):
     job = start(sys.executable, KEEPERS, "in_a_model", env={"MALLOC_MMAP_THRESHOLD_": "262144"})
     first = inspect(job.pid, 8)["findings"][0]

@@ -51,6 +51,8 @@ pub mod kind {
     pub const DEVICE_UNMAP: u32 = 29;
     /// `address`: a watched word; `size`: its value at the trap.
     pub const STORE: u32 = 30;
+    /// A timer found the thread in a string instruction, which a watchpoint can slow.
+    pub const STRING_TICK: u32 = 31;
 }
 
 /// The page is a private copy of one that was shared.

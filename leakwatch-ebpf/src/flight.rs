@@ -10,7 +10,7 @@ use leakwatch_common::arch::{self, Registers, syscall};
 use leakwatch_common::{Event, Flight, MIN_RECORDED_BYTES, kind};
 
 use crate::output::{self, Sender, event};
-use crate::{kernel, maps};
+use crate::{kernel, maps, watchpoint};
 
 /// Smaller moves are left to the next reading of the counters.
 const STEP_BYTES: u64 = 1 << 20;
@@ -44,6 +44,7 @@ fn on_tick(context: &bpf_perf_event_data) -> u32 {
     // SAFETY: the context begins with the registers that the timer interrupted.
     let interrupted = unsafe { &*core::ptr::from_ref(context).cast::<Registers>() };
     sample(Sender::Tick, interrupted.is_in_kernel(), STEP_BYTES);
+    watchpoint::note_string_instruction(interrupted.instruction_pointer());
     0
 }
 

@@ -1,7 +1,7 @@
-//! A write to a word that a hardware watchpoint is on.
+//! A write to a word that a hardware watchpoint is on, and what a watchpoint costs between writes.
 
 use aya_ebpf::bindings::bpf_perf_event_data;
-use leakwatch_common::{Event, kind};
+use leakwatch_common::{Event, arch, kind};
 
 use crate::output::{self, event};
 use crate::{kernel, maps};
@@ -28,4 +28,17 @@ fn on_store(context: &bpf_perf_event_data) -> u32 {
         sampling,
     );
     COUNT_THE_HIT
+}
+
+/// For each tick of a timer. A thread's share of them is the share of its time that it spends copying and filling.
+#[inline(always)]
+pub fn note_string_instruction(address: u64) -> Option<()> {
+    let pid = kernel::current_pid();
+    maps::sampled(pid)?;
+    let code = if address < arch::USER_ADDRESS_END {
+        kernel::read_user(address, 0)
+    } else {
+        kernel::read(address, 0)
+    };
+    arch::is_string_instruction(code).then(|| output::send(&event(kind::STRING_TICK, pid)))
 }

@@ -62,6 +62,14 @@ def hot():
             labels.append(7)  # @hot
 
 
+def copying():
+    source, target, kept = bytearray(65536), bytearray(65536), []
+    for _ in paced(100):
+        for _ in range(1000):
+            target[:] = source
+        kept.append(made())  # @copying
+
+
 def in_a_model():
     import torch
 

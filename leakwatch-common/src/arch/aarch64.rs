@@ -20,6 +20,11 @@ pub const fn untagged(address: u64) -> u64 {
     address << 8 >> 8
 }
 
+/// None is known to be slowed by a watchpoint.
+pub const fn is_string_instruction(_code: u32) -> bool {
+    false
+}
+
 pub mod syscall {
     pub const FALLOCATE: i32 = 47;
     pub const READ: i32 = 63;

@@ -22,6 +22,10 @@ pub const THREAD_POINTER_FIELD: &[&str] = &["thread", "uw", "tp_value"];
 pub const DESCRIPTOR_LIES_BELOW: bool = true;
 pub const WATCHPOINT_PRECEDES_STORE: bool = true;
 
+pub fn fill(buffer: &mut [u8]) {
+    buffer.fill(1);
+}
+
 /// Perf's mask for the registers that [`set_pointers`] takes.
 pub const PERF_POINTERS: u64 = 0b1111 << 29;
 

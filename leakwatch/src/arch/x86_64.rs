@@ -31,6 +31,20 @@ pub const THREAD_POINTER_FIELD: &[&str] = &["thread", "fsbase"];
 pub const DESCRIPTOR_LIES_BELOW: bool = false;
 pub const WATCHPOINT_PRECEDES_STORE: bool = false;
 
+/// With the instruction that libc and the kernel use for large blocks.
+pub fn fill(buffer: &mut [u8]) {
+    // SAFETY: it writes the buffer's bytes and no others.
+    unsafe {
+        std::arch::asm!(
+            "rep stosb",
+            inout("rdi") buffer.as_mut_ptr() => _,
+            inout("rcx") buffer.len() => _,
+            in("al") 1_u8,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
 /// Perf's mask for the registers that [`set_pointers`] takes.
 pub const PERF_POINTERS: u64 = 0b111 << 6;
 

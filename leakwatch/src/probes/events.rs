@@ -125,6 +125,11 @@ pub fn envelope(bytes: &[u8]) -> Option<Event<bool>> {
     Some(event(&record, record.kind == kind::DEVICE_ALLOCATE))
 }
 
+pub fn string_tick(bytes: &[u8]) -> Option<Event<()>> {
+    let (record, _) = head(bytes)?;
+    (record.kind == kind::STRING_TICK).then(|| event(&record, ()))
+}
+
 pub fn activity(bytes: &[u8]) -> Option<Event<Activity>> {
     let (record, _) = head(bytes)?;
     let Record {

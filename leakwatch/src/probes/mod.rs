@@ -32,7 +32,7 @@ pub use self::gpu::{
 use self::poller::Poller;
 pub use self::programs::Programs;
 pub use self::refusal::Refusal;
-pub use self::watchpoint::{Watchpoint, WatchpointProgram};
+pub use self::watchpoint::{Watchpoint, WatchpointProgram, string_tick_cost};
 pub use self::window::{Tracer, WindowRequest};
 use crate::observation::{Event, Lifecycle, Pid, Space};
 

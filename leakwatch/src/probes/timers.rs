@@ -8,7 +8,7 @@ use aya_obj::generated::{perf_sw_ids, perf_type_id};
 use super::perf::{self, PerfEvent};
 
 /// 97 ticks a second: a prime, so that no loop keeps step with them.
-const PERIOD_NANOSECONDS: u64 = 1_000_000_000 / 97;
+pub(super) const PERIOD_NANOSECONDS: u64 = 1_000_000_000 / 97;
 
 pub fn start(program: BorrowedFd) -> io::Result<Vec<PerfEvent>> {
     let mut attributes = perf::attributes(perf_type_id::PERF_TYPE_SOFTWARE, PERIOD_NANOSECONDS);

@@ -5,9 +5,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use aya_obj::generated::perf_type_id;
+use perf_event::Builder;
+use perf_event::events::Breakpoint;
 
 use super::perf::{self, PerfEvent};
-use crate::observation::{Pid, WATCHPOINT_HITS};
+use super::timers;
+use crate::observation::{Pid, Seconds, WATCHPOINT_HITS};
+use crate::{arch, clock};
 
 /// From linux/hw_breakpoint.h and linux/bpf.h.
 const BREAK_ON_WRITE: u32 = 2;
@@ -46,4 +50,25 @@ impl WatchpointProgram {
         event.control(perf::IOC_REFRESH, WATCHPOINT_HITS as i32)?;
         Ok(event)
     }
+}
+
+/// How much of a timer's period a watched thread has lost, if the tick finds it in a string instruction.
+///
+/// AMD's processors run those byte by byte while any word is watched, which is 30 times slower. Timed on ourselves.
+pub fn string_tick_cost() -> io::Result<Seconds> {
+    static UNWRITTEN: u64 = 0;
+    let mut buffer = vec![0; 64 << 10];
+    let mut fastest_fill = || {
+        let fill = |_| {
+            let start = clock::now();
+            arch::fill(&mut buffer);
+            clock::now() - start
+        };
+        (0..8).map(fill).fold(f64::INFINITY, f64::min)
+    };
+    let unwatched = fastest_fill();
+    let mut watchpoint = Builder::new(Breakpoint::write(&raw const UNWRITTEN as u64, 8)).build()?;
+    watchpoint.enable()?;
+    let lost_share = (1.0 - unwatched / fastest_fill()).max(0.0);
+    Ok(lost_share * timers::PERIOD_NANOSECONDS as f64 / 1e9)
 }

@@ -9,17 +9,17 @@ use super::journal::Journal;
 use super::sampled::SampledSet;
 use crate::clock;
 use crate::health::ReadFailure;
-use crate::observation::{Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
+use crate::observation::{Event, Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
 use crate::probes::taps::{Length, Tap, Tapped};
-use crate::probes::{Watchpoint, WatchpointProgram};
+use crate::probes::{Watchpoint, WatchpointProgram, string_tick_cost};
 use crate::target::Process;
 
 /// What one debug register adds each time that a thread gets a CPU: 2 µs in KVM, and a margin.
 const SWITCH_COST: Seconds = 3e-6;
-/// Of the budget, for those switches.
-const SHARE: f64 = 0.1;
-/// The most that can be saved up, which is also there at the start.
-const MAX_CREDIT: Seconds = 0.02;
+/// Of the budget, for those switches and for slowed string instructions.
+const SHARE: f64 = 0.25;
+/// The most that can be saved up, which is also there at the start: the budget of this long.
+const SAVED_SECONDS: Seconds = 3.0;
 /// Each takes a descriptor for each word.
 const MAX_THREADS: usize = 512;
 
@@ -45,17 +45,21 @@ pub struct Watchpoints {
     program: Option<Result<WatchpointProgram, String>>,
     armed: BTreeMap<(Pid, u64), Armed>,
     credit: Seconds,
+    max_credit: Seconds,
+    string_tick_cost: Option<Seconds>,
     tended: Seconds,
 }
 
 impl Watchpoints {
-    pub fn new(program: Option<Result<u32, String>>) -> Self {
+    pub fn new(program: Option<Result<u32, String>>, budget: f64) -> Self {
         let program =
             program.map(|id| WatchpointProgram::by_id(id?).map_err(|error| error.to_string()));
         Self {
             program,
             armed: BTreeMap::new(),
-            credit: MAX_CREDIT,
+            credit: budget * SAVED_SECONDS,
+            max_credit: budget * SAVED_SECONDS,
+            string_tick_cost: None,
             tended: clock::now(),
         }
     }
@@ -75,29 +79,18 @@ impl Watchpoints {
         let earned =
             (now - std::mem::replace(&mut self.tended, now)) * journal.state().setup.budget * SHARE;
         let stall = self.count_switches(sampled) as f64 * SWITCH_COST;
-        self.credit = (self.credit + earned - stall).min(MAX_CREDIT);
+        self.credit = (self.credit + earned - stall).min(self.max_credit);
         if stall > 0.0 {
             journal.note(Fact::Stall(stall));
         }
         if crate::arch::WATCHPOINT_PRECEDES_STORE {
             self.note_lengths(journal, sampled);
         }
-        for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
-            let target = self.armed[&(pid, word)].target;
-            let is_intact = target.owner.is_none_or(|owner| {
-                sampled
-                    .readable(pid)
-                    .is_some_and(|(_, memory)| owner.length(memory).is_some())
-            });
-            if !is_intact || self.credit < 0.0 || !wanted.contains(&(pid, target)) {
-                self.armed.remove(&(pid, word));
-                journal.note(Fact::WatchpointCleared {
-                    pid,
-                    word,
-                    is_intact,
-                });
-            }
-        }
+        self.keep_only(
+            if self.credit < 0.0 { &[] } else { wanted },
+            journal,
+            sampled,
+        );
         for &(pid, target) in wanted {
             if let Err(cause) = self.arm(pid, target, journal, sampled, faults) {
                 ReadFailure::Watchpoint.count();
@@ -105,6 +98,56 @@ impl Watchpoints {
                     "No hardware watchpoint could be set ({cause}), so the lines that store into holders may be unknown."
                 );
                 journal.note_gap(GapCode::NoWatchpoints, message);
+            }
+        }
+    }
+
+    /// A job that does little but copy cannot wait until it is next tended.
+    pub fn note_string_tick(
+        &mut self,
+        tick: &Event<()>,
+        journal: &mut Journal,
+        sampled: &SampledSet,
+    ) {
+        if !journal
+            .state()
+            .ledgers
+            .stores
+            .was_watched(tick.pid, tick.time)
+        {
+            return;
+        }
+        let stall = *self
+            .string_tick_cost
+            .get_or_insert_with(|| string_tick_cost().unwrap_or(0.0));
+        self.credit -= stall;
+        journal.note(Fact::Stall(stall));
+        if self.credit < 0.0 {
+            self.keep_only(&[], journal, sampled);
+        }
+    }
+
+    /// And of those, only the words whose objects still live.
+    fn keep_only(
+        &mut self,
+        wanted: &[(Pid, WatchTarget)],
+        journal: &mut Journal,
+        sampled: &SampledSet,
+    ) {
+        for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
+            let target = self.armed[&(pid, word)].target;
+            let is_intact = target.owner.is_none_or(|owner| {
+                sampled
+                    .readable(pid)
+                    .is_some_and(|(_, memory)| owner.length(memory).is_some())
+            });
+            if !is_intact || !wanted.contains(&(pid, target)) {
+                self.armed.remove(&(pid, word));
+                journal.note(Fact::WatchpointCleared {
+                    pid,
+                    word,
+                    is_intact,
+                });
             }
         }
     }
@@ -168,7 +211,7 @@ impl Watchpoints {
                 .is_none_or(|owner| owner.length(memory).is_some());
             let value = memory
                 .resident_value(target.word)
-                .filter(|_| is_intact && self.credit > MAX_CREDIT / 2.0);
+                .filter(|_| is_intact && self.credit > self.max_credit / 2.0);
             let Some(value) = value else { return Ok(()) };
             let length = if target.kind == WordKind::Length {
                 value

@@ -30,6 +30,15 @@ impl Burst {
         self.hits.len() >= WATCHPOINT_HITS as usize
     }
 
+    /// Whether it has named a line, and has ended or lasted long enough to name others.
+    pub fn has_answered(&self, now: Seconds, long_enough: Seconds) -> bool {
+        let has_store = self
+            .hits
+            .iter()
+            .any(|(stack, change)| stack.is_some() && *change > 0);
+        self.is_full() || (has_store && (self.cleared.is_some() || now - self.began > long_enough))
+    }
+
     /// For a hit that came before its store, whose effect shows only later.
     fn settle_last_hit(&mut self, length: u64) {
         if let Some((_, change)) = self.hits.last_mut() {
@@ -77,6 +86,13 @@ impl StoreLedger {
         self.bursts
             .iter_mut()
             .rfind(|burst| (burst.pid, burst.target.word) == (pid, word))
+    }
+
+    pub fn was_watched(&self, pid: Pid, time: Seconds) -> bool {
+        self.bursts.iter().any(|burst| {
+            burst.pid == pid
+                && (burst.began..burst.cleared.unwrap_or(f64::INFINITY)).contains(&time)
+        })
     }
 
     pub fn is_length(&self, pid: Pid, word: u64) -> bool {

@@ -120,7 +120,7 @@ fn of_python(investigation: &Investigation, report: &Report) -> Vec<Gap> {
     {
         let remedy = match holder.payload {
             Some(Payload::FillingBuffer) => "it is filled in place".into(),
-            _ => remedy(investigation, "--for"),
+            _ => remedy(investigation, "--budget or --for"),
         };
         gaps.push(Gap::new(
             GapCode::StoreNotSeen,

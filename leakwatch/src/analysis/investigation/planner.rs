@@ -26,6 +26,8 @@ const FIRST_SCANS_INTERVAL: Seconds = 1.5;
 const MAX_WATCHPOINTS: usize = 3;
 /// A slot that is not written for this long may never be, as when a tensor is changed in place.
 const SILENCE: Seconds = 2.0;
+/// Times the budget: how long a watchpoint stays if it has seen a store. That is 1 s at 1%.
+const BURST_SECONDS: Seconds = 100.0;
 /// Lines seldom change, so a holder whose lines are known is watched again only this often.
 const REWATCH_INTERVAL: Seconds = 30.0;
 
@@ -237,7 +239,7 @@ impl Planner {
         investigation: &Investigation,
         now: Seconds,
     ) -> Vec<(Pid, WatchTarget)> {
-        let mut wanted = Vec::new();
+        let (mut wanted, long_enough) = (Vec::new(), BURST_SECONDS * investigation.setup.budget);
         for (&pid, ledger) in investigation
             .holders
             .iter()
@@ -253,11 +255,14 @@ impl Planner {
                     && bursts
                         .first()
                         .is_some_and(|burst| now - burst.began > SILENCE);
-                let full: Vec<_> = bursts.iter().filter(|burst| burst.is_full()).collect();
-                let is_due = full.last().is_none_or(|last| {
+                let answered: Vec<_> = bursts
+                    .iter()
+                    .filter(|burst| burst.has_answered(now, long_enough))
+                    .collect();
+                let is_due = answered.last().is_none_or(|last| {
                     last.cleared.is_some_and(|cleared| {
                         now - cleared
-                            > if full.len() < 2 {
+                            > if answered.len() < 2 {
                                 SILENCE
                             } else {
                                 REWATCH_INTERVAL

@@ -242,7 +242,8 @@ impl Governor {
             Some(_) => (stall, job_time * self.spendable / 2.0),
             None => {
                 let limit = LONGEST_LOAN * self.spendable;
-                (stall.min(limit * self.cpu_share), limit)
+                // Scans and watchpoints come early too, and need the other half.
+                (stall.min(limit * self.cpu_share / 2.0), limit)
             }
         };
         (self.windows == 0 && self.now >= self.lends_from && stall + tail <= limit).then_some(stall)
@@ -410,7 +411,7 @@ mod tests {
                 simulate(governor, seconds, cpu_share, 0.93, 0.0)
             };
             assert_eq!(after(4.0).1, 1, "{seed} {cpu_share}");
-            let (slowdown, _) = after(LONGEST_LOAN + 1.0);
+            let (slowdown, _) = after(LONGEST_LOAN / 2.0 + 1.0);
             assert!(
                 slowdown <= 0.01 * OPEN_ENDED.spendable,
                 "{seed} {cpu_share}: {slowdown}"

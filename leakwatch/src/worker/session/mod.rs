@@ -112,6 +112,7 @@ struct Session {
 
 impl Session {
     fn new(preparation: Preparation, sampled: SampledSet, setup: Setup) -> Result<Self> {
+        let budget = setup.budget;
         let (saved, mut journal) = (setup.time, Journal::begin(setup, preparation.is_recorded)?);
         journal.note_at(
             saved,
@@ -141,7 +142,7 @@ impl Session {
             cpu_share: CpuShare::default(),
             scans: Scans::default(),
             faults: preparation.watchpoint_program.is_none().then(Faults::new),
-            watchpoints: Watchpoints::new(preparation.watchpoint_program),
+            watchpoints: Watchpoints::new(preparation.watchpoint_program, budget),
             orders: orders::Orders::default(),
             gpu_libraries: BTreeMap::new(),
 
@@ -209,6 +210,11 @@ impl Session {
                 .flight(bytes, &mut self.capture, &mut self.sampled)
         {
             return self.journal.note_at(time, Fact::Measured(measurement));
+        }
+        if let Some(tick) = events::string_tick(bytes) {
+            return self
+                .watchpoints
+                .note_string_tick(&tick, &mut self.journal, &self.sampled);
         }
         if let Some(event) = events::activity(bytes) {
             let has_stack = events::copy_stack(bytes, &mut self.capture);
