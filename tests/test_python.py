@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import (
@@ -64,6 +65,21 @@ def test_preloaded_allocators(start, library):
     assert library.split(".")[0] in str(report["gaps"]), "the library was not loaded, or not noticed"
     assert (report["findings"][0]["kind"], site(report["findings"][0])) == ("heap", marked("shapes.py", "steady"))
     assert_rate(report, marked("shapes.py", "steady"), report["growth_bytes_per_second"])
+
+
+def test_a_preloaded_allocator_is_noticed_wherever_libc_lies(start):
+    # Where the kernel aligns large libraries, libc now and then fills the hole above jemalloc.
+    for _ in range(150):
+        job = start(sys.executable, SHAPES, "idle", env={"LD_PRELOAD": "libjemalloc.so.2"})
+        maps = Path(f"/proc/{job.pid}/maps").read_text()
+        if maps.index("libjemalloc") < maps.index("libc.so"):
+            break
+    assert "libjemalloc" in str(inspect(job.pid, 3)["gaps"])
+
+
+def test_an_allocator_that_is_loaded_later_replaces_nothing(start):
+    program = "import ctypes; ctypes.CDLL('libtcmalloc_minimal.so.4'); print('ready', flush=True); input()"
+    assert "libtcmalloc" not in str(inspect(start(sys.executable, "-c", program).pid, 3)["gaps"])
 
 
 @pytest.mark.parametrize("block_bytes", [50 * MIB, 65536])

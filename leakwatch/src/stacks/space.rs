@@ -7,7 +7,7 @@ use framehop::{Module as UnwindModule, Unwinder as _};
 
 use super::binary::{Binaries, Binary, Bytes};
 use crate::arch::Unwinder;
-use crate::target::{FileError, Process};
+use crate::target::{FileError, Memory, Process};
 
 #[derive(Clone)]
 pub struct Module {
@@ -121,7 +121,7 @@ impl AddressSpace {
     }
 
     /// Whose malloc the process calls.
-    pub fn allocator(&self) -> Allocator {
+    pub fn allocator(&self, memory: Option<&Memory>) -> Allocator {
         let named = |prefixes: &'static [&str]| {
             self.modules.iter().filter(move |module| {
                 prefixes
@@ -133,14 +133,16 @@ impl AddressSpace {
             named(&["libc.so.6", "libc-2."]).next(),
             named(&["ld-"]).next(),
         );
-        // A replacement takes effect only if it was loaded before libc, and so lies nearer the loader.
-        let distance = |module: &Module| {
-            loader.map_or(0, |loader| module.range.start.abs_diff(loader.range.start))
-        };
-        // A job that patches libc splits its mapping, and no part of it replaces another.
+        // A replacement takes effect only if it was loaded before libc. Its address does not tell: libc may fill a hole above it.
+        let order = loader
+            .zip(memory)
+            .map_or(Vec::new(), |(loader, memory)| load_order(loader, memory));
         let is_in_effect = |module: &&Module| {
             glibc.is_none_or(|glibc| {
-                distance(module) < distance(glibc) && !Arc::ptr_eq(&module.binary, &glibc.binary)
+                let first = order
+                    .iter()
+                    .find(|bias| [module.bias, glibc.bias].contains(bias));
+                module.bias != glibc.bias && first != Some(&glibc.bias)
             }) && module.binary.exported("malloc").is_some()
         };
         match (
@@ -162,4 +164,19 @@ impl AddressSpace {
             (None, None) => Allocator::Unknown,
         }
     }
+}
+
+/// The biases of the first modules in the loader's list, as link.h lays it out.
+fn load_order(loader: &Module, memory: &Memory) -> Vec<u64> {
+    const FIRST: u64 = 8;
+    const NEXT: u64 = 24;
+    /// Far more than a program links ahead of libc.
+    const MAX_MODULES: usize = 256;
+    let word = |address: u64, offset| memory.resident_value::<u64>(address.wrapping_add(offset));
+    let debug = loader.binary.exported("_r_debug");
+    let first = debug.and_then(|address| word(loader.bias.wrapping_add(address), FIRST));
+    std::iter::successors(first, |entry| word(*entry, NEXT))
+        .take(MAX_MODULES)
+        .map_while(|entry| word(entry, 0))
+        .collect()
 }

@@ -66,7 +66,7 @@ impl Sampled {
         }
         if !self.knows_code && clock::now() - self.refreshed >= MIN_REFRESH_INTERVAL {
             Stage::Binaries.time(|| self.space.refresh(process, binaries));
-            self.allocator = Some(self.space.allocator());
+            self.allocator = Some(self.space.allocator(self.memory.as_ref()));
             self.runtime = self.runtime.take().or_else(|| Runtime::find(&self.space));
             self.knows_code = true;
             self.refreshed = clock::now();
@@ -114,11 +114,19 @@ impl Sampled {
             gaps.push(Gap::new(GapCode::MemoryUnreadable, message));
         }
         match &self.allocator {
-Some(Allocator::Other(library)) => {
-let name = library.name();
-let message = format!("The heap of {name} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch.");
-gaps.push(Gap::new(GapCode::HeapNotWalked, message)); }
-Some(Allocator::Static) => gaps.push(Gap::new( GapCode::AllocatorNotTraced, "A statically linked malloc is not traced. Heap growth is blamed on the line that first touched it, which can be a temporary's.", )), _ => {} }
+            Some(Allocator::Other(library)) => {
+                let name = library.name();
+                let message = format!(
+                    "The heap of {name} cannot be walked, so fragmentation is not told apart, and C++ objects are blamed by first touch."
+                );
+                gaps.push(Gap::new(GapCode::HeapNotWalked, message));
+            }
+            Some(Allocator::Static) => {
+                let message = "A statically linked malloc is not traced. Heap growth is blamed on the line that first touched it, which can be a temporary's.";
+                gaps.push(Gap::new(GapCode::AllocatorNotTraced, message));
+            }
+            _ => {}
+        }
         gaps.extend(self.unknown_interpreter());
         gaps
     }
