@@ -5,11 +5,14 @@ step in seconds, then its slowest and its mean step's wall time.
 The cost is CPU time plus the time slept on purpose.
 """
 
+import functools
 import gc
+import itertools
 import mmap
 import random
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,11 +60,15 @@ def appender() -> Callable[[], None]:
     """About a million appends for each half second of CPU time, which is one copy's share of a second."""
     counts: list[int] = []
 
-    def append() -> None:
+    def append(terms: int) -> None:
         for number in range(10_000):
-            counts.append(sum(range(6)) & number & 255)
+            counts.append(sum(range(terms)) & number & 255)
 
-    return append
+    def is_slow_enough(terms: int) -> bool:
+        return min(timeit.repeat(lambda: append(terms), timer=time.process_time, repeat=3, number=1)) >= 0.0045
+
+    # At its full speed a fast processor would fill the host's memory.
+    return functools.partial(append, next(filter(is_slow_enough, itertools.count(2, 4))))
 
 
 def copier() -> Callable[[], None]:
