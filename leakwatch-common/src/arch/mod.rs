@@ -1,15 +1,15 @@
 //! What both sides must know about the processor.
 
-core::cfg_select! {
-    any(target_arch = "aarch64", bpf_target_arch = "aarch64") => {
-        mod aarch64;
-        pub use self::aarch64::*;
-    }
-    _ => {
-        mod x86_64;
-        pub use self::x86_64::*;
-    }
-}
+// Not in `cfg_select!`, whose modules rustfmt does not follow.
+#[cfg(any(target_arch = "aarch64", bpf_target_arch = "aarch64"))]
+mod aarch64;
+#[cfg(not(any(target_arch = "aarch64", bpf_target_arch = "aarch64")))]
+mod x86_64;
+
+#[cfg(any(target_arch = "aarch64", bpf_target_arch = "aarch64"))]
+pub use self::aarch64::*;
+#[cfg(not(any(target_arch = "aarch64", bpf_target_arch = "aarch64")))]
+pub use self::x86_64::*;
 
 /// Of the smallest page of any kernel, in which leakwatch counts. A larger page is a run of these.
 pub const PAGE_SHIFT: u32 = 12;

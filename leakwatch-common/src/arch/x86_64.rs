@@ -12,7 +12,11 @@ pub const fn is_write_to_present(code: u32) -> bool {
 
 /// `rep movs` or `rep stos`, by an instruction's first bytes.
 pub const fn is_string_instruction(code: u32) -> bool {
-    let opcode = if code >> 8 & 0xf0 == 0x40 { code >> 16 } else { code >> 8 };
+    let opcode = if code >> 8 & 0xf0 == 0x40 {
+        code >> 16
+    } else {
+        code >> 8
+    };
     code as u8 == 0xf3 && matches!(opcode as u8, 0xa4 | 0xa5 | 0xaa | 0xab)
 }
 
@@ -121,7 +125,11 @@ mod tests {
     fn only_repeated_moves_and_stores_are_string_instructions() {
         let is_one = |code| super::is_string_instruction(u32::from_le_bytes(code));
         let (movsb, stosq) = ([0xf3, 0xa4, 0xc3, 0], [0xf3, 0x48, 0xab, 0xc3]);
-        let (endbr64, pause, unrepeated) = ([0xf3, 0x0f, 0x1e, 0xfa], [0xf3, 0x90, 0xa4, 0], [0xa4; 4]);
-        assert_eq!([movsb, stosq, endbr64, pause, unrepeated].map(is_one), [true, true, false, false, false]);
+        let (endbr64, pause, unrepeated) =
+            ([0xf3, 0x0f, 0x1e, 0xfa], [0xf3, 0x90, 0xa4, 0], [0xa4; 4]);
+        assert_eq!(
+            [movsb, stosq, endbr64, pause, unrepeated].map(is_one),
+            [true, true, false, false, false]
+        );
     }
 }
