@@ -72,7 +72,7 @@ def appender() -> Callable[[], None]:
 
 
 def copier() -> Callable[[], None]:
-    """Blocks that fit the cache, which a watchpoint slows most on AMD's processors."""
+    """Blocks that fit the cache, which a watchpoint slows most on some processors."""
     source, target = bytearray(1 << 16), bytearray(1 << 16)
 
     def copy() -> None:

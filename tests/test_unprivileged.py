@@ -79,6 +79,7 @@ def test_inspect_names_the_holder_and_the_line(venv, start, version):
         report
     )
     assert "no-bpf" in gap_codes(report) and "no-perf-events" not in gap_codes(report)
+    assert "the overhead leaves out copying" in str(report["gaps"])
 
 
 def test_sampled_faults_add_up_to_a_native_leaks_rate(venv, start, build):

@@ -9,6 +9,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use leakwatch_common::arch::{self, Registers, syscall};
 use leakwatch_common::{Event, Flight, MIN_RECORDED_BYTES, kind};
 
+use crate::kernel::{MAP_LOCKED, MAP_POPULATE};
 use crate::output::{self, Sender, event};
 use crate::{kernel, maps, watchpoint};
 
@@ -23,8 +24,6 @@ const MIN_NANOSECONDS_APART: u64 = 4_000_000;
 /// Below its highest level, a process gets eight stacks a second, and can save up 256.
 const RATION_NANOSECONDS: u64 = 125_000_000;
 const SAVED_NANOSECONDS: u64 = 256 * RATION_NANOSECONDS;
-const MAP_LOCKED: u64 = 0x2000;
-const MAP_POPULATE: u64 = 0x8000;
 const SIGBUS: u32 = 7;
 const SIGKILL: u32 = 9;
 

@@ -8,6 +8,13 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel, bpf_pro
 use leakwatch_common::KernelLayout;
 use leakwatch_common::arch::{PAGE_SIZE, Registers};
 
+/// From linux/mman.h.
+pub const PROT_NONE: u64 = 0;
+pub const MAP_SHARED: u64 = 0x01;
+pub const MAP_ANONYMOUS: u64 = 0x20;
+pub const MAP_LOCKED: u64 = 0x2000;
+pub const MAP_POPULATE: u64 = 0x8000;
+
 #[unsafe(no_mangle)]
 // SAFETY: the layout is made of integers.
 static LAYOUT: Global<KernelLayout> = Global::new(unsafe { core::mem::zeroed() });

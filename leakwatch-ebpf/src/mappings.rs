@@ -6,12 +6,10 @@ use aya_ebpf::programs::{FExitContext, RawTracePointContext};
 use leakwatch_common::arch::{Registers, syscall};
 use leakwatch_common::{Event, Watched, kind};
 
+use crate::kernel::{MAP_ANONYMOUS, MAP_SHARED, PROT_NONE};
 use crate::output::{self, event};
 use crate::{flight, kernel, maps};
 
-const MAP_SHARED: u64 = 0x01;
-const MAP_ANONYMOUS: u64 = 0x20;
-const PROT_NONE: u64 = 0;
 const FIRST_ERROR: u64 = -4095_i64 as u64;
 
 /// A probe on one call's own function costs the host's other system calls nothing.

@@ -13,7 +13,8 @@ pub fn refresh(set: &mut ProcessSet, processes: &ProcessTable, probes: &Probes, 
     if let Probes::Polled(_, cause) = probes {
         let message = format!(
             "Without BPF, blocks of malloc and of the GPU are not followed, files that the job leaves in /dev/shm can be missed, \
-pages copied on write look like new ones, and an OOM kill like any SIGKILL: {cause}."
+the overhead leaves out copying that a watchpoint slows, pages copied on write look like new ones, \
+and an OOM kill like any SIGKILL: {cause}."
         );
         gaps.push(Gap::new(GapCode::NoBpf, message));
     }

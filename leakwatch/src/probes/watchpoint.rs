@@ -10,6 +10,7 @@ use perf_event::events::Breakpoint;
 
 use super::perf::{self, PerfEvent};
 use super::timers;
+use crate::health::ReadFailure;
 use crate::observation::{Pid, Seconds, WATCHPOINT_HITS};
 use crate::{arch, clock};
 
@@ -54,8 +55,18 @@ impl WatchpointProgram {
 
 /// How much of a timer's period a watched thread has lost, if the tick finds it in a string instruction.
 ///
-/// AMD's processors run those byte by byte while any word is watched, which is 30 times slower. Timed on ourselves.
-pub fn string_tick_cost() -> io::Result<Seconds> {
+/// Some processors run those byte by byte while any word is watched. If that cannot be timed, the
+/// whole period is charged, so that the budget still holds.
+pub fn string_tick_cost() -> Seconds {
+    let lost_share = share_lost_by_watching().unwrap_or_else(|_| {
+        ReadFailure::Watchpoint.count();
+        1.0
+    });
+    lost_share * timers::PERIOD_NANOSECONDS as f64 / 1e9
+}
+
+/// Timed on ourselves.
+fn share_lost_by_watching() -> io::Result<f64> {
     static UNWRITTEN: u64 = 0;
     let mut buffer = vec![0; 64 << 10];
     let mut fastest_fill = || {
@@ -69,6 +80,5 @@ pub fn string_tick_cost() -> io::Result<Seconds> {
     let unwatched = fastest_fill();
     let mut watchpoint = Builder::new(Breakpoint::write(&raw const UNWRITTEN as u64, 8)).build()?;
     watchpoint.enable()?;
-    let lost_share = (1.0 - unwatched / fastest_fill()).max(0.0);
-    Ok(lost_share * timers::PERIOD_NANOSECONDS as f64 / 1e9)
+    Ok((1.0 - unwatched / fastest_fill()).max(0.0))
 }

@@ -134,16 +134,15 @@ impl AddressSpace {
             named(&["ld-"]).next(),
         );
         // A replacement takes effect only if it was loaded before libc. Its address does not tell: libc may fill a hole above it.
-        let order = loader
-            .zip(memory)
-            .map_or(Vec::new(), |(loader, memory)| load_order(loader, memory));
+        let follows_glibc = |module: &Module, glibc: &Module| {
+            let first = loader.zip(memory).and_then(|(loader, memory)| {
+                load_order(loader, memory).find(|bias| [module.bias, glibc.bias].contains(bias))
+            });
+            first == Some(glibc.bias)
+        };
         let is_in_effect = |module: &&Module| {
-            glibc.is_none_or(|glibc| {
-                let first = order
-                    .iter()
-                    .find(|bias| [module.bias, glibc.bias].contains(bias));
-                module.bias != glibc.bias && first != Some(&glibc.bias)
-            }) && module.binary.exported("malloc").is_some()
+            glibc.is_none_or(|glibc| module.bias != glibc.bias && !follows_glibc(module, glibc))
+                && module.binary.exported("malloc").is_some()
         };
         match (
             named(&[
@@ -167,16 +166,16 @@ impl AddressSpace {
 }
 
 /// The biases of the first modules in the loader's list, as link.h lays it out.
-fn load_order(loader: &Module, memory: &Memory) -> Vec<u64> {
+fn load_order(loader: &Module, memory: &Memory) -> impl Iterator<Item = u64> {
     const FIRST: u64 = 8;
     const NEXT: u64 = 24;
     /// Far more than a program links ahead of libc.
     const MAX_MODULES: usize = 256;
-    let word = |address: u64, offset| memory.resident_value::<u64>(address.wrapping_add(offset));
+    let word =
+        move |address: u64, offset| memory.resident_value::<u64>(address.wrapping_add(offset));
     let debug = loader.binary.exported("_r_debug");
     let first = debug.and_then(|address| word(loader.bias.wrapping_add(address), FIRST));
-    std::iter::successors(first, |entry| word(*entry, NEXT))
+    std::iter::successors(first, move |entry| word(*entry, NEXT))
         .take(MAX_MODULES)
-        .map_while(|entry| word(entry, 0))
-        .collect()
+        .map_while(move |entry| word(entry, 0))
 }

@@ -28,10 +28,23 @@ struct Thread {
     tap: Option<Tap>,
 }
 
+struct Channel {
+    sender: mpsc::SyncSender<News>,
+    receiver: mpsc::Receiver<News>,
+}
+
+impl Default for Channel {
+    fn default() -> Self {
+        let (sender, receiver) = mpsc::sync_channel(MAX_UNFILED);
+        Self { sender, receiver }
+    }
+}
+
+#[derive(Default)]
 pub struct Faults {
     processes: BTreeMap<Pid, Arc<Tapped>>,
     threads: BTreeMap<(Pid, Pid), Thread>,
-    channel: (mpsc::SyncSender<News>, mpsc::Receiver<News>),
+    channel: Channel,
     unfiled: VecDeque<Sample>,
     searches: Pacer,
     stall: Seconds,
@@ -46,32 +59,6 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn new() -> Self {
-        let (
-            processes,
-            threads,
-            unfiled,
-            searches,
-            stall,
-            stacks,
-            has_lost,
-            shared_files,
-            is_refused,
-        ) = Default::default();
-        Self {
-            processes,
-            threads,
-            channel: mpsc::sync_channel(MAX_UNFILED),
-            unfiled,
-            searches,
-            stall,
-            stacks,
-            has_lost,
-            shared_files,
-            is_refused,
-        }
-    }
-
     pub fn tapped(&self, pid: Pid) -> Option<&Arc<Tapped>> {
         self.processes.get(&pid)
     }
@@ -83,7 +70,7 @@ impl Faults {
 
     /// The oldest sample, unless it came after `time`.
     pub fn next_until(&mut self, time: Seconds) -> Option<Sample> {
-        for news in self.channel.1.try_iter() {
+        for news in self.channel.receiver.try_iter() {
             match news {
                 News::Sample(sample) => {
                     *if sample.stack.is_some() {
@@ -173,7 +160,11 @@ impl Faults {
         {
             self.processes.insert(
                 pid,
-                Arc::new(Tapped::new(process.clone(), memory, self.channel.0.clone())),
+                Arc::new(Tapped::new(
+                    process.clone(),
+                    memory,
+                    self.channel.sender.clone(),
+                )),
             );
         }
         if let Some((tapped, interpreter)) = self.processes.get(&pid).zip(own.interpreter.as_ref())

@@ -12,7 +12,7 @@ use crate::health::ReadFailure;
 use crate::observation::{Event, Fact, GapCode, Pid, Seconds, WatchTarget, WordKind};
 use crate::probes::taps::{Length, Tap, Tapped};
 use crate::probes::{Watchpoint, WatchpointProgram, string_tick_cost};
-use crate::target::Process;
+use crate::target::{Memory, Process};
 
 /// What one debug register adds each time that a thread gets a CPU: 2 µs in KVM, and a margin.
 const SWITCH_COST: Seconds = 3e-6;
@@ -79,10 +79,8 @@ impl Watchpoints {
         let earned =
             (now - std::mem::replace(&mut self.tended, now)) * journal.state().setup.budget * SHARE;
         let stall = self.count_switches(sampled) as f64 * SWITCH_COST;
-        self.credit = (self.credit + earned - stall).min(self.max_credit);
-        if stall > 0.0 {
-            journal.note(Fact::Stall(stall));
-        }
+        self.charge(stall, journal);
+        self.credit = (self.credit + earned).min(self.max_credit);
         if crate::arch::WATCHPOINT_PRECEDES_STORE {
             self.note_lengths(journal, sampled);
         }
@@ -117,13 +115,17 @@ impl Watchpoints {
         {
             return;
         }
-        let stall = *self
-            .string_tick_cost
-            .get_or_insert_with(|| string_tick_cost().unwrap_or(0.0));
-        self.credit -= stall;
-        journal.note(Fact::Stall(stall));
+        let stall = *self.string_tick_cost.get_or_insert_with(string_tick_cost);
+        self.charge(stall, journal);
         if self.credit < 0.0 {
             self.keep_only(&[], journal, sampled);
+        }
+    }
+
+    fn charge(&mut self, stall: Seconds, journal: &mut Journal) {
+        if stall > 0.0 {
+            self.credit -= stall;
+            journal.note(Fact::Stall(stall));
         }
     }
 
@@ -136,11 +138,7 @@ impl Watchpoints {
     ) {
         for (pid, word) in self.armed.keys().copied().collect::<Vec<_>>() {
             let target = self.armed[&(pid, word)].target;
-            let is_intact = target.owner.is_none_or(|owner| {
-                sampled
-                    .readable(pid)
-                    .is_some_and(|(_, memory)| owner.length(memory).is_some())
-            });
+            let is_intact = is_intact(target, sampled.readable(pid).map(|(_, memory)| memory));
             if !is_intact || !wanted.contains(&(pid, target)) {
                 self.armed.remove(&(pid, word));
                 journal.note(Fact::WatchpointCleared {
@@ -156,10 +154,7 @@ impl Watchpoints {
         for (&(pid, word), armed) in &mut self.armed {
             if armed.target.kind == WordKind::Length
                 && let Some((_, memory)) = sampled.readable(pid)
-                && armed
-                    .target
-                    .owner
-                    .is_none_or(|owner| owner.length(memory).is_some())
+                && is_intact(armed.target, Some(memory))
                 && let Some(length) = memory.resident_value(word)
                 && std::mem::replace(&mut armed.noted, length) != length
             {
@@ -206,12 +201,9 @@ impl Watchpoints {
             return Ok(());
         };
         if !self.armed.contains_key(&(pid, target.word)) {
-            let is_intact = target
-                .owner
-                .is_none_or(|owner| owner.length(memory).is_some());
             let value = memory
                 .resident_value(target.word)
-                .filter(|_| is_intact && self.credit > self.max_credit / 2.0);
+                .filter(|_| is_intact(target, Some(memory)) && self.credit > self.max_credit / 2.0);
             let Some(value) = value else { return Ok(()) };
             let length = if target.kind == WordKind::Length {
                 value
@@ -249,6 +241,13 @@ impl Watchpoints {
             _ => error.to_string(),
         })
     }
+}
+
+/// Whether the object that the word belongs to still lives.
+fn is_intact(target: WatchTarget, memory: Option<&Memory>) -> bool {
+    target
+        .owner
+        .is_none_or(|owner| memory.is_some_and(|memory| owner.length(memory).is_some()))
 }
 
 impl Armed {

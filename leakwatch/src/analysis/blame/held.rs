@@ -3,11 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::analysis::site::{Names, site_of};
-use crate::observation::StackId;
+use crate::observation::{PAGE_SIZE, StackId};
 use crate::report::{Payload, Site};
-
-/// A page. Smaller blocks are a tensor's or an array's bookkeeping, and not its data.
-const MIN_BUFFER_BYTES: u64 = 4096;
 
 /// The stacks of the samples that scans found inside one holder's payloads.
 #[derive(Default)]
@@ -32,7 +29,8 @@ impl HeldSamples {
 
     pub fn note_block(&mut self, stack: StackId, bytes: u64) {
         match bytes {
-            ..MIN_BUFFER_BYTES => self.small_blocks.insert(stack),
+            // A tensor's or an array's bookkeeping, and not its data.
+            ..PAGE_SIZE => self.small_blocks.insert(stack),
             _ => self.large_blocks.insert(stack),
         };
     }

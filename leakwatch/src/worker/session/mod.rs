@@ -141,7 +141,10 @@ impl Session {
             heap_walks: HeapWalks::default(),
             cpu_share: CpuShare::default(),
             scans: Scans::default(),
-            faults: preparation.watchpoint_program.is_none().then(Faults::new),
+            faults: preparation
+                .watchpoint_program
+                .is_none()
+                .then(Faults::default),
             watchpoints: Watchpoints::new(preparation.watchpoint_program, budget),
             orders: orders::Orders::default(),
             gpu_libraries: BTreeMap::new(),
