@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import sysconfig
 
 import pytest
 from cases import score_explain
@@ -51,6 +52,14 @@ def mib_at(held, path):
 def test_case(name):
     args = argparse.Namespace(leakwatch=LEAKWATCH, python=TORCH_PYTHON, uid=None)
     assert score_explain.judge(CASES / f"explain/{name}.py", args) == []
+
+
+def test_a_low_pointer_is_not_taken_for_the_size_of_a_block(start):
+    """Debian's Python is loaded at 4 MiB, and its heap follows. The tests' own lies high."""
+    program = "import torch, torch._dynamo; print('ready', flush=True); input()"
+    packages = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    low, high = (explain(start(INTERPRETERS[name], "-c", program, env=packages).pid) for name in ["debian", "own"])
+    assert low["parts"]["python-objects"] == pytest.approx(high["parts"]["python-objects"], abs=8 * MIB)
 
 
 @pytest.mark.parametrize("model", [pytest.param("own_model", marks=pytest.mark.torch), "hugging_face"])
