@@ -132,7 +132,10 @@ fn in_bytes(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
     } else {
         CONVINCING_READINGS
     };
-    let rise = Rise::of_all_but_one(&track.readings(Point::bytes), enough)?;
+    let readings = track.readings(Point::bytes);
+    let rise = Rise::of_all_but_one(&readings, enough)?;
+    // Only an even rise shows a fall to be a misreading. A variable that each step rebinds does fall.
+    let has_fallen = track.has_shrunk() || track.is_rebound && Rise::of(&readings).is_none();
     let (first, last) = (track.points[rise.first], track.points[rise.last]);
     // One buffer that has become more resident, and is not full yet, is no temporary.
     let capacity = |point: &Point| {
@@ -149,7 +152,7 @@ fn in_bytes(key: RowKey, track: &Track, probed_at: Seconds) -> Option<Grower<'_>
         _ if is_probed && !track.has_shrunk() => Certainty::Steady,
         _ if last.bytes() - first.bytes() < MIN_BYTES_GAINED => Certainty::Risen,
         _ if rise.unevenness <= MAX_BYTE_UNEVENNESS => Certainty::Steady,
-        Rise { steps: 2.., .. } if !track.has_shrunk() => Certainty::Stepwise,
+        Rise { steps: 2.., .. } if !has_fallen => Certainty::Stepwise,
         _ if is_filling => Certainty::Stepwise,
         _ => Certainty::Risen,
     };

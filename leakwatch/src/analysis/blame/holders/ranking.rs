@@ -28,7 +28,11 @@ pub fn rank<'a>(
     growers.retain(|(_, grower)| match grower.certainty {
         Certainty::Steady => true,
         Certainty::Stepwise => {
-            growth > 0.0 && grower.bytes_per_second() >= EXPLAINING_SHARE * growth
+            let rate = grower.bytes_per_second();
+            // Far more than the job gains is a step's temporaries, read ever later in the step.
+            let is_temporary =
+                grower.track.is_rebound && !grower.is_container && EXPLAINING_SHARE * rate > growth;
+            growth > 0.0 && rate >= EXPLAINING_SHARE * growth && !is_temporary
         }
         Certainty::Risen => false,
     });

@@ -240,6 +240,20 @@ fn a_variable_that_holds_temporaries_is_no_holder() {
 }
 
 #[test]
+fn a_steps_output_that_was_read_ever_later_in_the_step_is_no_holder() {
+    let output = |mib| {
+        let mut row = object("output", Content::Graph, mib);
+        row.largest.address += 64 * mib;
+        vec![row]
+    };
+    let rising = scanned(&[330, 410, 1200], output);
+    assert_eq!(paths(&rising, 400.0), ["output"]);
+    assert!(paths(&rising, 7.0).is_empty(), "the job gains far less");
+    let fallen = scanned(&[330, 410, 1200, 1220, 16], output);
+    assert!(paths(&fallen, 400.0).is_empty());
+}
+
+#[test]
 fn a_buffer_that_fills_is_told_from_one_that_is_replaced() {
     let filling = scanned(&[2, 4, 6], |mib| {
         let mut row = object("replay.frames", Content::Arrays, mib);
