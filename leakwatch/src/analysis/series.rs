@@ -1,6 +1,6 @@
 //! A time series in bounded memory.
 
-use crate::observation::Seconds;
+use crate::observation::{MIB, Seconds};
 
 /// When it is full, older points are thinned to the lowest and highest of each stretch of time:
 /// those are what a trend test needs.
@@ -65,6 +65,20 @@ impl<T: Copy> Series<T> {
 
     pub fn points(&self) -> &[(Seconds, T)] {
         &self.points
+    }
+
+    /// When it last stood within a MiB of the most that it had in its last `seconds`.
+    pub fn last_top(&self, seconds: Seconds, bytes: impl Fn(&T) -> u64) -> Option<Seconds> {
+        let end = self.points().last()?.0;
+        let mut recent = self
+            .points()
+            .iter()
+            .rev()
+            .take_while(|(time, _)| end - time <= seconds);
+        let top = recent.clone().map(|(_, value)| bytes(value)).max()?;
+        recent
+            .find(|(_, value)| bytes(value).saturating_add(MIB) >= top)
+            .map(|(time, _)| *time)
     }
 
     pub fn truncate(&mut self, until: Seconds) {

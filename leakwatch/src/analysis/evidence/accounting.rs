@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::analysis::series::Series;
-use crate::observation::{Counters, MIB, Pid, Role, Rollup, Seconds};
+use crate::observation::{Counters, Pid, Role, Rollup, Seconds};
 use crate::report::MemoryByType;
 
 const MAX_DEPARTED: usize = 256;
@@ -146,16 +146,9 @@ impl Accounting {
     /// Forgets the release of memory with which a job ends, which would hide all its growth.
     /// Returns the moment that it went back to.
     pub fn rewind_teardown(&mut self) -> Option<Seconds> {
-        let end = self.series.points().last()?.0;
-        let recent = || {
-            self.series
-                .points()
-                .iter()
-                .rev()
-                .take_while(|(time, _)| end - time <= TEARDOWN)
-        };
-        let peak = recent().map(|(_, reading)| reading.bytes.held()).max()?;
-        let (moment, _) = *recent().find(|(_, reading)| reading.bytes.held() + MIB >= peak)?;
+        let moment = self
+            .series
+            .last_top(TEARDOWN, |reading| reading.bytes.held())?;
         self.series.truncate(moment);
         self.members.extend(
             self.departed

@@ -10,6 +10,7 @@ use std::ops::Range;
 use self::rate::Sample;
 use super::GpuSeries;
 use crate::analysis::contribution::{Contribution, spread};
+use crate::analysis::evidence::accounting::TEARDOWN;
 use crate::analysis::evidence::lives::{self, Life};
 use crate::analysis::series::{self, Series};
 use crate::analysis::site::{Names, site_of};
@@ -210,7 +211,21 @@ impl DeviceLedger {
         }
     }
 
+    /// To `moment`, or to before the tensors were freed on the way out, which the host's memory does not show.
     pub fn rewind(&mut self, moment: Seconds) {
+        let before_teardown =
+            |totals: &Series<(u64, u64)>| totals.last_top(TEARDOWN, |(allocated, _)| *allocated);
+        // An earlier top is that of a process that left before, or of an earlier period.
+        let tops = self
+            .totals
+            .values()
+            .filter_map(before_teardown)
+            .filter(|top| moment - top <= TEARDOWN);
+        // What was freed before the peak must stay freed.
+        let peak = self
+            .highest
+            .map_or(Seconds::NEG_INFINITY, |(_, time, _)| time);
+        let moment = tops.fold(moment, f64::min).max(peak).min(moment);
         self.periods
             .iter_mut()
             .for_each(|period| period.time.end = period.time.end.min(moment));
@@ -492,6 +507,32 @@ mod tests {
         assert_eq!(
             reason(|time| if time < 5.0 { 100.0 } else { 300.0 }),
             Reason::RecentStep
+        );
+    }
+
+    #[test]
+    fn tensors_that_are_freed_at_exit_still_grew() {
+        let mut ledger = DeviceLedger::default();
+        for tick in 0..=84 {
+            let reserved = (100 + 5 * tick.min(80)) * MIB;
+            let totals = vec![(0, if tick > 80 { 0 } else { reserved }, reserved)];
+            let time = tick as f64 / 8.0;
+            ledger.note_reading(
+                &GpuProbeReading {
+                    pid: 1,
+                    time,
+                    totals,
+                    ..GpuProbeReading::default()
+                },
+                0.0,
+            );
+        }
+        ledger.rewind(10.5);
+        let series = ledger.series();
+        assert_eq!(series.allocated.last().unwrap().1, (500 * MIB) as f64);
+        assert_eq!(
+            series.allocated, series.reserved,
+            "the cache gained nothing more"
         );
     }
 
