@@ -303,7 +303,7 @@ fn gpus(library: Option<&Path>) -> Check {
                 None => check(
                     Grade::Works,
                     "GPU",
-                    format!("NVML sees {} devices", reading.devices.len()),
+                    format!("devices that NVML sees: {}", reading.devices.len()),
                 ),
             }
         }

@@ -29,8 +29,10 @@ const ALLOCATOR_FUNCTIONS: [&str; 10] = [
     "_rjem_",
     "mi_",
 ];
-/// What a statically linked libc runs on its caller's behalf.
-const RUNTIME_FUNCTIONS: [&str; 12] = [
+/// What a statically linked libc or CUDA runtime runs on its caller's behalf, and where PyTorch is probed.
+const RUNTIME_FUNCTIONS: [&str; 14] = [
+    "libcudart_static_",
+    "c10::reportMemoryUsageToProfiler",
     "mem",
     "str",
     "mmap",

@@ -76,7 +76,7 @@ pub fn summaries(holdings: &Holdings) -> Vec<String> {
             .map(|bytes| format!(", of {} according to NVML", size(bytes)));
         let other = gpu.other_bytes.map(|bytes| {
             format!(
-                " The other {} is PyTorch's cache, the context and other libraries.",
+                " The other {} is the context, PyTorch's cache if it has one, and what other libraries hold.",
                 size(bytes)
             )
         });

@@ -30,27 +30,17 @@ fn speed(rate: Option<i64>, cycle: Option<Cycle>) -> String {
 
 /// Growth on a GPU outranks a steady host.
 pub fn verdict(report: &Report) -> (Verdict, String) {
-    match (
-        report.verdict,
-        report
-            .gpu
-            .as_ref()
-            .filter(|gpu| gpu.verdict == Verdict::Growing),
-    ) {
-        (Verdict::Growing, _) => (
+    let host = speed(report.growth_bytes_per_second, report.cycle);
+    let gpu = report
+        .growing_gpu()
+        .map(|gpu| speed(gpu.growth_bytes_per_second, gpu.cycle));
+    match (report.verdict, gpu) {
+        (Verdict::Growing, None) => (Verdict::Growing, format!("GROWING at {host}")),
+        (Verdict::Growing, Some(gpu)) => (
             Verdict::Growing,
-            format!(
-                "GROWING at {}",
-                speed(report.growth_bytes_per_second, report.cycle)
-            ),
+            format!("GROWING at {host}, and on the GPU at {gpu}"),
         ),
-        (_, Some(gpu)) => (
-            Verdict::Growing,
-            format!(
-                "GROWING on the GPU at {}",
-                speed(gpu.growth_bytes_per_second, gpu.cycle)
-            ),
-        ),
+        (_, Some(gpu)) => (Verdict::Growing, format!("GROWING on the GPU at {gpu}")),
         (Verdict::Steady, _) => (Verdict::Steady, "STEADY".into()),
         (Verdict::Undecided, _) => (Verdict::Undecided, "UNDECIDED".into()),
     }

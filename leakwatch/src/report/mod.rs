@@ -80,11 +80,13 @@ impl Report {
 
     /// On the host or on a GPU.
     pub fn is_growing(&self) -> bool {
-        self.verdict == Verdict::Growing
-            || self
-                .gpu
-                .as_ref()
-                .is_some_and(|gpu| gpu.verdict == Verdict::Growing)
+        self.verdict == Verdict::Growing || self.growing_gpu().is_some()
+    }
+
+    pub fn growing_gpu(&self) -> Option<&Gpu> {
+        self.gpu
+            .as_ref()
+            .filter(|gpu| gpu.verdict == Verdict::Growing)
     }
 
     pub fn is_suspected(&self) -> bool {
@@ -115,6 +117,18 @@ impl Report {
         self.findings
             .iter()
             .chain(self.gpu.iter().flat_map(|gpu| &gpu.findings))
+    }
+
+    /// Those of the GPU if it grows faster than the host, or if the host has none.
+    pub fn leading_findings(&self) -> &[Finding] {
+        let leads = |gpu: &&Gpu| {
+            let is_faster = self.verdict != Verdict::Growing
+                || gpu.growth_bytes_per_second > self.growth_bytes_per_second;
+            self.findings.is_empty()
+                || gpu.verdict == Verdict::Growing && is_faster && !gpu.findings.is_empty()
+        };
+        let gpu = self.gpu.as_ref().filter(leads);
+        gpu.map_or(&self.findings, |gpu| &gpu.findings)
     }
 
     /// Those of the host's peak, then those of the GPU's.
@@ -175,7 +189,11 @@ impl Report {
         let of_spike = spike
             .filter(|finding| finding.confirmed != Some(false))
             .and_then(|found| found.site.as_ref());
-        let largest = self.all_findings().find(|finding| finding.site.is_some());
+        let largest = self
+            .leading_findings()
+            .iter()
+            .chain(self.all_findings())
+            .find(|finding| finding.site.is_some());
         let confirmed = largest
             .filter(|finding| finding.confirmed != Some(false))
             .and_then(|found| found.site.as_ref());

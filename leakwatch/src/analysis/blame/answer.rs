@@ -6,7 +6,7 @@ use super::held::HeldSamples;
 use crate::analysis::evidence::names::NameLedger;
 use crate::analysis::evidence::stores::StoreLedger;
 use crate::observation::{Pid, RowKey};
-use crate::report::{Answer, Finding, Holder, Kind, Origin, Payload, Report, Site};
+use crate::report::{Answer, Finding, Holder, Kind, Origin, Payload, Report, Site, Verdict};
 
 const MAX_KEEPING_LINES: usize = 4;
 /// With no holder to speak for it, a finding other than the largest must have this share of the growth.
@@ -64,16 +64,12 @@ impl Evidence<'_> {
             return None;
         }
         let holder = report.holders.first();
-        let largest = report.all_findings().next();
-        let growth: u64 = report
-            .all_findings()
+        let findings = findings_beside(holder, report);
+        let largest = findings.first();
+        let growth: u64 = findings
+            .iter()
             .map(|finding| finding.bytes_per_second)
             .sum();
-        let confirmed = || {
-            report
-                .all_findings()
-                .filter(|finding| finding.confirmed == Some(true))
-        };
         // The line that stores also allocates the container's own table, which is not the story.
         let rates = holder
             .and_then(|holder| holder.bytes_per_second)
@@ -95,10 +91,15 @@ impl Evidence<'_> {
         };
         // Fragmentation's site is a temporary, and none of the holder's blocks.
         let is_kept = |finding: &&Finding| holder.is_none() || finding.kind != Kind::Fragmentation;
+        let confirmed = || {
+            findings
+                .iter()
+                .filter(|finding| finding.confirmed == Some(true))
+                .filter(is_kept)
+        };
         let finding = confirmed()
-            .filter(is_kept)
             .find(is_holders)
-            .or_else(|| confirmed().filter(is_kept).find(is_large));
+            .or_else(|| confirmed().find(is_large));
         let fix = match (
             holder.and_then(|holder| fix_for(holder, largest)),
             finding.or(largest),
@@ -128,6 +129,28 @@ impl Evidence<'_> {
                 .map(|site| self.names.line(site)),
             fix,
         })
+    }
+}
+
+/// Those of the memory that the holder lies in. Where host and GPU both grow, only its rate tells which that is.
+fn findings_beside<'a>(holder: Option<&Holder>, report: &'a Report) -> &'a [Finding] {
+    let gpu = report
+        .growing_gpu()
+        .filter(|_| report.verdict == Verdict::Growing);
+    let Some((holder, gpu)) = holder.zip(gpu) else {
+        return report.leading_findings();
+    };
+    let fits = |growth: Option<i64>| {
+        let share = holder.bytes_per_second.unwrap_or(0) as f64 / growth.unwrap_or(0) as f64;
+        (0.5..=2.0).contains(&share)
+    };
+    match (
+        fits(report.growth_bytes_per_second),
+        fits(gpu.growth_bytes_per_second),
+    ) {
+        (true, false) => &report.findings,
+        (false, true) => &gpu.findings,
+        _ => &[],
     }
 }
 

@@ -20,7 +20,7 @@ pub fn note(report: &Report, any_grows: bool, has_compared_all: bool) -> Option<
         .take(3)
         .map(|growth| growth.name.as_str())
         .collect();
-    let first = report.all_findings().next();
+    let first = report.leading_findings().first();
     let opening = if !has_compared_all {
         "No variable of your own code explains this. There was no time to compare the libraries' objects: raise --for."
     } else if any_grows {
@@ -36,7 +36,7 @@ pub fn note(report: &Report, any_grows: bool, has_compared_all: bool) -> Option<
             )
         }
         _ if !report.holders.is_empty() => return is_off.then(|| "The garbage collector is disabled.".into()),
-        Some((Kind::CopyOnWrite | Kind::Threads | Kind::Processes | Kind::SharedMemory, _)) if !is_off => String::new(),
+        Some((Kind::CopyOnWrite | Kind::Threads | Kind::Processes | Kind::SharedMemory | Kind::Cache, _)) if !is_off => String::new(),
         _ if !unreached.is_empty() => {
             format!(
                 "Objects that no variable leads to pile up ({}): native code holds them, or they are cycles that are not collected yet.",
