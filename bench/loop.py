@@ -1,4 +1,4 @@
-"""A training loop that works in slices: loop.py WORKLOAD
+"""A training loop that works in slices: loop.py WORKLOAD [DEVICE]
 
 For each line `SECONDS LEAKS` on standard input it trains for that long, and prints the cost of a
 step in seconds, then its slowest and its mean step's wall time.
@@ -34,8 +34,8 @@ def many_objects(count: int) -> list[Sample]:
     return samples
 
 
-def trainer(model_name: str, repeats: int = 1) -> Callable[[], None]:
-    model, batch = build(model_name)
+def trainer(model_name: str, repeats: int = 1, device: str = "cpu") -> Callable[[], None]:
+    model, batch = (part.to(device) for part in build(model_name))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
 
     def train() -> None:
@@ -87,7 +87,7 @@ def fault() -> None:
         area[:: mmap.PAGESIZE] = bytes(len(area) // mmap.PAGESIZE)
 
 
-def main(workload: str) -> None:
+def main(workload: str, device: str = "cpu") -> None:
     _samples = many_objects(5_000_000 if workload == "objects" else 0)
     train, sleep = {
         "sleeping": lambda: (trainer("tree", repeats=40), 1.8),
@@ -96,7 +96,7 @@ def main(workload: str) -> None:
         "copying": lambda: (copier(), 0.0),
         "faulting": lambda: (fault, 0.0),
         "objects": lambda: (trainer("mlp"), 0.0),
-    }.get(workload, lambda: (trainer(workload), 0.0))()
+    }.get(workload, lambda: (trainer(workload, device=device), 0.0))()
     leaked_at = 0.0
     for _ in range(5):
         train()
@@ -109,7 +109,7 @@ def main(workload: str) -> None:
             # A block at every step would fragment the heap so fast that it filled the host within minutes.
             if leaks and before - leaked_at >= 0.4:
                 leaked_at = before
-                kept.append(torch.ones(1 << (20 if sleep else 19)))  # the leak
+                kept.append(torch.ones(1 << (20 if sleep else 19), device=device))  # the leak
             if sleep:
                 time.sleep(sleep)
             steps, slowest = steps + 1, max(slowest, time.monotonic() - before)
@@ -118,4 +118,4 @@ def main(workload: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

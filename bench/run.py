@@ -4,6 +4,7 @@ import argparse
 
 import answers
 import gates
+import gpu
 import host
 import looks
 import python_heaps
@@ -27,16 +28,17 @@ BENCHMARKS = {
     "reports": python_heaps.reports,
     "scans": python_heaps.scans,
     "soak": host.soak,
+    "gpu": gpu.gpu,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} [default: all]")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} [default: all but gpu]")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    for name in args.names or BENCHMARKS:
+    for name in args.names or [name for name in BENCHMARKS if name != "gpu"]:
         print(name, markdown(BENCHMARKS[name]()), sep="\n\n", flush=True)
 
 

@@ -1,12 +1,13 @@
 """`cargo xtask gpu`: a real CUDA leak, with the report's figures beside nvidia-smi's and PyTorch's own."""
 
+import json
 import shutil
 import subprocess
 import sys
 import time
 
 import pytest
-from harness import MIB, TESTS, assert_rate, finding_at, inspect, marked
+from harness import MIB, NO_DAEMON, TESTS, assert_rate, finding_at, inspect, leakwatch, marked, site
 
 PROGRAM = TESTS / "gpu/cuda_leak.py"
 
@@ -35,4 +36,10 @@ def test_a_real_cuda_leak(start):
     expected = {"allocated": allocated, "reserved": reserved, "used": listed[job.pid] * MIB}
     assert gpu["bytes"] == pytest.approx(expected, abs=5 * rate)
     assert finding_at(report, marked(PROGRAM, "pinned"))["kind"] == "pinned"
-    assert "outputs" in report["holders"][0]["path"]
+    answer = report["answer"]
+    assert (answer["holder"], site(answer["kept_at"]), site(answer["allocated_at"])) == ("__main__.outputs", kept, kept)
+
+    held = json.loads(leakwatch("explain", job.pid, "--format", "json", "--socket", NO_DAEMON).stdout)
+    owner = held["owners"][0]
+    assert (owner["path"], owner["gpu_bytes"]) == ("__main__.outputs", owner["items"] * 4 * MIB)
+    assert all(other["retained_bytes"] < 10 * MIB for other in held["owners"] if other["path"].startswith("torch."))
