@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::*;
-use crate::observation::Activity;
-use crate::report::{Site, Verdict, label};
+use crate::observation::{Activity, MIB};
+use crate::report::{Kind, Site, Verdict, label};
 
 #[derive(Deserialize)]
 struct Case {
@@ -170,6 +170,42 @@ fn no_keeping_line_is_guessed_where_no_store_was_seen() {
     };
     let answer = replay_without("tree_hidden_list", is_store).answer.unwrap();
     assert!(answer.holder.is_some() && answer.kept_at.is_none());
+}
+
+/// The holder, and the source of the lines that store and allocate.
+fn answered(report: &Report) -> [Option<&str>; 3] {
+    let answer = report.answer.as_ref().unwrap();
+    let [kept, allocated] =
+        [&answer.kept_at, &answer.allocated_at].map(|line| line.as_ref()?.source.as_deref());
+    [answer.holder.as_deref(), kept, allocated]
+}
+
+#[test]
+fn a_holder_on_the_gpu_gets_no_line_of_the_hosts_growth() {
+    let report = replay(recorded("gpu_and_pinned").as_slice()).unwrap();
+    let line = "outputs.append(activations.detach().clone())  # @kept";
+    assert_eq!(
+        answered(&report),
+        ["__main__.outputs", line, line].map(Some)
+    );
+    assert_eq!(report.findings[0].kind, Kind::Pinned);
+}
+
+#[test]
+fn the_output_of_a_transformers_step_is_no_holder() {
+    let report = replay(recorded("gpu_transformer").as_slice()).unwrap();
+    let [holder, kept, allocated] = answered(&report);
+    assert_eq!((holder, report.holders.len()), (Some("__main__.kept"), 1));
+    assert!(kept.unwrap().contains("kept.append") && allocated == kept);
+}
+
+#[test]
+fn a_job_that_filled_its_gpu_and_exited_has_no_fragmented_cache() {
+    let report = replay(recorded("gpu_out_of_memory").as_slice()).unwrap();
+    let gpu = report.gpu.unwrap();
+    let kinds: Vec<_> = gpu.findings.iter().map(|finding| finding.kind).collect();
+    assert_eq!(kinds, [Kind::Tensors]);
+    assert!(gpu.bytes.allocated > Some(1200 * MIB));
 }
 
 #[test]
