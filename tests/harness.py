@@ -61,6 +61,10 @@ def site(of):
     return Path(place.get("file") or "").name, place.get("line")
 
 
+def on_gpu(report):
+    return report | report["gpu"]
+
+
 def rate_at(report, *places):
     return sum(finding["bytes_per_second"] for finding in report["findings"] if site(finding) in places)
 

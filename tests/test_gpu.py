@@ -20,6 +20,7 @@ from harness import (
     leakwatch,
     marked,
     nvidia_headers,
+    on_gpu,
     rate_at,
     site,
 )
@@ -50,10 +51,6 @@ def nvml(build, tmp_path):
 
 def by_gpu(watcher, name, **labels):
     return {series.labels["gpu"]: series.value / MIB for series in watcher.series(name, **labels)}
-
-
-def on_gpu(report):
-    return report | report["gpu"]
 
 
 @pytest.mark.parametrize("newest", [3, 2, 1])

@@ -5,14 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from harness import MIB, TESTS, assert_rate, eventually, finding_at, inspect, leakwatch, marked, outline, site
+from harness import MIB, TESTS, assert_rate, eventually, finding_at, inspect, leakwatch, marked, on_gpu, outline, site
 
 JOBS, RUNTIME_USER = TESTS / "gpu/cuda_jobs.py", TESTS / "gpu/runtime_user.cu"
 
 
-def on_gpu(job):
-    report = inspect(job.pid, 20)
-    return report | report["gpu"]
+def inspect_gpu(job):
+    return on_gpu(inspect(job.pid, 20))
 
 
 def run_to_its_end(folder, *arguments):
@@ -21,7 +20,7 @@ def run_to_its_end(folder, *arguments):
 
 
 def test_healthy_training_is_steady(start):
-    gpu = on_gpu(start(sys.executable, JOBS, "healthy"))
+    gpu = inspect_gpu(start(sys.executable, JOBS, "healthy"))
     assert (gpu["verdict"], gpu["findings"]) == ("steady", []), outline(gpu)
 
 
@@ -29,7 +28,7 @@ def test_healthy_training_is_steady(start):
     "fault, settings", [("outputs", ""), ("outputs", "expandable_segments:True"), ("graphs", ""), ("gradients", "")]
 )
 def test_the_line_that_keeps_tensors(start, fault, settings):
-    gpu = on_gpu(start(sys.executable, JOBS, fault, env={"PYTORCH_CUDA_ALLOC_CONF": settings}))
+    gpu = inspect_gpu(start(sys.executable, JOBS, fault, env={"PYTORCH_CUDA_ALLOC_CONF": settings}))
     [finding] = gpu["findings"]
     assert (finding["kind"], finding["block_bytes"]) == ("tensors", 4 * MIB), outline(gpu)
     assert site(gpu["answer"]["kept_at"]) == marked(JOBS, fault)
@@ -38,18 +37,20 @@ def test_the_line_that_keeps_tensors(start, fault, settings):
 
 
 def test_a_steps_activations_are_no_holder(start):
-    gpu = on_gpu(start(sys.executable, JOBS, "transformer"))
+    gpu = inspect_gpu(start(sys.executable, JOBS, "transformer"))
     assert [holder["path"] for holder in gpu["holders"]] == ["__main__.kept"]
     assert site(gpu["answer"]["allocated_at"]) == marked(JOBS, "transformer")
 
 
 def test_the_allocator_that_leaves_caching_to_the_driver(start):
-    gpu = on_gpu(start(sys.executable, JOBS, "outputs", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}))
+    gpu = inspect_gpu(
+        start(sys.executable, JOBS, "outputs", env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    )
     assert [(found["kind"], site(found)) for found in gpu["findings"]] == [("driver", marked(JOBS, "outputs"))]
 
 
 def test_a_cache_that_fragments(start):
-    gpu = on_gpu(start(sys.executable, JOBS, "fragments"))
+    gpu = inspect_gpu(start(sys.executable, JOBS, "fragments"))
     assert [(found["kind"], site(found)) for found in gpu["findings"]] == [("cache", marked(JOBS, "fragments"))]
 
 
@@ -71,7 +72,7 @@ def test_the_allocators_of_the_cuda_runtime(start, tmp_path):
     subprocess.run(["nvcc", "-O1", "-g", RUNTIME_USER, "-o", tmp_path / "runtime_user"], check=True)
     report = inspect(start(tmp_path / "runtime_user").pid, 20)
     for findings, kind, rates in [
-        (report | report["gpu"], "driver", {"plain": 64, "pitched": 48, "async": 32}),
+        (on_gpu(report), "driver", {"plain": 64, "pitched": 48, "async": 32}),
         (report, "pinned", {"pinned": 16, "registered": 8}),
     ]:
         for mark, mib in rates.items():

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from harness import MIB, NO_DAEMON, TESTS, assert_rate, finding_at, inspect, leakwatch, marked, site
+from harness import MIB, NO_DAEMON, TESTS, assert_rate, finding_at, inspect, leakwatch, marked, on_gpu, site
 
 PROGRAM = TESTS / "gpu/cuda_leak.py"
 
@@ -25,7 +25,7 @@ def test_a_real_cuda_leak(start):
     allocated, reserved, ended = torch_totals(job)
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     listed = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
-    gpu, rate = report | report["gpu"], (allocated - first) / (ended - began)
+    gpu, rate = on_gpu(report), (allocated - first) / (ended - began)
     print(f"leakwatch: {gpu['bytes']}, {gpu['growth_bytes_per_second']} B/s; gaps: {report['gaps']}")
     print(f"torch: {allocated} allocated, {reserved} reserved, {rate:.0f} B/s; nvidia-smi, in MiB by pid: {listed}")
 
